@@ -1,0 +1,136 @@
+"""tailrace as a real process."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+
+from tests.support.logs import LogReader
+
+ROOT = Path(__file__).resolve().parents[2]
+# Descendants inherit this variable, so they can be found after their parent has gone.
+MARK = "TEST_PROCESS_TREE"
+
+
+def settings_environ(settings):
+    """TAILRACE_* variables from names given with or without the prefix, in either case."""
+    names = {"LISTEN": "127.0.0.1:0", "ADMIN_LISTEN": "127.0.0.1:0"}
+    names |= {name.upper().removeprefix("TAILRACE_"): value for name, value in settings.items()}
+    return {f"TAILRACE_{name}": str(value) for name, value in names.items() if value is not None}
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class TailraceProcess:
+    """Runs `python -m proxy ARGS` for the length of a `with` block.
+
+        with TailraceProcess(WORKER_URL="unix:/run/w.sock") as tailrace:
+            tailrace.wait_ready()
+            urlopen(tailrace.url + "/v1/models")
+
+    Settings are keywords, with or without `TAILRACE_`; None unsets one. `env` adds other variables.
+    `lines` holds stdout and stderr; what is not JSON appears as `{"event": "not_json", "text": ...}`.
+    Leaving the block stops tailrace, and fails if that takes over `stop_timeout` or leaves a descendant.
+    """
+
+    def __init__(self, *args, env=None, stop_timeout=20, **settings):
+        self._args = [str(arg) for arg in args]
+        self._stop_timeout = stop_timeout
+        self._mark = uuid.uuid4().hex
+        self._seen = set()
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TAILRACE_")}
+        self._env = inherited | settings_environ(settings) | (env or {}) | {MARK: self._mark}
+
+    def __enter__(self):
+        self._popen = subprocess.Popen(
+            [sys.executable, "-m", "proxy", *self._args],
+            cwd=ROOT,
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        self.pid = self._popen.pid
+        self._process = psutil.Process(self.pid)
+        self._started = self._process.create_time()
+        self.log = LogReader(self._popen.stdout)
+        self.lines = self.log.lines
+        return self
+
+    def __exit__(self, *_):
+        faults = []
+        self.send_signal(signal.SIGTERM)
+        try:
+            self.wait(self._stop_timeout)
+        except subprocess.TimeoutExpired:
+            faults.append(f"tailrace still ran {self._stop_timeout} s after SIGTERM")
+            self._popen.kill()
+            self._popen.wait()
+        for survivor in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                faults.append(f"process {survivor.pid} survived: {survivor.cmdline()}")
+                survivor.kill()
+        self.log.join()
+        assert not faults, "\n".join([*faults, self.log.tail()])
+
+    def descendants(self):
+        """The living processes that tailrace started, orphans included."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._seen.update(self._process.children(recursive=True))
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                younger = process.pid != self.pid and process.create_time() >= self._started
+                if younger and process.environ().get(MARK) == self._mark:
+                    self._seen.add(process)
+        return [process for process in self._seen if is_alive(process)]
+
+    def wait_log(self, timeout=10, count=1, **fields):
+        """The `count`th log line with these fields, earlier lines included."""
+        return self.log.wait(timeout, count, **fields)
+
+    def wait_ready(self, timeout=15, count=1):
+        """Waits until tailrace listens and its worker has become ready `count` times."""
+        self.wait_log(timeout, event="listening")
+        return self.wait_log(timeout, count, event="worker_state", state="ready")
+
+    @property
+    def address(self):
+        return self.wait_log(15, event="listening")["address"]
+
+    @property
+    def admin_address(self):
+        return self.wait_log(15, event="listening")["admin_address"]
+
+    @property
+    def url(self):
+        return f"http://{self.address}"
+
+    @property
+    def admin_url(self):
+        return f"http://{self.admin_address}"
+
+    @property
+    def returncode(self):
+        return self._popen.poll()
+
+    def send_signal(self, number):
+        if self._popen.poll() is None:
+            # A worker that rewrites its process title loses the mark, so note it while it has a parent.
+            self.descendants()
+            self._popen.send_signal(number)
+
+    def wait(self, timeout=15):
+        """The exit status, once the last log line has been read."""
+        status = self._popen.wait(timeout)
+        self.log.join(2)
+        return status
