@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# With the lock as constraints, `make run` gets the tested versions without the test tools.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+
+.PHONY: run test lint bench lock python-version
+.NOTPARALLEL:
+
+# `exec` leaves no shell between make and the launcher to swallow a signal.
+run: .venv/installed-run
+	@exec $(BIN)/python -m deploy.demo
+
+# Most tests wait rather than compute, so there are more test processes than cores. The real vLLM
+# comes afterwards, alone: it needs a whole core, and would push the others into their timeouts.
+test: lint
+	$(BIN)/pytest -n 4 --dist loadgroup --ignore tests/real
+	$(BIN)/pytest tests/real
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m tests.bench $(ARGS)
+
+# Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
+lock: | python-version
+	$(PYTHON) -m venv .venv-lock
+	.venv-lock/bin/python -m pip install --quiet --disable-pip-version-check uv
+	.venv-lock/bin/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
+
+.venv/installed-run: pyproject.toml requirements.lock | $(BIN)/pip
+	@echo "Installing tailrace into .venv"
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/pip
+	@echo "Installing tailrace and its test tools into .venv"
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/installed-run
+
+# pip is the last thing that venv writes, so an interrupted creation is tried again.
+$(BIN)/pip:
+	@$(MAKE) --no-print-directory python-version
+	$(PYTHON) -m venv .venv
+
+python-version:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "tailrace needs Python 3.11 or later, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
+		echo "Name a newer one, as in: make run PYTHON=python3.12"; \
+		exit 1; } >&2

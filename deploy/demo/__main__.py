@@ -1,0 +1,86 @@
+"""Runs tailrace in the foreground, and says when and how it can be tried."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from deploy.demo import worker
+from deploy.demo.announce import announce, say
+
+TAILRACE = (sys.executable, "-m", "proxy")
+WORKER_VENV = Path(".venv-worker").absolute()
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PR_SET_PDEATHSIG = 1
+
+
+def main() -> int:
+    # tailrace reads an empty value as unset, so the defaults here must too.
+    env = {name: value for name, value in os.environ.items() if value.strip() or "TAILRACE_" not in name}
+    own_worker = None
+    if "TAILRACE_WORKER_COMMAND" in env:
+        env.setdefault("TAILRACE_MODEL", DEFAULT_MODEL)
+    elif "TAILRACE_WORKER_URL" not in env:
+        own_worker = worker.choose()
+        env.setdefault("TAILRACE_MODEL", DEFAULT_MODEL)
+        env["TAILRACE_WORKER_COMMAND"] = own_worker.command
+        # On the PATH rather than in the command, since vLLM runs other programs of its environment.
+        env["PATH"] = f"{WORKER_VENV / 'bin'}{os.pathsep}{env.get('PATH', os.defpath)}"
+
+    # A mistyped setting should not cost an installation of several minutes first.
+    config = subprocess.run([*TAILRACE, "config"], env=env, capture_output=True, text=True, check=False)
+    if config.returncode:
+        print(config.stderr, end="", file=sys.stderr)
+        return config.returncode
+
+    if own_worker and not own_worker.is_installed(WORKER_VENV):
+        say(f"Installing the worker, {own_worker.title}, into {WORKER_VENV.name}. This is done once.")
+        try:
+            own_worker.install(WORKER_VENV)
+        except subprocess.CalledProcessError:
+            say("The worker was not installed; see above. Set TAILRACE_WORKER_COMMAND to use your own.")
+            return 1
+    return asyncio.run(serve(env, model_is_known=own_worker is not None))
+
+
+async def serve(env: dict[str, str], *, model_is_known: bool) -> int:
+    # A second signal makes tailrace skip its drain. In a session of its own it hears only the ones
+    # passed on below, and not the terminal's copy as well.
+    tailrace = await asyncio.create_subprocess_exec(
+        *TAILRACE, env=env, start_new_session=True, preexec_fn=stop_with_parent
+    )
+    async with asyncio.TaskGroup() as tasks:
+        announcer = tasks.create_task(announce(tailrace.pid, env, model_is_known), name="announce")
+        stopping = False
+
+        def pass_on(number: signal.Signals) -> None:
+            nonlocal stopping
+            # A signal to the whole job comes twice, once by way of make. Only Ctrl-C is repeated on purpose.
+            if stopping and number != signal.SIGINT:
+                return
+            stopping = True
+            announcer.cancel()
+            with contextlib.suppress(ProcessLookupError):
+                tailrace.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, pass_on, number)
+        status = await tailrace.wait()
+        announcer.cancel()
+    return status if status >= 0 else 128 - status
+
+
+def stop_with_parent() -> None:
+    """If this launcher is killed outright, tailrace still stops, and takes the worker with it."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,117 @@
+"""Shows progress until tailrace is ready, then prints a curl line that the worker accepts."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import psutil
+
+POLL_S = 0.2
+PROGRESS_S = 5
+HEALTH_TIMEOUT_S = 5
+ANSWER_TIMEOUT_S = 60
+EXAMPLES: dict[str, dict[str, Any]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
+    # For a base model, which has no chat template.
+    "/v1/completions": {"prompt": "The sky is blue because"},
+}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    unix_socket: str | None = None
+
+    async def ask(self, path: str, body: object = None, *, timeout_s: float) -> tuple[int | None, bytes]:
+        """Returns the status and the body; the status is None when no answer came."""
+        connector = aiohttp.UnixConnector(self.unix_socket) if self.unix_socket else None
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                aiohttp.ClientSession(connector=connector) as session,
+                session.request("POST" if body else "GET", self.url + path, json=body) as response,
+            ):
+                return response.status, await response.read()
+        except (aiohttp.ClientError, TimeoutError):
+            return None, b""
+
+
+def say(text: str) -> None:
+    print(f"==> {text}", flush=True)
+
+
+async def announce(pid: int, env: Mapping[str, str], model_is_known: bool) -> None:
+    say("Starting tailrace. Ctrl-C stops it and any worker that it started.")
+    endpoint = await wait_until_ready(pid, attached="TAILRACE_WORKER_COMMAND" not in env)
+    model = env.get("TAILRACE_MODEL", "MODEL")
+    # `transformers serve` lists every model on the disk, so the list is only for a worker we did not pick.
+    if not model_is_known:
+        listed = await listed_models(endpoint)
+        if listed and model not in listed:
+            model = listed[0]
+    say(await invitation(endpoint, model))
+
+
+async def wait_until_ready(pid: int, *, attached: bool) -> Endpoint:
+    awaited = "the worker at TAILRACE_WORKER_URL" if attached else "the worker to fetch and load the model"
+    started = reported = time.monotonic()
+    while True:
+        for endpoint in listening_endpoints(pid):
+            # The admin port has no /health.
+            status, _ = await endpoint.ask("/health", timeout_s=HEALTH_TIMEOUT_S)
+            if status == 200:
+                return endpoint
+        if time.monotonic() - reported >= PROGRESS_S:
+            reported = time.monotonic()
+            say(f"Waiting for {awaited} ({reported - started:.0f} s)")
+        await asyncio.sleep(POLL_S)
+
+
+def listening_endpoints(pid: int) -> list[Endpoint]:
+    """Asks the kernel, which knows what port 0 became and whether a taken port is someone else's."""
+    endpoints = []
+    with contextlib.suppress(psutil.Error):
+        for bound in psutil.Process(pid).net_connections("all"):
+            if isinstance(bound.laddr, str):
+                if bound.laddr:
+                    endpoints.append(Endpoint("http://localhost", bound.laddr))
+            elif bound.status == psutil.CONN_LISTEN:
+                host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound.laddr.ip, bound.laddr.ip)
+                host = f"[{host}]" if ":" in host else host
+                endpoints.append(Endpoint(f"http://{host}:{bound.laddr.port}"))
+    return endpoints
+
+
+async def listed_models(endpoint: Endpoint) -> list[str]:
+    _, body = await endpoint.ask("/v1/models", timeout_s=ANSWER_TIMEOUT_S)
+    try:
+        return [model["id"] for model in json.loads(body)["data"]]
+    except (ValueError, LookupError, TypeError):
+        return []
+
+
+async def invitation(endpoint: Endpoint, model: str) -> str:
+    """Tries each example for one token, so that the line shown is one that works."""
+    for path, example in EXAMPLES.items():
+        trial = {"model": model, **example, "max_tokens": 1}
+        status, _ = await endpoint.ask(path, trial, timeout_s=ANSWER_TIMEOUT_S)
+        if status == 200:
+            return f"Ready. Paste this into another terminal:\n\n{curl(endpoint, path, model)}\n"
+        if status == 401:
+            line = curl(endpoint, path, model, "-H", "Authorization: Bearer KEY")
+            return f"Ready. The worker wants its API key in place of KEY:\n\n{line}\n"
+    line = curl(endpoint, next(iter(EXAMPLES)), model)
+    return f"Ready, but a trial request failed. This one shows why:\n\n{line}\n"
+
+
+def curl(endpoint: Endpoint, path: str, model: str, *options: str) -> str:
+    body = json.dumps({"model": model, **EXAMPLES[path], "max_tokens": 48, "stream": True})
+    via = ["--unix-socket", endpoint.unix_socket] if endpoint.unix_socket else []
+    content_type = ["-H", "Content-Type: application/json"]
+    return shlex.join(["curl", "-N", *via, endpoint.url + path, *content_type, *options, "-d", body])

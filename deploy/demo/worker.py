@@ -1,0 +1,54 @@
+"""Picks the model server that suits this machine, and installs it in an environment of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+NVIDIA_SMI_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class Worker:
+    title: str
+    requirements: Path
+    command: str
+
+    def is_installed(self, venv: Path) -> bool:
+        receipt = venv / "installed.txt"
+        return receipt.exists() and receipt.read_bytes() == self.requirements.read_bytes()
+
+    def install(self, venv: Path) -> None:
+        # From scratch, because pip takes a package that an interrupted run left half written as installed.
+        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+        # Little of torch is ever imported, so compiling all of it ahead only lengthens the wait.
+        pip = [venv / "bin/python", "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"]
+        subprocess.run([*pip, "--requirement", self.requirements], check=True)
+        shutil.copyfile(self.requirements, venv / "installed.txt")
+
+
+VLLM = Worker(
+    title="vLLM for the NVIDIA GPU",
+    requirements=Path(__file__).with_name("worker-gpu.txt"),
+    command="vllm serve {model} --uds {socket} --disable-uvicorn-access-log",
+)
+TRANSFORMERS = Worker(
+    title="`transformers serve` for the CPU",
+    requirements=Path(__file__).with_name("worker-cpu.txt"),
+    command="transformers serve {model} --host 127.0.0.1 --port {port} --device cpu",
+)
+
+
+def choose() -> Worker:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return TRANSFORMERS
+    try:
+        # The program alone proves nothing: CUDA images carry it onto machines that have no GPU.
+        gpus = subprocess.check_output(
+            ["nvidia-smi", "--list-gpus"], stderr=subprocess.DEVNULL, timeout=NVIDIA_SMI_TIMEOUT_S
+        )
+    except (OSError, subprocess.SubprocessError):
+        return TRANSFORMERS
+    return VLLM if b"GPU 0" in gpus else TRANSFORMERS
