@@ -1,0 +1,1 @@
+"""The benchmark: `python -m tests.bench`. docs/performance.md has the method."""

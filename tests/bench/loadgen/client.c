@@ -1,0 +1,106 @@
+#include "client.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+#include <sys/socket.h>
+
+#include "chunked.h"
+#include "connection.h"
+#include "system.h"
+
+typedef struct Client {
+    Connection connection;
+    Exchange *exchange; /* NULL while idle */
+    void (*on_complete)(void);
+    bool in_body, close_after;
+    Chunked body;
+    LIST_ENTRY(Client) idle_link;
+} Client;
+
+static LIST_HEAD(, Client) idle_clients;
+
+static void drop(Client *client) {
+    connection_close(&client->connection);
+    free(client);
+}
+
+static void complete(Client *client) {
+    exchange_check_end(client->exchange);
+    client->exchange = NULL;
+    client->on_complete();
+    if (client->close_after) drop(client);
+    else LIST_INSERT_HEAD(&idle_clients, client, idle_link);
+}
+
+static void read_body(Client *client, const char *cursor, const char *end) {
+    int64_t arrived_ns = now_ns();
+    while (cursor < end) {
+        size_t length = chunked_next(&client->body, &cursor, end);
+        exchange_check_body(client->exchange, cursor - length, length, arrived_ns);
+    }
+    if (client->body.state == CHUNK_BROKEN)
+        fail("request %zu: the chunked framing is broken", client->exchange->number);
+    if (client->body.state == CHUNK_DONE) complete(client);
+}
+
+static void read_head(Client *client) {
+    Connection *connection = &client->connection;
+    size_t head_length = connection_head_length(connection);
+    if (!head_length) return;
+    if (strncmp(connection->kept, "HTTP/1.1 200", 12) != 0 ||
+        !connection_header_is(connection, "transfer-encoding", "chunked"))
+        fail("request %zu: expected a chunked 200, but got:\n%.1000s", client->exchange->number,
+             connection->kept);
+    client->close_after = connection_header_is(connection, "connection", "close");
+    client->in_body = true;
+    client->body = (Chunked){0};
+    read_body(client, connection->kept + head_length, connection->kept + connection->kept_length);
+}
+
+static void on_readable(Watch *watch) {
+    Client *client = (Client *)watch;
+    const char *bytes;
+    ssize_t length = connection_receive(&client->connection, &bytes);
+    if (length == 0) return;
+    if (!client->exchange) {
+        if (length > 0) fail("bytes arrived after the end of a response");
+        LIST_REMOVE(client, idle_link);
+        drop(client);
+    } else if (length < 0) {
+        fail("request %zu: the connection broke after %zu body bytes", client->exchange->number,
+             client->exchange->body_bytes);
+    } else if (client->in_body) {
+        read_body(client, bytes, bytes + length);
+    } else {
+        connection_keep(&client->connection, bytes, length);
+        read_head(client);
+    }
+}
+
+static void send_request(Watch *watch) {
+    Client *client = (Client *)watch;
+    connection_send(&client->connection, &client->exchange->script->request, client->exchange->id);
+}
+
+static Client *connect_client(int port) {
+    struct sockaddr_in address = loopback(port);
+    int fd = checked(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), "socket");
+    if (connect(fd, (struct sockaddr *)&address, sizeof address) < 0 && errno != EINPROGRESS)
+        fail("connect to port %d: %s", port, strerror(errno));
+    Client *client = allocate(1, sizeof(Client));
+    connection_open(&client->connection, fd, on_readable, send_request);
+    return client;
+}
+
+void client_send(int port, Exchange *exchange, void (*on_complete)(void)) {
+    Client *client = LIST_FIRST(&idle_clients);
+    if (client) LIST_REMOVE(client, idle_link);
+    else client = connect_client(port);
+    client->exchange = exchange;
+    client->on_complete = on_complete;
+    client->in_body = false;
+    client->connection.kept_length = 0;
+    send_request(&client->connection.watch);
+}

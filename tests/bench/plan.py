@@ -1,0 +1,73 @@
+"""What the load generator sends and when, and the file that tells it (read by loadgen/plan.c)."""
+
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+# Wherever this stands in a request or a response, the generator writes that request's own 16 hex digits.
+REQUEST_ID = "@@@REQUEST-ID@@@"
+# Every request's body holds this, so that the worker can tell which one it is. Routers drop headers.
+REQUEST_LABEL = f"ticket {REQUEST_ID}"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One write. The client must get `event` exactly; the framing around it is each hop's own."""
+
+    before: bytes = b""
+    event: bytes = b""
+    after: bytes = b""
+    tick: int = 0
+
+    def encode(self) -> bytes:
+        wire = self.before + self.event + self.after
+        id_offsets = [match.start() for match in re.finditer(REQUEST_ID.encode(), wire)]
+        sizes = _numbers(len(wire), len(self.before), len(self.event), self.tick, len(id_offsets))
+        return sizes + _numbers(*id_offsets) + wire
+
+
+@dataclass(frozen=True)
+class Script:
+    request: bytes
+    response: Sequence[Piece]
+
+    def encode(self) -> bytes:
+        return Piece(self.request).encode() + _counted([piece.encode() for piece in self.response])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Request `n` begins at `n * spacing_s` and plays `scripts[n % len(scripts)]`."""
+
+    scripts: Sequence[Script]
+    # The start of a probe's request line, and its whole answer. The first match wins.
+    routes: Mapping[bytes, bytes]
+    requests: int
+    spacing_s: float
+    tick_s: float
+    window_start_s: float
+    window_s: float
+    # How long after the worker's last planned write an unfinished request fails the run.
+    grace_s: float = 15
+
+    def encode(self) -> bytes:
+        last_tick = max(script.response[-1].tick for script in self.scripts)
+        deadline_s = self.requests * self.spacing_s + last_tick * self.tick_s + self.grace_s
+        times_s = (self.spacing_s, self.tick_s, self.window_start_s, self.window_s, deadline_s)
+        return (
+            _numbers(self.requests, *(round(time_s * 1e9) for time_s in times_s))
+            + Piece(REQUEST_LABEL.removesuffix(REQUEST_ID).encode()).encode()
+            + _counted(
+                [Piece(start).encode() + Piece(answer).encode() for start, answer in self.routes.items()]
+            )
+            + _counted([script.encode() for script in self.scripts])
+        )
+
+
+def _numbers(*numbers: int) -> bytes:
+    return struct.pack(f"={len(numbers)}q", *numbers)
+
+
+def _counted(items: Sequence[bytes]) -> bytes:
+    return _numbers(len(items)) + b"".join(items)

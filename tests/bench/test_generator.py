@@ -1,0 +1,104 @@
+"""The benchmark's figures count only if its generator notices a proxy that damages a stream."""
+
+import dataclasses
+import http.client
+import http.server
+import random
+import threading
+from contextlib import closing, contextmanager, suppress
+
+import pytest
+
+from tests.bench import generator, shapes
+from tests.bench.generator import BenchError
+from tests.bench.plan import REQUEST_LABEL, Plan
+from tests.support import needs
+
+TOKENS = 5
+EVENTS = TOKENS + 2  # with the role event and [DONE]
+PLAN = Plan(
+    scripts=[shapes.chat(random.Random(0), TOKENS)],
+    routes=shapes.PROBE_ROUTES,
+    requests=1,
+    spacing_s=0,
+    tick_s=0.001,
+    window_start_s=0,
+    window_s=0,
+)
+DONE = b"data: [DONE]\n\n"
+LAST_CHUNK = b"0\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    needs.program("cc")
+    return generator.build(tmp_path_factory.mktemp("loadgen"))
+
+
+def chunked(body, size=100):
+    parts = [body[start : start + size] for start in range(0, len(body), size)]
+    return b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in parts) + LAST_CHUNK
+
+
+@contextmanager
+def proxy(worker_port, rewrite):
+    """Serves one request, sending `rewrite(the worker's body)` after the head."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            with closing(http.client.HTTPConnection("127.0.0.1", worker_port)) as worker:
+                worker.request("POST", self.path, self.rfile.read(int(self.headers["content-length"])))
+                body = worker.getresponse().read()
+            with suppress(ConnectionError):  # the generator leaves at the first wrong byte
+                self.wfile.write(shapes.STREAM_HEAD + rewrite(body))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.timeout = 30
+        thread = threading.Thread(target=server.handle_request)
+        thread.start()
+        try:
+            yield server.server_port
+        finally:
+            thread.join()
+
+
+def run_through(rewrite, program, folder):
+    with generator.started(program, PLAN, folder) as load, proxy(load.worker_port, rewrite) as port:
+        return load.run(port)
+
+
+@pytest.mark.parametrize("size", [1, 100, 100_000])
+def test_intact_stream_passes_however_it_is_chunked(program, tmp_path, size):
+    reading = run_through(lambda body: chunked(body, size), program, tmp_path)
+    assert reading.event_delay.total == EVENTS
+
+
+DAMAGE = {
+    "altered byte": (lambda body: chunked(body[:700] + b"\0" + body[701:]), "body byte 700 is 0x00"),
+    "lost byte": (lambda body: chunked(body[:2] + body[3:]), "body byte 2 is 0x61"),
+    "lost last byte": (lambda body: chunked(body[:-1]), "ended early"),
+    "lost last event": (lambda body: chunked(body.removesuffix(DONE)), "ended early"),
+    "extra event": (lambda body: chunked(body + DONE), "never sent"),
+    "another id": (lambda body: chunked(body.replace(b'00000000"', b'00000001"')), "is 0x31, but .* 0x30"),
+    "no final chunk": (lambda body: chunked(body).removesuffix(LAST_CHUNK), "connection broke"),
+    "bad framing": (lambda body: chunked(body).replace(b"\r\n", b"\n", 1), "framing is broken"),
+}
+
+
+@pytest.mark.parametrize(("rewrite", "complaint"), DAMAGE.values(), ids=DAMAGE)
+def test_damaged_stream_fails_the_run(program, tmp_path, rewrite, complaint):
+    with pytest.raises(BenchError, match=complaint):
+        run_through(rewrite, program, tmp_path)
+
+
+def test_mixed_scripts_with_messages_larger_than_a_socket_buffer_arrive_whole(program, tmp_path):
+    filler = "x" * 8_000_000
+    large = shapes.stream_script(
+        "/v1/completions",
+        {"prompt": filler + REQUEST_LABEL},
+        [(0, f"data: {filler}{REQUEST_LABEL}\n\n".encode()), (1, DONE)],
+    )
+    plan = dataclasses.replace(PLAN, scripts=[*PLAN.scripts, large], requests=6, spacing_s=0.01)
+    with generator.started(program, plan, tmp_path) as load:
+        reading = load.run(load.worker_port)
+    assert (reading.first_byte.total, reading.event_delay.total) == (6, 3 * EVENTS + 3 * 2)
