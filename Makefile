@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # With the lock as constraints, `make run` gets the tested versions without the test tools.
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+# Compiling every module ahead would take longer than the rest of the installation.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
 
 .PHONY: run test lint bench lock python-version
 .NOTPARALLEL:

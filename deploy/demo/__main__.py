@@ -44,17 +44,17 @@ def main() -> int:
         except subprocess.CalledProcessError:
             say("The worker was not installed; see above. Set TAILRACE_WORKER_COMMAND to use your own.")
             return 1
-    return asyncio.run(serve(env, model_is_known=own_worker is not None))
+    return asyncio.run(serve(env))
 
 
-async def serve(env: dict[str, str], *, model_is_known: bool) -> int:
+async def serve(env: dict[str, str]) -> int:
     # A second signal makes tailrace skip its drain. In a session of its own it hears only the ones
     # passed on below, and not the terminal's copy as well.
     tailrace = await asyncio.create_subprocess_exec(
         *TAILRACE, env=env, start_new_session=True, preexec_fn=stop_with_parent
     )
     async with asyncio.TaskGroup() as tasks:
-        announcer = tasks.create_task(announce(tailrace.pid, env, model_is_known), name="announce")
+        announcer = tasks.create_task(announce(tailrace.pid, env), name="announce")
         stopping = False
 
         def pass_on(number: signal.Signals) -> None:

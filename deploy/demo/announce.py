@@ -46,15 +46,13 @@ def say(text: str) -> None:
     print(f"==> {text}", flush=True)
 
 
-async def announce(pid: int, env: Mapping[str, str], model_is_known: bool) -> None:
+async def announce(pid: int, env: Mapping[str, str]) -> None:
     say("Starting tailrace. Ctrl-C stops it and any worker that it started.")
     endpoint = await wait_until_ready(pid, attached="TAILRACE_WORKER_COMMAND" not in env)
     model = env.get("TAILRACE_MODEL", "MODEL")
-    # `transformers serve` lists every model on the disk, so the list is only for a worker we did not pick.
-    if not model_is_known:
-        listed = await listed_models(endpoint)
-        if listed and model not in listed:
-            model = listed[0]
+    listed = await listed_models(endpoint)
+    if listed and model not in listed:
+        model = listed[0]
     say(await invitation(endpoint, model))
 
 

@@ -1,0 +1,153 @@
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from deploy.demo import worker
+from tests.demo.job import TIMEOUT_S, MakeRun, clean_environ, make, wait_for
+from tests.support.needs import program
+
+STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("stand_in_worker.py"))])
+COMMAND = STAND_IN + " serve {model} --uds {socket}"
+NO_PACKAGES = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
+
+
+def script(path, line):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{line}\n")
+    path.chmod(0o755)
+
+
+@contextlib.contextmanager
+def running(command):
+    with subprocess.Popen(
+        ["sh", "-c", f"exec {command}"], stdout=subprocess.PIPE, text=True, env={"PATH": os.environ["PATH"]}
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def paste(line):
+    program("curl")
+    return running(line)
+
+
+def answer_to(line):
+    with paste(line) as curl:
+        return curl.communicate(timeout=TIMEOUT_S)[0]
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "env", "expected"),
+    [
+        ("echo 'GPU 0: NVIDIA L4 (UUID: GPU-1)'", {}, worker.VLLM),
+        ("echo 'GPU 0: NVIDIA L4 (UUID: GPU-1)'", {"CUDA_VISIBLE_DEVICES": ""}, worker.TRANSFORMERS),
+        ("echo 'No devices found.'; exit 6", {}, worker.TRANSFORMERS),
+    ],
+    ids=["gpu", "gpu hidden", "no gpu"],
+)
+def test_the_worker_suits_the_machine_and_serves_the_default_model(tmp_path, nvidia_smi, env, expected):
+    venv = tmp_path / ".venv-worker"
+    script(tmp_path / "bin/nvidia-smi", nvidia_smi)
+    script(venv / "bin" / expected.command.split()[0], f'exec {STAND_IN} "$@"')
+    shutil.copyfile(expected.requirements, venv / "installed.txt")
+    env = env | NO_PACKAGES | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    with MakeRun(tmp_path, env, MODEL="", WORKER_URL="") as job:
+        assert "answer from HuggingFaceTB/SmolLM2-135M-Instruct" in answer_to(job.curl_line())
+
+
+def test_the_curl_line_follows_a_unix_socket_and_quotes_the_model(tmp_path):
+    listen = f"unix:{tmp_path}/a b.sock"
+    with MakeRun(tmp_path, WORKER_COMMAND=COMMAND, LISTEN=listen, MODEL="it's $mine") as job:
+        assert "answer from it's $mine" in answer_to(job.curl_line())
+    assert not (tmp_path / ".venv-worker").exists()
+
+
+def test_a_model_without_a_chat_template_gets_a_completions_line(tmp_path):
+    with MakeRun(tmp_path, WORKER_COMMAND=COMMAND + " --no-chat-template", MODEL="base") as job:
+        assert "answer from base" in answer_to(job.curl_line())
+
+
+def test_an_attached_worker_is_asked_for_its_model_and_left_running(tmp_path):
+    socket = tmp_path / "w.sock"
+    with running(f"{STAND_IN} serve theirs --uds {socket}") as attached:
+        with MakeRun(tmp_path, WORKER_URL=f"unix:{socket}") as job:
+            assert "answer from theirs" in answer_to(job.curl_line())
+        assert attached.poll() is None
+    assert not (tmp_path / ".venv-worker").exists()
+
+
+def test_a_slow_load_shows_progress_and_ctrl_c_ends_it(tmp_path):
+    with MakeRun(tmp_path, WORKER_COMMAND=COMMAND + " --never-ready") as job:
+        job.wait_output(r"Waiting for the worker .* \(\d+ s\)")
+        assert any("--never-ready" in process.cmdline() for process in job.survivors())
+    assert "curl" not in job.output
+    assert "Traceback" not in job.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
+def test_one_signal_to_the_job_lets_an_open_stream_finish(tmp_path, number):
+    command = f"{COMMAND} --finish-when {tmp_path}/finish"
+    with MakeRun(tmp_path, WORKER_COMMAND=command) as job, paste(job.curl_line()) as curl:
+        assert "answer from" in curl.stdout.readline()
+        job.signal_job(number)
+        wait_for(lambda: "draining" in answer_to(job.curl_line().replace("curl", "curl -m 1", 1)), str)
+        (tmp_path / "finish").touch()
+        assert curl.stdout.read() == "\ndata: [DONE]\n\n"
+        job.wait()
+
+
+def test_a_second_ctrl_c_does_not_wait_for_an_open_stream(tmp_path):
+    command = f"{COMMAND} --finish-when {tmp_path}/never"
+    with MakeRun(tmp_path, WORKER_COMMAND=command) as job, paste(job.curl_line()) as curl:
+        assert "answer from" in curl.stdout.readline()
+        job.signal_job(signal.SIGINT)
+        job.wait_output("drain")
+        job.signal_job(signal.SIGINT)
+        assert curl.wait(TIMEOUT_S) != 0
+        job.wait()
+
+
+def test_killing_the_job_outright_still_stops_the_worker(tmp_path):
+    with MakeRun(tmp_path, WORKER_COMMAND=COMMAND) as job:
+        job.curl_line()
+        job.signal_job(signal.SIGKILL)
+        wait_for(lambda: not job.survivors(), job.survivors)
+
+
+def test_a_bad_setting_is_reported_before_a_worker_is_installed(tmp_path):
+    with MakeRun(tmp_path, NO_PACKAGES, MAX_BODY="plenty") as job:
+        assert job.wait() != 0
+    assert "TAILRACE_MAX_BODY" in job.output
+    assert not (tmp_path / ".venv-worker").exists()
+
+
+def test_a_failed_installation_is_reported_and_not_remembered_as_done(tmp_path):
+    with MakeRun(tmp_path, NO_PACKAGES) as job:
+        assert job.wait() != 0
+    assert "The worker was not installed" in job.output
+    assert not (tmp_path / ".venv-worker/installed.txt").exists()
+
+
+def test_an_old_python_is_refused_with_the_fix(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 10, 13)")
+    for name in ("pyproject.toml", "requirements.lock"):
+        (tmp_path / name).touch()
+    result = subprocess.run(
+        make(tmp_path, "run", f"PYTHON={sys.executable}"),
+        env=clean_environ() | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode != 0
+    assert "needs Python 3.11 or later" in result.stderr
+    assert "PYTHON=python3.12" in result.stderr
+    assert not (tmp_path / ".venv").exists()

@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import pytest
+
+from tests.real.vllm import START_TIMEOUT_S, real_vllm
+
+
+@pytest.fixture(scope="session")
+def vllm():
+    with real_vllm() as running:
+        yield running
+
+
+# First, because xdist reads the group marks in this same hook.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.xdist_group("real-vllm"))
+            # Whichever test comes first also waits for the start.
+            item.add_marker(pytest.mark.timeout(START_TIMEOUT_S + 120))
+            # openai-python marks the completions API as deprecated; vLLM's users still call it.
+            item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
+    items.sort(key=lambda item: "vllm_to_stop" in getattr(item, "fixturenames", ()))
+
+
+@pytest.fixture
+def vllm_to_stop(vllm):
+    """The shared vLLM, for the one test that ends it. That test runs last, which saves a second start."""
+    return vllm

@@ -1,0 +1,70 @@
+"""A real vLLM, started by a real tailrace, and reachable both through it and directly."""
+
+import contextlib
+import os
+import shlex
+import socket
+import time
+from dataclasses import dataclass
+from urllib.request import urlopen
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.needs import missing, program
+from tests.support.process import TailraceProcess
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+START_TIMEOUT_S = 480
+FLAGS = [
+    "--disable-uvicorn-access-log",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser=hermes",
+    # A request and its repeat must do the same arithmetic, since their logprobs are compared exactly.
+    "--no-enable-prefix-caching",
+]
+
+
+@dataclass
+class RealVllm:
+    tailrace: TailraceProcess
+    worker_url: str
+    relayed: openai.OpenAI
+    direct: openai.OpenAI
+
+    def metric(self, name):
+        """The sum of the worker's samples of this name, read without tailrace."""
+        with urlopen(self.worker_url + "/metrics", timeout=30) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        values = [sample.value for family in families for sample in family.samples if sample.name == name]
+        assert values, f"vLLM has no metric {name}"
+        return sum(values)
+
+    def wait_running(self, count, timeout=30):
+        deadline = time.monotonic() + timeout
+        while (running := self.metric("vllm:num_requests_running")) != count:
+            assert time.monotonic() < deadline, f"vLLM runs {running} requests, not {count}"
+            time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def real_vllm(*flags, **settings):
+    """Takes about a minute and 2.5 GB, so prefer the shared `vllm` fixture."""
+    if not os.environ.get("TEST_VLLM"):
+        missing("a real vLLM (set TEST_VLLM to the path of the vllm command)")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    worker_url = f"http://127.0.0.1:{port}"
+    serve = [program("vllm", "TEST_VLLM"), "serve", "{model}", "--host=127.0.0.1", f"--port={port}"]
+    command = shlex.join([*serve, *FLAGS, *flags])
+    with TailraceProcess(
+        MODEL=MODEL, WORKER_COMMAND=command, WORKER_URL=worker_url, stop_timeout=60, **settings
+    ) as tailrace:
+        tailrace.wait_ready(START_TIMEOUT_S)
+        with client(tailrace.url) as relayed, client(worker_url) as direct:
+            yield RealVllm(tailrace, worker_url, relayed, direct)
+
+
+def client(url):
+    # A retry would hide a failed request.
+    return openai.OpenAI(base_url=url + "/v1", api_key="unused", max_retries=0, timeout=90)
