@@ -1,0 +1,144 @@
+"""tailrace on the test's own event loop."""
+
+import asyncio
+import contextlib
+import json
+import os
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from proxy.report.log import Log
+from proxy.service import Service
+from proxy.settings import load_settings
+from tests.support import wire
+from tests.support.client import Client, fetch
+from tests.support.logs import LogReader
+from tests.support.process import settings_environ
+from tests.support.waiting import PATIENCE_S, until
+
+HELD = ("tailrace_requests_inflight", "tailrace_requests_queued", "tailrace_body_bytes")
+
+
+class Tailrace:
+    def __init__(self, service, task, log, worker):
+        self.service = service
+        self.task = task
+        self.log = log
+        self.worker = worker
+        self.address = self.admin_address = None
+        self._clients = []
+
+    async def wait_log(self, count=1, **fields):
+        """The `count`th log line with these fields, earlier lines included."""
+
+        def enough():
+            if self.task.done():
+                self.task.result()
+            return len(self.log.find(**fields)) >= count
+
+        await until(enough, lambda: f"{count} log lines like {fields}:\n{self.log.tail()}")
+        return self.log.find(**fields)[count - 1]
+
+    async def request_line(self, count=1, **fields):
+        return await self.wait_log(count, event="request", **fields)
+
+    async def verdict(self, count=1, **fields):
+        line = await self.request_line(count, **fields)
+        return line["status"], line["outcome"], line["reason"]
+
+    async def connect(self, address=None, **options):
+        """A client that is closed when the test ends."""
+        self._clients.append(await Client.connect(address or self.address, **options))
+        return self._clients[-1]
+
+    async def send(self, request, **options):
+        client = await self.connect(**options)
+        await client.send(request)
+        return client
+
+    async def fetch(self, request):
+        return await fetch(self.address, request)
+
+    async def begin(self, request=None, **options):
+        """Sends a request, and returns its client and its call once the worker has it."""
+        client = await self.send(request or wire.post(), **options)
+        return client, await self.worker.next_call()
+
+    async def begin_stream(self, request=None, head=wire.STREAM_HEAD, **options):
+        """As `begin`, and the response too, once the worker's head has reached the client."""
+        client, call = await self.begin(request, **options)
+        call.send(head)
+        return client, call, await client.read_head()
+
+    async def relay(self, request, answer):
+        """One whole exchange: what the worker got and what the client got."""
+        client, call = await self.begin(request)
+        call.send(answer)
+        return call, await client.read_response(call.method)
+
+    async def admin(self, path):
+        return await fetch(self.admin_address, wire.get(path))
+
+    async def samples(self):
+        text = (await self.admin("/metrics")).body.decode()
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    async def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        samples = await self.samples()
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    async def wait_metric(self, name, value):
+        async def reached():
+            return await self.metric(name) == value
+
+        await until(reached, f"{name} to be {value}")
+
+    async def wait_idle(self, timeout=PATIENCE_S):
+        """Fails unless every slot, queue place, body byte and worker connection is let go."""
+        held = {}
+
+        async def idle():
+            held.update({sample.name: sample.value for sample in await self.samples() if sample.name in HELD})
+            held["worker connections"] = sum(not call.closed for call in self.worker.calls)
+            return not any(held[name] for name in (*HELD, "worker connections"))
+
+        await until(idle, lambda: f"leaked slots to be freed: {held}", timeout)
+
+    def close_clients(self):
+        for client in self._clients:
+            client.close()
+
+
+@contextlib.asynccontextmanager
+async def running(worker, ready=True, **settings):
+    """tailrace attached to a FakeWorker. Leaving fails on a leaked slot, a traceback or an unclean stop."""
+    loaded = load_settings(settings_environ({"WORKER_URL": worker.url, "LOG_FORMAT": "json"} | settings))
+    read_fd, write_fd = os.pipe()
+    reader = LogReader(os.fdopen(read_fd, "rb"))
+    try:
+        with Log(loaded, write_fd) as log:
+            service = Service(loaded, log)
+            tailrace = Tailrace(service, asyncio.create_task(service.run(), name="tailrace"), reader, worker)
+            try:
+                listening = await tailrace.wait_log(event="listening")
+                tailrace.address, tailrace.admin_address = listening["address"], listening["admin_address"]
+                if ready:
+                    await tailrace.wait_log(event="worker_state", state="ready")
+                yield tailrace
+                tailrace.close_clients()
+                if not tailrace.task.done():
+                    await tailrace.wait_idle()
+            finally:
+                tailrace.close_clients()
+                service.request_stop()
+                service.request_stop()
+                status = await asyncio.wait_for(tailrace.task, PATIENCE_S)
+    finally:
+        os.close(write_fd)
+        reader.join()
+    assert status == 0
+    for line in reader.lines:
+        assert line.get("event") != "not_json", line
+        assert "Traceback" not in json.dumps(line), line
+        assert line.get("level") not in ("error", "critical") or line["event"] == "worker_state", line

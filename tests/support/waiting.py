@@ -1,0 +1,33 @@
+"""Waiting for a state. The timeouts only turn a hang into a failure."""
+
+import asyncio
+import inspect
+
+PATIENCE_S = 5
+
+
+async def until(condition, what, timeout=PATIENCE_S):
+    """The first true value of `condition`, which may be a coroutine function."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    while True:
+        value = condition()
+        if inspect.isawaitable(value):
+            value = await value
+        if value:
+            return value
+        assert loop.time() < deadline, f"waited {timeout} s for {what() if callable(what) else what}"
+        await asyncio.sleep(0.002)
+
+
+async def within(seconds, condition):
+    """Whether `condition` comes true in that time.
+
+    Time is counted in turns of the loop, 5 ms each, so a busy machine stretches the limit for
+    the test and for an in-process tailrace alike.
+    """
+    for _ in range(round(seconds / 0.005)):
+        if condition():
+            return True
+        await asyncio.sleep(0.005)
+    return bool(condition())
