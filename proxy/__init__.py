@@ -1,0 +1,1 @@
+"""tailrace: the sidecar between nginx and one vLLM worker."""

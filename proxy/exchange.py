@@ -1,0 +1,97 @@
+"""The one record of a request, and the ways in which a request can end early."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """Why a request did not run to the end of the worker's answer."""
+
+    outcome: Outcome
+    reason: str
+    status: int
+    """What the client gets if it has had no head yet. 503 promises that the worker saw nothing."""
+    message: str
+
+
+class EndedError(Exception):
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.reason)
+        self.ending = ending
+
+
+def refusal(status: int, reason: str, message: str) -> EndedError:
+    return EndedError(Ending("rejected", reason, status, message))
+
+
+CLIENT_CLOSED = Ending("cancelled", "client_closed", 499, "The client closed its connection.")
+CLIENT_STALL = Ending("timed_out", "client_stall", 504, "The client stopped reading.")
+DRAINING = Ending("rejected", "draining", 503, "tailrace is draining. Retry, or use another replica.")
+SHUTDOWN = Ending(
+    "cancelled", "shutdown", 502, "tailrace stopped before the answer was complete. Send the request again."
+)
+NO_ANSWER = Ending(
+    "failed", "upstream_closed", 502, "The worker broke off without a valid answer. See the worker's log."
+)
+BROKEN_ANSWER = Ending(
+    "truncated", "upstream_closed", 502, "The worker broke off before the answer was complete."
+)
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """Times are from `time.monotonic`. None means unknown, or not reached."""
+
+    request_id: str
+    started_at: float
+    protocol: str = "http"
+    peer: str | None = None
+    client: str | None = None
+    user_agent: str | None = None
+    method: str | None = None
+    path: str | None = None
+    route: str = "other"
+    reported: bool = True
+    """False for a scrape of the worker's metrics, which is neither logged nor counted."""
+
+    received_at: float | None = None
+    """When the request's body was whole."""
+    queue_s: float | None = None
+    client_stall_s: float = 0.0
+    duration_s: float | None = None
+    bytes_in: int = 0
+    bytes_out: int = 0
+
+    status: int | None = None
+    """What the client got."""
+    worker_status: int | None = None
+    stream: bool | None = None
+    ending: Ending | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+
+    model: str | None = None
+    error_type: str | None = None
+    error_code: str | int | None = None
+    findings: list[str] | None = None
+    finish_reasons: list[str] | None = None
+    events: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    ttft_s: float | None = None
+    max_gap_s: float | None = None
+
+    def settle(self, now: float) -> None:
+        self.duration_s = now - self.started_at
+        status = self.worker_status or 0
+        if status in (429, 503):
+            self.outcome, self.reason = "http_error", "worker_overloaded"
+        elif status >= 400:
+            self.outcome, self.reason = "http_error", "worker_4xx" if status < 500 else "worker_5xx"
+        elif self.ending:
+            self.outcome, self.reason = self.ending.outcome, self.ending.reason
+        else:
+            self.outcome = "completed"

@@ -1,0 +1,111 @@
+"""A fixed number of slots at the worker, and a bounded first-come queue for them."""
+
+import asyncio
+import time
+from collections import OrderedDict
+
+from proxy.exchange import DRAINING, EndedError, Ending, refusal
+from proxy.settings import Settings
+
+_QUEUE_TIMEOUT = Ending(
+    "rejected",
+    "queue_timeout",
+    503,
+    "The request waited too long for a place at the worker. "
+    "Retry, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_QUEUE_TIMEOUT.",
+)
+NOT_READY = Ending(
+    "rejected", "not_ready", 503, "The worker is not ready. Retry shortly; GET /health says why."
+)
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.inflight = 0
+        self.draining = False
+        self._ready = False
+        self._ready_changed_at = 0.0
+        # Each waiter, with the time that it came. It is resolved with None when it is given a slot.
+        self._waiters: OrderedDict[asyncio.Future[Ending | None], float] = OrderedDict()
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiters)
+
+    def check_worker(self) -> None:
+        if not self._ready:
+            raise EndedError(NOT_READY)
+
+    def check(self) -> None:
+        """Refuses what could not be admitted, so that its body need not be read."""
+        if self.draining:
+            raise EndedError(DRAINING)
+        if not self._settings.hold_timeout_s:
+            self.check_worker()
+
+    async def enter(self, *, needs_slot: bool) -> bool:
+        """Returns whether a slot was taken. A held request takes one, since it leaves by the queue."""
+        self.check()
+        if self._ready and not needs_slot:
+            return False
+        if self._ready and not self._waiters and self.inflight < self._settings.max_inflight:
+            self.inflight += 1
+            return True
+        if len(self._waiters) >= self._settings.max_queue:
+            raise refusal(
+                503,
+                "overloaded",
+                "The worker is busy and the queue is full. "
+                "Retry shortly, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_MAX_QUEUE.",
+            )
+        waiter: asyncio.Future[Ending | None] = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = time.monotonic()
+        try:
+            ending = await waiter
+        except asyncio.CancelledError:
+            self._waiters.pop(waiter, None)
+            if not waiter.cancelled() and waiter.result() is None:
+                self.release()
+            raise
+        if ending:
+            raise EndedError(ending)
+        return True
+
+    def release(self) -> None:
+        self.inflight -= 1
+        self._admit()
+
+    def set_ready(self, ready: bool) -> None:
+        if ready != self._ready:
+            self._ready = ready
+            self._ready_changed_at = time.monotonic()
+            self._admit()
+            self.sweep(self._ready_changed_at)
+
+    def set_draining(self, draining: bool) -> None:
+        self.draining = draining
+        while draining and self._waiters:
+            self._resolve_first(DRAINING)
+
+    def sweep(self, now: float) -> None:
+        hold_s, queue_s = self._settings.hold_timeout_s, self._settings.queue_timeout_s
+        limit_s, ending = (queue_s, _QUEUE_TIMEOUT) if self._ready else (hold_s, NOT_READY)
+        while self._waiters:
+            came_at = next(iter(self._waiters.values()))
+            # Each limit counts from the last change of readiness; their sum bounds a worker that flaps.
+            if now < min(max(came_at, self._ready_changed_at) + limit_s, came_at + hold_s + queue_s):
+                return
+            self._resolve_first(ending)
+
+    def _admit(self) -> None:
+        while self._ready and self._waiters and self.inflight < self._settings.max_inflight:
+            if self._resolve_first(None):
+                self.inflight += 1
+
+    def _resolve_first(self, ending: Ending | None) -> bool:
+        waiter, _ = self._waiters.popitem(last=False)
+        if waiter.cancelled():
+            return False
+        waiter.set_result(ending)
+        return True

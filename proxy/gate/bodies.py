@@ -1,0 +1,85 @@
+"""Request bodies: the limit on each, the budget that all share, and the time they may take."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from proxy.exchange import refusal
+from proxy.settings import Settings
+
+SMALL_BODY_BYTES = 256 * 1024
+MIN_UPLOAD_BYTES_PER_S = 1024
+
+
+class BodyBudget:
+    def __init__(self, settings: Settings) -> None:
+        self.held_bytes = 0
+        self.timeout_s = settings.body_timeout_s
+        self._max_body_bytes = settings.max_body_bytes
+        self._total_bytes = settings.body_budget_bytes
+        self._large_share_bytes = self._total_bytes * 7 // 8
+        self._small_body_bytes = min(SMALL_BODY_BYTES, self._total_bytes // 8)
+
+    def check_size(self, body_bytes: int) -> None:
+        if body_bytes > self._max_body_bytes:
+            raise refusal(
+                413,
+                "body_too_large",
+                f"The request body is over the limit of {self._max_body_bytes} bytes. "
+                "Send less, or raise TAILRACE_MAX_BODY.",
+            )
+
+    def charge(self, more_bytes: int, body_bytes: int) -> None:
+        """Never waits: uploads that each waited for the others' room would deadlock."""
+        self.check_size(body_bytes)
+        limit = self._total_bytes if body_bytes <= self._small_body_bytes else self._large_share_bytes
+        if self.held_bytes + more_bytes > limit:
+            raise refusal(
+                503,
+                "overloaded",
+                "Too many request bodies are held at once. Retry shortly, or raise TAILRACE_BODY_BUDGET.",
+            )
+        self.held_bytes += more_bytes
+
+
+class Body:
+    """One request's body, charged to the budget until `release`."""
+
+    __slots__ = ("_budget", "data", "declared_bytes", "received_bytes")
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self.data = bytearray()
+        self.declared_bytes = 0
+        self.received_bytes = 0
+
+    def declare(self, length: int) -> None:
+        self._budget.check_size(length)
+        self.declared_bytes = length
+
+    def add(self, piece: bytes) -> None:
+        self.received_bytes += len(piece)
+        self._budget.charge(len(piece), max(self.received_bytes, self.declared_bytes))
+        self.data += piece
+
+    async def receive(self, read: Callable[[], Awaitable[bytes]]) -> None:
+        """Reads to the end. Each piece buys time at the minimum rate, up to one whole timeout."""
+        now = asyncio.get_running_loop().time
+        timeout_s = self._budget.timeout_s
+        deadline = now() + timeout_s
+        try:
+            async with asyncio.timeout_at(deadline) as timeout:
+                while piece := await read():
+                    self.add(piece)
+                    deadline = min(now() + timeout_s, deadline + len(piece) / MIN_UPLOAD_BYTES_PER_S)
+                    timeout.reschedule(deadline)
+        except TimeoutError:
+            raise refusal(
+                408,
+                "body_timeout",
+                f"The request body stopped, or came at under {MIN_UPLOAD_BYTES_PER_S} bytes a second. "
+                "Check its Content-Length, or raise TAILRACE_BODY_TIMEOUT.",
+            ) from None
+
+    def release(self) -> None:
+        self._budget.held_bytes -= len(self.data)
+        self.data = bytearray()

@@ -1,0 +1,83 @@
+"""Which paths are relayed, and what is known about them."""
+
+import fnmatch
+import posixpath
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+JSON_ROUTES = frozenset(
+    {
+        "/classify",
+        "/detokenize",
+        "/invocations",
+        "/pooling",
+        "/rerank",
+        "/score",
+        "/tokenize",
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v1/load_lora_adapter",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/v1/rerank",
+        "/v1/responses",
+        "/v1/score",
+        "/v1/unload_lora_adapter",
+        "/v2/embed",
+        "/v2/rerank",
+    }
+)
+KNOWN_ROUTES = JSON_ROUTES | {
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/v1/models",
+    "/v1/realtime",
+    "/version",
+}
+
+# Starlette's patterns end in `$`, so a path with a newline after it reaches the same handler.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+
+
+def _resolve(decoded: str) -> str:
+    return posixpath.normpath(re.sub(r"[/\\]+", "/", decoded))
+
+
+def route_of(path: str) -> str:
+    """The known route that a path stands for, else `other`."""
+    if path in KNOWN_ROUTES:
+        return path
+    resolved = _resolve(unquote(path))
+    return resolved if resolved in KNOWN_ROUTES else "other"
+
+
+def _any_of(patterns: Iterable[str], flags: int = 0) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)", flags)
+
+
+class Routes:
+    """The target goes to the worker as sent, so every way in which a server might read it must pass."""
+
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        self._included = _any_of(p for p in patterns if not p.startswith("!"))
+        self._excluded = _any_of((p[1:] for p in patterns if p.startswith("!")), re.IGNORECASE)
+        self._known_and_allowed = frozenset(filter(self._check, KNOWN_ROUTES))
+
+    def allows(self, path: str) -> bool:
+        return path in self._known_and_allowed or self._check(path)
+
+    def _check(self, path: str) -> bool:
+        decoded = unquote(path)
+        if _CONTROL_CHARACTER.search(decoded):
+            return False
+        # A proxy between tailrace and the worker may decode the path once more.
+        for reading in {path, decoded, unquote(decoded)}:
+            resolved = _resolve(reading)
+            with_slash = resolved + "/" if reading.endswith("/") else resolved
+            if not (self._included.match(reading) and self._included.match(with_slash)):
+                return False
+            if any(map(self._excluded.match, (reading, resolved, with_slash))):
+                return False
+        return True

@@ -1,0 +1,32 @@
+"""What only the kernel can do for, or say about, a client's socket."""
+
+import fcntl
+import select
+import socket
+import struct
+import termios
+
+# Without it a client that stops reading pins about 4 MB of kernel buffer.
+_MAX_UNSENT_BYTES = 16 * 1024
+
+
+def limit_unsent_bytes(client: socket.socket) -> None:
+    if client.family != socket.AF_UNIX:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+
+
+def set_reset_on_close(client: socket.socket, reset: bool) -> None:
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
+
+
+def undelivered_bytes(client: socket.socket) -> int:
+    """Bytes that our kernel holds and the client's has not acknowledged."""
+    count: int = struct.unpack("i", fcntl.ioctl(client.fileno(), termios.TIOCOUTQ, bytes(4)))[0]
+    return count
+
+
+def has_hung_up(client: socket.socket) -> bool:
+    """Sees a FIN or a reset behind bytes that we have not read."""
+    poll = select.poll()
+    poll.register(client.fileno(), select.POLLRDHUP)
+    return bool(poll.poll(0))

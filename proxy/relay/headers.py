@@ -1,0 +1,95 @@
+"""What tailrace changes in a head. All else keeps its order, case and repeats."""
+
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+# RFC 9110 section 7.6.1, and the two that speak to a proxy (section 11.7).
+_HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+# tailrace answers Expect itself, and an upload's trailers end with its chunked framing.
+_NOT_FOR_THE_WORKER = _HOP_BY_HOP | {b"expect", b"trailer"}
+# Naming these in Connection must not unframe a message.
+_ALWAYS_KEPT = frozenset({b"content-length", b"host"})
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+
+
+def request_id_from(offered: str | None) -> str:
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
+
+
+def value_of(headers: Headers, wanted: bytes) -> bytes | None:
+    """The values of a header, given in lower case, joined as RFC 9110 section 5.3 allows."""
+    found = [value for name, value in headers if name.lower() == wanted]
+    return b", ".join(found) if found else None
+
+
+def tokens(value: bytes | None) -> set[bytes]:
+    return {token.strip() for token in value.lower().split(b",")} if value else set()
+
+
+def is_event_stream(headers: Headers) -> bool:
+    content_type = value_of(headers, b"content-type") or b""
+    return content_type.partition(b";")[0].strip().lower() == b"text/event-stream"
+
+
+def is_compressed(headers: Headers) -> bool:
+    return bool(tokens(value_of(headers, b"content-encoding")) - {b"identity", b""})
+
+
+def _rewrite(headers: Headers, dropped: frozenset[bytes], ours: Headers) -> list[tuple[bytes, bytes]]:
+    """Drops hop-by-hop headers. Each of `ours` takes the place of its namesakes, or goes last."""
+    dropped |= tokens(value_of(headers, b"connection")) - _ALWAYS_KEPT
+    pending = {name.lower(): (name, value) for name, value in ours}
+    dropped |= pending.keys()
+    kept = []
+    for name, value in headers:
+        lowered = name.lower()
+        if lowered not in dropped:
+            kept.append((name, value))
+        elif lowered in pending:
+            kept.append((name, pending.pop(lowered)[1]))
+    return [*kept, *pending.values()]
+
+
+def serialize(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"\r\n".join([first_line, *map(b": ".join, headers), b"\r\n"])
+
+
+def head_for_worker(
+    method: str, target: bytes, headers: Headers, request_id: str, body_bytes: int | None, *, websocket: bool
+) -> bytes:
+    ours = [(b"X-Request-Id", request_id.encode())]
+    if value_of(headers, b"host") is None:
+        ours.append((b"Host", b"localhost"))
+    if body_bytes is not None:
+        ours.append((b"Content-Length", b"%d" % body_bytes))
+    rewritten = _rewrite(headers, _NOT_FOR_THE_WORKER, ours)
+    if websocket:
+        rewritten += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+    else:
+        rewritten.append((b"Connection", b"close"))
+    return serialize(b"%b %b HTTP/1.1" % (method.encode(), target), rewritten)
+
+
+def headers_for_client(headers: Headers, request_id: str) -> list[tuple[bytes, bytes]]:
+    """The worker's headers, less its framing if that is chunked. The caller adds this hop's."""
+    ours = [(b"X-Request-Id", request_id.encode())]
+    if is_event_stream(headers):
+        ours.append((b"X-Accel-Buffering", b"no"))
+    dropped = _HOP_BY_HOP
+    if value_of(headers, b"transfer-encoding"):
+        dropped |= {b"content-length"}  # RFC 9112 section 6.3
+    return _rewrite(headers, dropped, ours)

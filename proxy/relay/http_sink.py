@@ -1,0 +1,124 @@
+"""Writes one answer, the worker's or ours, to an HTTP/1.1 or HTTP/1.0 client."""
+
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+
+from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, Exchange
+from proxy.relay import headers
+from proxy.relay.errors import error_body, error_event
+from proxy.relay.listener import Connection
+from proxy.relay.response_reader import Head
+from proxy.relay.upstream import frame
+
+
+class HttpSink:
+    __slots__ = (
+        "_connection",
+        "_exchange",
+        "_resets",
+        "_started",
+        "chunked",
+        "http10",
+        "keep_alive",
+        "write",
+    )
+
+    def __init__(self, connection: Connection, exchange: Exchange, *, http10: bool) -> None:
+        self._connection = connection
+        self._exchange = exchange
+        self._started = False
+        self._resets = False
+        self.http10 = http10
+        self.keep_alive = False
+        self.chunked = False
+        self.write: Callable[[bytes], object] = connection.wire.write
+
+    def start(self, head: Head) -> None:
+        status = head.status_code
+        fields = headers.headers_for_client(head.headers.raw_items(), self._exchange.request_id)
+        if status == 101:
+            fields += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+            self._started = True
+        elif status < 200:
+            if status == 100 or self.http10:
+                return
+        else:
+            self._started = True
+            has_body = self._exchange.method != "HEAD" and status not in (204, 304)
+            if has_body and headers.value_of(fields, b"content-length") is None:
+                self._frame_open_ended_body(fields)
+            fields += self._connection_header()
+        self._connection.write(headers.serialize(b"HTTP/1.1 %d %b" % (status, head.reason), fields))
+
+    def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
+        if self.chunked:
+            self._connection.write(headers.serialize(b"0", trailers))
+
+    async def flushed(self) -> None:
+        await self._connection.flushed()
+        if self._resets:
+            self._set_resets(False)
+
+    def fail(self, ending: Ending, *, between_events: bool) -> None:
+        if ending in (CLIENT_CLOSED, CLIENT_STALL):
+            self.keep_alive = False
+        elif not self._started:
+            self.answer(ending.status, error_body(ending))
+        else:
+            self.keep_alive = False
+            if between_events:
+                event = error_event(ending, self._exchange.route)
+                self._connection.write(frame(event) if self.chunked else event)
+            if self.http10:
+                self._set_resets(True)
+
+    def answer(self, status: int, body: bytes) -> None:
+        """A whole JSON answer of our own."""
+        self._started = True
+        self._exchange.status = status
+        fields = [
+            (b"Content-Type", b"application/json"),
+            (b"Content-Length", b"%d" % len(body)),
+            (b"X-Request-Id", self._exchange.request_id.encode()),
+            *([(b"Retry-After", b"1")] if status == 503 else []),
+            *self._connection_header(),
+        ]
+        head = headers.serialize(f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), fields)
+        self._connection.write(head if self._exchange.method == "HEAD" else head + body)
+
+    async def leave(self, *, unread_input: bool) -> bool:
+        """Waits for what must precede the next request or the close. Returns whether to keep alive."""
+        if self._resets:
+            await self._connection.delivered()
+        else:
+            await self._connection.flushed()
+            if unread_input:
+                await self._connection.linger()
+        return self.keep_alive
+
+    def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
+        self._connection.open_tunnel(to_worker)
+
+    def set_reading(self, reading: bool) -> None:
+        if reading:
+            self._connection.wire.resume_reading()
+        else:
+            self._connection.wire.pause_reading()
+
+    def _frame_open_ended_body(self, fields: list[tuple[bytes, bytes]]) -> None:
+        if self.http10:
+            # Only the close ends this body. Until it is whole any close is a reset, even if we are killed.
+            self.keep_alive = False
+            self._set_resets(True)
+        else:
+            self.chunked = True
+            fields.append((b"Transfer-Encoding", b"chunked"))
+
+    def _set_resets(self, resets: bool) -> None:
+        self._resets = resets
+        self._connection.set_reset_on_close(resets)
+
+    def _connection_header(self) -> list[tuple[bytes, bytes]]:
+        if not self.keep_alive:
+            return [(b"Connection", b"close")]
+        return [(b"Connection", b"keep-alive")] if self.http10 else []

@@ -1,0 +1,314 @@
+"""Client connections. Every use of aiohttp's undocumented parts is in this file."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Protocol, cast
+
+from aiohttp import web
+from aiohttp.http_exceptions import BadHttpMethod, HttpProcessingError, LineTooLong
+from aiohttp.streams import EMPTY_PAYLOAD
+from aiohttp.web_protocol import _ErrInfo
+
+from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, EndedError, Ending, refusal
+from proxy.relay import client_socket
+from proxy.settings import Settings
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_HEADERS = 256
+LINGER_S = 10
+_READ_AHEAD_BYTES = 64 * 1024
+
+
+class Occupant(Protocol):
+    """The request that a connection is serving."""
+
+    def end(self, ending: Ending) -> None: ...
+
+    def set_client_reading(self, reading: bool) -> None: ...
+
+
+class Front(Protocol):
+    """Each method answers on the connection itself, and returns whether it may be used again."""
+
+    async def serve(self, connection: "Connection", request: web.BaseRequest) -> bool: ...
+
+    async def refuse(self, connection: "Connection", ending: Ending) -> bool: ...
+
+
+def head_too_large() -> EndedError:
+    return refusal(
+        431,
+        "bad_request",
+        f"The request head is over the limit of {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} headers. "
+        "Send fewer or shorter headers, and put long data in the body.",
+    )
+
+
+def _explain(error: BaseException) -> EndedError:
+    """aiohttp's own text quotes the request, which may hold a key, so it only picks one of ours."""
+    if isinstance(error, EndedError):
+        return error
+    cause = error.message.partition("\n")[0].lower() if isinstance(error, HttpProcessingError) else ""
+    if isinstance(error, LineTooLong) or cause.startswith("too many headers"):
+        return head_too_large()
+    if isinstance(error, BadHttpMethod):
+        message = "This is not an HTTP/1.1 request. Use http://, not https://, and a standard method."
+    elif "content-length" in cause or "transfer-encoding" in cause:
+        message = "The body's length is ambiguous. Send one Content-Length, or Transfer-Encoding: chunked."
+    elif "chunk" in cause:
+        message = "The chunked body is malformed. Each chunk is a hexadecimal size, CRLF, the data and CRLF."
+    elif cause.startswith("missing 'host'"):
+        message = "An HTTP/1.1 request needs a Host header. Add one."
+    elif cause.startswith("duplicate"):
+        message = "A header that may appear once, such as Host or Content-Type, is repeated. Send it once."
+    else:
+        message = "The request head is malformed. Check the request line, each header, and CRLF line ends."
+    return refusal(400, "bad_request", message)
+
+
+class _AlreadySent(web.StreamResponse):
+    """Stands for an answer that we wrote ourselves, since aiohttp would add headers of its own."""
+
+    def __init__(self, *, keep_alive: bool) -> None:
+        super().__init__()
+        self._keep_alive = keep_alive
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+class Connection(web.RequestHandler):
+    def __init__(self, listener: "Listener") -> None:
+        super().__init__(
+            listener,
+            loop=asyncio.get_running_loop(),
+            access_log=cast(Any, None),
+            auto_decompress=False,
+            lingering_time=0,
+            max_line_size=MAX_HEAD_BYTES,
+            max_field_size=MAX_HEAD_BYTES,
+            max_headers=MAX_HEADERS,
+            read_bufsize=_READ_AHEAD_BYTES,
+        )
+        self._listener = listener
+        self.occupant: Occupant | None = None
+        self.peer: str | None = None
+        self.gone = False
+        """The client has closed, or half closed, its side."""
+        self._upload: web.BaseRequest | None = None
+        self._divert: Callable[[bytes], object] | None = None
+        self._head_due_at: float | None = time.monotonic() + listener.head_timeout_s
+        self._head_bytes = 0
+        self._stalled_at: float | None = None
+        self._stalled_bytes = 0
+        self._flushed: asyncio.Future[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        # aiohttp forgets `transport` as soon as it asks it to close, which a stalled client can put off.
+        self.wire = cast(asyncio.Transport, transport)
+        self.socket = cast(socket.socket, transport.get_extra_info("socket"))
+        # Any byte that the kernel refuses pauses the worker, so at most one read waits here.
+        self.wire.set_write_buffer_limits(high=0)
+        client_socket.limit_unsent_bytes(self.socket)
+        name = transport.get_extra_info("peername")
+        self.peer = name[0] if isinstance(name, tuple) else "unix" if name is not None else None
+        self._listener.open.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._divert:
+            self._divert(data)
+            return
+        awaiting_head = not self._messages and self._waiter is not None
+        super().data_received(data)
+        if self._messages:
+            self._head_due_at, self._head_bytes = None, 0
+            if isinstance(last := self._messages[-1][0], _ErrInfo):
+                self._stop_parsing(last.exc)
+        elif data and (awaiting_head or not self._request_count):
+            self._head_bytes += len(data)
+            self._head_due_at = self._head_due_at or time.monotonic() + self._listener.head_timeout_s
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse_head(head_too_large())
+
+    def eof_received(self) -> bool:  # type: ignore[override]  # asyncio reads the result; aiohttp gives none
+        self.gone = True
+        if self.occupant or self._divert is _linger or (self._waiter is not None and not self._messages):
+            self.drop(CLIENT_CLOSED)
+        elif not self._request_count:
+            self.wire.close()
+        # Otherwise a request is about to be served, and a refusal can still reach a half-closed client.
+        return True
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._listener.open.discard(self)
+        self.gone = True
+        self._divert = None
+        if self.occupant:
+            self.occupant.end(CLIENT_CLOSED)
+        super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._stalled_at, self._stalled_bytes = time.monotonic(), self._backlog_bytes()
+        if self.occupant:
+            self.occupant.set_client_reading(False)
+
+    def resume_writing(self) -> None:
+        self._stalled_at = None
+        if self._flushed and not self._flushed.done():
+            self._flushed.set_result(None)
+        if self.occupant:
+            self.occupant.set_client_reading(True)
+
+    def write(self, data: bytes) -> None:
+        if not self.wire.is_closing():
+            self.wire.write(data)
+
+    async def flushed(self) -> None:
+        """The sweep bounds this wait: it drops a stalled connection, which cancels the handler."""
+        if self._stalled_at is not None:
+            self._flushed = asyncio.get_running_loop().create_future()
+            await self._flushed
+
+    def drop(self, ending: Ending) -> None:
+        if self.occupant:
+            self.occupant.end(ending)
+        # Not `close`, which waits for ever on a client that does not read.
+        self.wire.abort()
+
+    def set_reset_on_close(self, reset: bool) -> None:
+        if not self.wire.is_closing():
+            client_socket.set_reset_on_close(self.socket, reset)
+
+    async def delivered(self) -> None:
+        """A reset discards what the kernel still holds, so give that time to arrive first."""
+        await self.flushed()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._listener.stall_timeout_s):
+                while not self.wire.is_closing() and self._backlog_bytes():  # noqa: ASYNC110  # no event
+                    await asyncio.sleep(0.01)
+
+    async def linger(self) -> None:
+        """Closing on unread bytes resets the connection, and a client still sending loses our answer."""
+        if self.gone or self.wire.is_closing():
+            return
+        self._divert = _linger
+        self.wire.resume_reading()
+        self.wire.write_eof()
+        await asyncio.sleep(LINGER_S)
+
+    def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
+        early, self._message_tail = self._message_tail, b""
+        self._divert = to_worker
+        self.wire.resume_reading()
+        if early:
+            to_worker(early)
+
+    def sweep(self, now: float) -> None:
+        if self._stalled_at is not None:
+            if (backlog := self._backlog_bytes()) != self._stalled_bytes:
+                self._stalled_at, self._stalled_bytes = now, backlog
+            elif now - self._stalled_at >= self._listener.stall_timeout_s:
+                self.set_reset_on_close(True)
+                self.drop(CLIENT_STALL)
+                return
+        if self._head_due_at is not None and now >= self._head_due_at:
+            self._head_due_at = None
+            if not self._head_bytes:
+                self.force_close()
+                return
+            message = (
+                "The request head took too long. End it with a blank line, within TAILRACE_BODY_TIMEOUT."
+            )
+            self._refuse_head(refusal(408, "body_timeout", message))
+        elif self.occupant and not self.wire.is_reading() and client_socket.has_hung_up(self.socket):
+            # Reading stops behind a backlog of pipelined requests or tunnel bytes, and hides the close.
+            self.drop(CLIENT_CLOSED)
+
+    async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._upload = request
+        try:
+            return await self._answer(self._listener.front.serve(self, request))
+        finally:
+            self._upload = None
+
+    async def _answer(self, answering: Awaitable[bool]) -> web.StreamResponse:
+        try:
+            keep_alive = await answering
+        except Exception:  # noqa: BLE001  # aiohttp would write a 500 page into whatever has been sent
+            self.wire.abort()
+            self.logger.exception("The handler failed")
+            keep_alive = False
+        return _AlreadySent(keep_alive=keep_alive and not self.gone)
+
+    def _make_error_handler(
+        self, err_info: _ErrInfo
+    ) -> Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]:
+        ending = _explain(err_info.exc).ending
+        return lambda _: self._answer(self._listener.front.refuse(self, ending))
+
+    def _refuse_head(self, error: EndedError) -> None:
+        self._request_count += 1
+        self._messages.append((_ErrInfo(error.ending.status, error, ""), EMPTY_PAYLOAD))
+        self._stop_parsing(error)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _stop_parsing(self, error: BaseException) -> None:
+        self._head_due_at = None
+        self._divert = _discard
+        # aiohttp queues an error in a body as if it began the next request, and leaves the reader waiting.
+        bodies = [body for _, body in self._messages]
+        for body in [*bodies, self._upload.content] if self._upload else bodies:
+            if not body.is_eof():
+                body.set_exception(_explain(error))
+
+    def _backlog_bytes(self) -> int:
+        return self.wire.get_write_buffer_size() + client_socket.undelivered_bytes(self.socket)
+
+
+def _discard(data: bytes) -> None:
+    """What follows a malformed request cannot be framed."""
+
+
+def _linger(data: bytes) -> None:
+    """The answer has been sent, and the client's close is all that matters."""
+
+
+class Listener(web.Server):
+    def __init__(self, settings: Settings, front: Front) -> None:
+        super().__init__(
+            lambda request: cast(Connection, request.protocol).serve(request), handler_cancellation=True
+        )
+        self.front = front
+        self.head_timeout_s = settings.body_timeout_s
+        self.stall_timeout_s = settings.client_stall_timeout_s
+        self.open: set[Connection] = set()
+
+    def __call__(self) -> Connection:
+        return Connection(self)
+
+    def sweep(self, now: float) -> None:
+        for connection in list(self.open):
+            connection.sweep(now)
+
+    async def close(self, grace_s: float) -> None:
+        """Lets last words reach the clients, then closes every connection and awaits its task."""
+        tasks = [task for connection in self.connections if (task := connection._task_handler)]
+        for connection in list(self.open):
+            if connection._request_in_progress and connection._divert is not _linger:
+                connection.close()
+            else:
+                connection.force_close()
+        if tasks:
+            await asyncio.wait(tasks, timeout=grace_s)
+        for connection in list(self.open):
+            connection.wire.abort()
+        await asyncio.sleep(0)  # the transports close on the loop's next turn
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,40 @@
+"""What the relay needs from a front end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from proxy.exchange import Ending
+from proxy.relay.response_reader import Head
+
+
+@dataclass(slots=True)
+class WorkerRequest:
+    method: str
+    head: bytes
+    needs_slot: bool
+    websocket: bool = False
+
+
+class Sink(Protocol):
+    """Where the worker's answer goes."""
+
+    write: Callable[[bytes], object]
+    """Takes body bytes, once `start` has had the final head."""
+    chunked: bool
+    """Whether `write` wants them in HTTP's chunked framing."""
+
+    def start(self, head: Head) -> None: ...
+
+    def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None: ...
+
+    async def flushed(self) -> None:
+        """Returns once nothing written is left in this process."""
+
+    def fail(self, ending: Ending, *, between_events: bool) -> None:
+        """Tells the client, in whatever way is still open, that there is no whole answer."""
+
+    def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None: ...
+
+    def set_reading(self, reading: bool) -> None:
+        """Backpressure on the client's side of a tunnel."""

@@ -1,0 +1,169 @@
+"""One request's connection to the worker. Closing it is what cancels the generation."""
+
+import asyncio
+import errno
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+import h11
+
+from proxy.address import Address, UnixAddress
+from proxy.exchange import refusal
+from proxy.relay.response_reader import CRLF, Head, ResponseReader
+
+CONNECT_TIMEOUT_S = 10
+READ_BYTES = 64 * 1024
+# One buffer serves every connection: each read is copied out before the next begins. Its size bounds
+# what a stalled client costs.
+_BUFFER = memoryview(bytearray(READ_BYTES))
+
+# Nearly every read is one event in one chunk, and then its length says what its size line must be.
+_SIZE_LINE_BY_READ_LENGTH = {
+    len(line) + size + len(CRLF): line for size in range(1, 8192) for line in [b"%x\r\n" % size]
+}
+_OUT_OF_ROOM = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
+
+
+class Receiver(Protocol):
+    def on_head(self, head: Head) -> None: ...
+
+    def on_body(self, payload: bytes, chunk: bytes) -> None:
+        """`chunk` is the same payload in HTTP's chunked framing."""
+
+    def on_end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None: ...
+
+    def on_break(self) -> None: ...
+
+    def on_worker_reading(self, reading: bool) -> None:
+        """Whether the worker has taken all that was sent to it."""
+
+
+def frame(payload: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(payload), payload)
+
+
+class Upstream(asyncio.BufferedProtocol):
+    __slots__ = ("_on_body", "_paused", "_reader", "_receiver", "_transport")
+
+    def __init__(self, receiver: Receiver, reader: ResponseReader) -> None:
+        self._receiver: Receiver | None = receiver
+        self._on_body: Callable[[bytes, bytes], None] = receiver.on_body
+        self._reader = reader
+        self._transport: asyncio.Transport | None = None
+        self._paused = False
+
+    async def connect(self, address: Address) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                if isinstance(address, UnixAddress):
+                    await loop.create_unix_connection(lambda: self, str(address.path))
+                else:
+                    await loop.create_connection(lambda: self, address.host, address.port)
+        except OSError as error:
+            if error.errno in _OUT_OF_ROOM:
+                cause = errno.errorcode[error.errno]
+                raise refusal(
+                    503,
+                    "overloaded",
+                    f"No more connections to the worker can be opened ({cause}). "
+                    "Retry shortly, or raise the limit on open files.",
+                ) from None
+            raise refusal(
+                503, "not_ready", "The worker did not accept the connection. Retry shortly."
+            ) from None
+
+    def send(self, *pieces: bytes | bytearray) -> bool:
+        """Returns whether the kernel took it all. If not, `on_worker_reading` says when it has."""
+        if self._transport is None:
+            return True
+        self._transport.writelines(pieces)
+        return not self._transport.get_write_buffer_size()
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._transport:
+            self._transport.pause_reading()
+
+    def resume(self) -> None:
+        self._paused = False
+        self._read_again()
+
+    def close(self) -> None:
+        """The receiver hears nothing after this."""
+        self._receiver = None
+        self._on_body = _ignore
+        if self._transport:
+            # Not `close`, which would wait to send the rest of a body.
+            self._transport.abort()
+            self._transport = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=0)
+        if self._receiver is None:
+            self.close()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = _BUFFER[:nbytes].tobytes()
+        size_line = _SIZE_LINE_BY_READ_LENGTH.get(nbytes)
+        if size_line and self._reader.between_chunks and data.startswith(size_line) and data.endswith(CRLF):
+            self._on_body(data[len(size_line) : -2], data)
+            return
+        self._read(data)
+        if nbytes == READ_BYTES and self._transport:
+            # libuv would read a full socket 32 times running; let the other streams have their turn.
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_again)
+
+    def eof_received(self) -> None:
+        self._read(b"")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        if self._receiver:
+            self._receiver.on_break()
+
+    def pause_writing(self) -> None:
+        if self._receiver:
+            self._receiver.on_worker_reading(False)
+
+    def resume_writing(self) -> None:
+        if self._receiver:
+            self._receiver.on_worker_reading(True)
+
+    def _read_again(self) -> None:
+        if self._transport and not self._paused:
+            self._transport.resume_reading()
+
+    def _read(self, data: bytes) -> None:
+        """What came in one read leaves in one write."""
+        pieces: list[bytes] = []
+        end: h11.EndOfMessage | None = None
+        broken = False
+        try:
+            for part in self._reader.feed(data):
+                if self._receiver is None:
+                    return
+                if isinstance(part, bytes):
+                    pieces.append(part)
+                elif isinstance(part, h11.EndOfMessage):
+                    end = part
+                    break
+                else:
+                    self._receiver.on_head(part)
+        except h11.RemoteProtocolError:
+            broken = True
+        if payload := b"".join(pieces):
+            self._on_body(payload, frame(payload))
+        if self._receiver and end:
+            self._receiver.on_end(end.headers.raw_items())
+        elif self._receiver and broken:
+            self._receiver.on_break()
+
+
+def _ignore(payload: bytes, chunk: bytes) -> None:
+    pass

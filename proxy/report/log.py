@@ -1,0 +1,131 @@
+"""The log: its format, and the one line of each request."""
+
+import asyncio
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, Self
+
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
+
+from proxy.exchange import Exchange
+from proxy.report.log_writer import LogWriter
+from proxy.settings import Settings
+
+log = structlog.get_logger()
+
+_PLAIN_FIELDS = (
+    "request_id",
+    "protocol",
+    "peer",
+    "client",
+    "user_agent",
+    "method",
+    "path",
+    "model",
+    "stream",
+    "status",
+    "outcome",
+    "reason",
+    "error_type",
+    "error_code",
+    "findings",
+    "finish_reasons",
+    "events",
+    "bytes_in",
+    "bytes_out",
+    "input_tokens",
+    "output_tokens",
+)
+_SECONDS_FIELDS = ("queue_s", "ttft_s", "max_gap_s", "client_stall_s", "duration_s")
+
+
+def request_fields(exchange: Exchange) -> dict[str, object]:
+    fields = {name: getattr(exchange, name) for name in _PLAIN_FIELDS}
+    for name in _SECONDS_FIELDS:
+        seconds = getattr(exchange, name)
+        fields[name] = seconds and round(seconds, 6)
+    return fields
+
+
+def log_request(exchange: Exchange) -> None:
+    log.info("request", **request_fields(exchange))
+
+
+def log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """asyncio's own handler prints callbacks with their arguments, which can be a client's bytes."""
+    log.error("internal_error", exc_info=context.get("exception"))
+
+
+def _without_exception_text(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
+    """An exception's text can quote a prompt or a key, so only its type and place are logged."""
+    error = event.pop("exc_info", None)
+    if error is True:
+        error = sys.exception()
+    if isinstance(error, BaseException):
+        event["error"] = type(error).__name__
+        event["where"] = [
+            f"{Path(frame.f_code.co_filename).name}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+    return event
+
+
+def _without_unknowns(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
+    return {name: value for name, value in event.items() if value is not None}
+
+
+class _LibraryHandler(logging.Handler):
+    """Brings in the standard library's log, less each record's arguments, for the same reason."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.warning(
+            "library_message",
+            logger=record.name,
+            message=str(record.msg).partition("\n")[0],
+            exc_info=record.exc_info and record.exc_info[1],
+        )
+
+
+class Log:
+    """While entered, the whole process logs to the descriptor."""
+
+    def __init__(self, settings: Settings, fd: int) -> None:
+        self._settings = settings
+        self._on_terminal = os.isatty(fd)
+        self._writer = LogWriter(fd)
+        self._handler = _LibraryHandler(logging.WARNING)
+
+    @property
+    def dropped(self) -> int:
+        return self._writer.dropped
+
+    def __enter__(self) -> Self:
+        processors: list[Processor] = [structlog.processors.add_log_level, _without_exception_text]
+        chosen = self._settings.log_format
+        if chosen == "console" or (chosen == "auto" and self._on_terminal):
+            processors += [
+                structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+                _without_unknowns,
+                # Quoting every string keeps a client's escape sequences away from the terminal.
+                structlog.dev.ConsoleRenderer(
+                    colors=self._on_terminal, sort_keys=False, repr_native_str=True, pad_event_to=14
+                ),
+            ]
+        else:
+            processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+        structlog.configure(
+            processors=processors,
+            wrapper_class=structlog.make_filtering_bound_logger(self._settings.log_level),
+            logger_factory=lambda *_: self._writer,
+        )
+        logging.root.addHandler(self._handler)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.root.removeHandler(self._handler)
+        structlog.reset_defaults()
+        self._writer.close()

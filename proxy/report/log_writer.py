@@ -1,0 +1,67 @@
+"""Writes log lines from a thread, so that a reader that stops costs lines and never a stream."""
+
+import os
+import select
+import threading
+
+MAX_PENDING_BYTES = 8 * 1024 * 1024
+_FLUSH_TIMEOUT_S = 2
+# Lines that come this close together share one write, and one hand-over of the interpreter lock.
+_BATCH_S = 0.01
+
+
+class LogWriter:
+    def __init__(self, fd: int) -> None:
+        self.dropped = 0
+        self._fd = fd
+        self._pending: list[bytes] = []
+        self._pending_bytes = 0
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="log writer", daemon=True)
+        self._thread.start()
+
+    def msg(self, line: str) -> None:
+        data = line.encode(errors="replace") + b"\n"
+        with self._changed:
+            if self._pending_bytes + len(data) > MAX_PENDING_BYTES:
+                self.dropped += 1
+                return
+            self._pending.append(data)
+            self._pending_bytes += len(data)
+            self._changed.notify()
+
+    debug = info = warning = error = critical = msg
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing.set()
+            self._changed.notify()
+        self._thread.join(_FLUSH_TIMEOUT_S)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending or self._closing.is_set())
+                lines, self._pending = self._pending, []
+            if not lines:
+                return
+            batch = b"".join(lines)
+            unwritten = self._write(batch)
+            with self._changed:
+                self._pending_bytes -= len(batch)
+                self.dropped += unwritten.count(b"\n")
+            self._closing.wait(_BATCH_S)
+
+    def _write(self, data: bytes) -> bytes:
+        """Returns what could not be written."""
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._fd, rest) :]
+            except BlockingIOError:
+                # Another process that shares the descriptor may have made it non-blocking.
+                select.select([], [self._fd], [])
+            except OSError:
+                break
+        return rest.tobytes()

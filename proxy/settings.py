@@ -1,0 +1,268 @@
+"""Every TAILRACE_* variable, declared once. `tailrace config` and docs/settings.md derive from this."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+
+from proxy import values
+from proxy.address import Address, TcpAddress, UnixAddress, parse_address
+
+PREFIX = "TAILRACE_"
+_CONTAINER_TOOLS = {"docker", "podman", "nerdctl", "docker-compose", "kubectl", "ctr"}
+_CONTAINER_VERBS = {"run", "exec", "start", "up"}
+_CREDENTIAL_HEADER = re.compile("authorization|cookie|api[-_]?key|token|secret|password", re.IGNORECASE)
+
+
+class SettingsError(Exception):
+    """Its text names each bad variable and shows a good value."""
+
+
+def _check_routes(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    if any(not pattern.removeprefix("!").startswith(("/", "*")) for pattern in patterns):
+        raise ValueError("each pattern starts with /, * or !")
+    if all(pattern.startswith("!") for pattern in patterns):
+        raise ValueError("it allows nothing; put * before the exclusions to relay all the rest")
+    return patterns
+
+
+def _check_client_header(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise ValueError("it is not a header's name")
+    if _CREDENTIAL_HEADER.search(name):
+        raise ValueError("that header holds a credential, which must not reach the log")
+    return name
+
+
+def _check_path(path: str) -> str:
+    if not re.fullmatch(r"[!-~]+", path) or "://" in path:
+        raise ValueError("give the path alone")
+    return "/" + path.removeprefix("/")
+
+
+def _check_worker_command(words: tuple[str, ...]) -> tuple[str, ...]:
+    if any("${" in word for word in words):
+        raise ValueError("no shell runs it, so ${...} stays unexpanded; write the value out")
+    names = [Path(word).name for word in words]
+    if any(name in _CONTAINER_TOOLS and _CONTAINER_VERBS & set(words[at:]) for at, name in enumerate(names)):
+        raise ValueError(
+            f"a signal does not stop a container; run it on its own and attach with {PREFIX}WORKER_URL"
+        )
+    return words
+
+
+def _text_to(parse: Callable[[str], object]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
+
+
+def _setting(default: str | None, meaning: str, example: str | None = None, *, secret: bool = False) -> Any:
+    return Field(default, description=meaning, examples=[example or default], repr=not secret)
+
+
+Duration = Annotated[float, _text_to(values.parse_duration), Field(ge=0, le=10**9)]
+Timeout = Annotated[Duration, Field(gt=0)]
+Size = Annotated[int, _text_to(values.parse_size), Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+Endpoint = Annotated[Address, PlainValidator(parse_address)]
+Words = Annotated[tuple[str, ...], _text_to(values.parse_list)]
+Command = Annotated[tuple[str, ...], _text_to(values.parse_command), Field(min_length=1)]
+AnyCase = _text_to(str.lower)
+
+
+class Settings(BaseModel):
+    """A field's variable is its name in capitals, less the unit (`_s`, `_bytes`)."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        validate_default=True,
+        protected_namespaces=(),
+        alias_generator=lambda name: PREFIX + name.removesuffix("_s").removesuffix("_bytes").upper(),
+    )
+
+    listen: Endpoint = _setting("127.0.0.1:8080", "Where clients connect: `host:port` or `unix:PATH`.")
+    admin_listen: Endpoint = _setting("127.0.0.1:8081", "The admin port: `host:port` or `unix:PATH`.")
+
+    model: str | None = _setting(
+        None, "Fills `{model}` in the worker's command.", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    worker_command: Annotated[Command, AfterValidator(_check_worker_command)] = _setting(
+        "vllm serve {model} --uds {socket} --disable-uvicorn-access-log",
+        "Starts the worker. Split as a shell would and run without one; "
+        "`{model}`, `{socket}` and `{port}` are filled in.",
+    )
+    worker_url: Endpoint | None = _setting(
+        None,
+        "`http://host:port` or `unix:PATH`. Alone, it attaches to a worker that something else runs. "
+        "With a command, it says where that command listens.",
+        "http://127.0.0.1:8000",
+    )
+    health_path: Annotated[str, AfterValidator(_check_path)] = _setting(
+        "/health", "The worker's health route. If it answers 404, `/v1/models` is used."
+    )
+
+    routes: Annotated[Words, AfterValidator(_check_routes)] = _setting(
+        "/v1/*,/v2/*,/version,/metrics,!/v1/*_lora_adapter,!/v1/fault_tolerance/*",
+        "The paths that are relayed. `*` matches anything and `!` excludes.",
+    )
+    client_header: Annotated[str, AfterValidator(_check_client_header)] | None = _setting(
+        None, "A request header that names the caller in the log. Never a credential.", "X-Team"
+    )
+    content_type: Annotated[Literal["reject", "pass"], AnyCase] = _setting(
+        "reject", "`reject` or `pass` a body sent to a JSON route without a JSON Content-Type."
+    )
+    max_body_bytes: Size = _setting("64MiB", "The largest request body.")
+    body_budget_bytes: Size = _setting(
+        "512MiB", "All request bodies held at once. An eighth is kept for bodies of up to 256 KiB."
+    )
+    body_timeout_s: Timeout = _setting(
+        "60", "The time for a whole request head, and for a body that is silent or slower than 1 KiB/s."
+    )
+    max_inflight: Count = _setting("1024", "POST and streaming requests at the worker at once.")
+    max_queue: Annotated[int, Field(ge=0)] = _setting("1024", "Requests that may wait for a place.")
+    queue_timeout_s: Duration = _setting("30", "How long a request may wait for a place.")
+    hold_timeout_s: Duration = _setting(
+        "0", "How long a request may wait in the queue for a worker that is not ready.", "5m"
+    )
+    client_stall_timeout_s: Timeout = _setting(
+        "60", "Cuts a client whose kernel takes no byte for this long while some are waiting."
+    )
+
+    start_timeout_s: Timeout = _setting("1800", "How long one start of the worker may take.")
+    start_attempts: Count = _setting("5", "Failed starts in a row before tailrace exits with status 1.")
+    drain_delay_s: Duration = _setting(
+        "0", "How long a drain stays unready but serving, for a balancer that does not retry.", "5s"
+    )
+    drain_timeout_s: Duration = _setting("120", "How long a drain waits for open requests.")
+    stop_timeout_s: Duration = _setting("10", "The worker's time between SIGTERM and SIGKILL.")
+
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = _setting(
+        "info", "`debug`, `info`, `warning` or `error`."
+    )
+    log_format: Annotated[Literal["auto", "json", "console"], AnyCase] = _setting(
+        "auto", "`json` or `console`. `auto` is `console` on a terminal."
+    )
+
+    @property
+    def attached(self) -> bool:
+        """Whether something else runs the worker."""
+        return self.worker_url is not None and "worker_command" not in self.model_fields_set
+
+    @property
+    def sweep_period_s(self) -> float:
+        """How often deadlines are read: often enough that the shortest is at most a quarter late."""
+        durations = [value for name, value in self if name.endswith("_s") and value]
+        return max(0.01, min(0.25, float(min(durations)) / 4))
+
+    def has_placeholder(self, name: str) -> bool:
+        return any(f"{{{name}}}" in word for word in self.worker_command)
+
+    def require_model(self) -> None:
+        if not self.attached and self.model is None and self.has_placeholder("model"):
+            raise SettingsError(
+                f"{PREFIX}MODEL is not set. Name the model to serve, as in "
+                f"{PREFIX}MODEL=HuggingFaceTB/SmolLM2-135M-Instruct, or attach to a running worker, as in "
+                f"{PREFIX}WORKER_URL=http://127.0.0.1:8000"
+            )
+
+    @model_validator(mode="after")
+    def _check_addresses(self) -> Self:
+        ours = {"LISTEN": self.listen, "ADMIN_LISTEN": self.admin_listen, "WORKER_URL": self.worker_url}
+        seen: dict[Address, str] = {}
+        for name, address in ours.items():
+            if address is None or (isinstance(address, TcpAddress) and address.port == 0):
+                continue
+            if seen.setdefault(address, name) != name:
+                raise ValueError(
+                    f"{PREFIX}{seen[address]} and {PREFIX}{name} are both {address}; give each its own"
+                )
+        if self.attached:
+            return self
+        on_socket, on_port = self.has_placeholder("socket"), self.has_placeholder("port")
+        if not (on_socket or on_port or self.worker_url):
+            raise ValueError(
+                f"{PREFIX}WORKER_COMMAND does not say where the worker listens. Add `--uds {{socket}}` or "
+                f"`--port {{port}}` to it, or set {PREFIX}WORKER_URL=http://127.0.0.1:8000"
+            )
+        if (on_socket and (on_port or isinstance(self.worker_url, TcpAddress))) or (
+            on_port and isinstance(self.worker_url, UnixAddress)
+        ):
+            raise ValueError(
+                f"{PREFIX}WORKER_COMMAND and {PREFIX}WORKER_URL name both a socket and a port. "
+                "Keep one, as in `vllm serve {model} --uds {socket}`"
+            )
+        return self
+
+
+_FIELDS = {str(field.alias): field for field in Settings.model_fields.values()}
+
+
+def _given(environ: Mapping[str, str]) -> dict[str, str]:
+    tidied = {
+        name: values.tidy(environ.get(name, ""), keep_comment=not field.repr)
+        for name, field in _FIELDS.items()
+    }
+    return {name: text for name, text in tidied.items() if text}
+
+
+def load_settings(environ: Mapping[str, str], command: Sequence[str] = ()) -> Settings:
+    given: dict[str, object] = dict(_given(environ))
+    if command:
+        given[f"{PREFIX}WORKER_COMMAND"] = tuple(command)
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as invalid:
+        problems = []
+        for error in invalid.errors():
+            cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            name = str(error["loc"][0]) if error["loc"] else None
+            if name is None:
+                problems.append(cause)
+            else:
+                # The value is not quoted back: it may hold a key.
+                example = (_FIELDS[name].examples or [""])[0]
+                problems.append(f"{name} is not valid: {cause}. Example: {name}={example}")
+        raise SettingsError("\n".join(problems)) from None
+
+
+def warnings_about(environ: Mapping[str, str], settings: Settings) -> Iterator[str]:
+    known = [name.removeprefix(PREFIX) for name in _FIELDS]
+    for name in sorted(environ):
+        if name.upper().startswith(PREFIX) and name not in _FIELDS:
+            [nearest] = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, n=1, cutoff=0)
+            yield f"{name} is not a setting and is ignored. The nearest is {PREFIX}{nearest}."
+    if settings.max_body_bytes > settings.body_budget_bytes * 7 // 8:
+        yield (
+            f"{PREFIX}MAX_BODY is over seven eighths of {PREFIX}BODY_BUDGET, "
+            "so the largest bodies will always be refused. Raise the budget."
+        )
+
+
+class Description(NamedTuple):
+    name: str
+    value: str
+    is_default: bool
+    meaning: str
+
+
+def describe(environ: Mapping[str, str]) -> Iterator[Description]:
+    """Each setting of a valid environment as it was written, with secrets hidden."""
+    given = _given(environ)
+    for name, field in _FIELDS.items():
+        text = given.get(name, field.default or "")
+        if text and not field.repr:
+            text = values.HIDDEN
+        elif name.endswith("_COMMAND"):
+            text = values.show_command(values.parse_command(text))
+        yield Description(name, text, name not in given, field.description or "")

@@ -1,0 +1,87 @@
+"""Reads the values of settings as people write them."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    # A bare `64m` is binary, as in nginx and systemd.
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
+_BEFORE_COMMENT = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^#]|(?<=\S)#)*""", re.DOTALL)
+_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
+
+_SECRET_NAME = r"[\w-]*(?:key|token|secret|password|credentials?)"
+_SECRET_FLAG = re.compile(rf"--{_SECRET_NAME}|-u|--user", re.IGNORECASE)
+_SECRET_INSIDE = re.compile(
+    rf"""(--{_SECRET_NAME}\s+|{_SECRET_NAME}["']?\s*[=:]\s*|(?:bearer|basic)\s+|://(?=[^/\s]*@))"""
+    r"""("[^"]*"|'[^']*'|[^\s"'@]+)""",
+    re.IGNORECASE,
+)
+HIDDEN = "***"
+
+
+def tidy(text: str, *, keep_comment: bool = False) -> str:
+    """Drops what environment files leave in a value: systemd keeps a comment, Docker keeps quotes."""
+    if not keep_comment and (kept := _BEFORE_COMMENT.match(text)):
+        text = kept[0]
+    text = text.strip()
+    if quoted := _QUOTED.fullmatch(text):
+        return (quoted[1] or quoted[2] or "").strip()
+    return text
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `30`, `500ms`, `2m` or `1m30s`."""
+    text = text.lower()
+    parts = _QUANTITY.findall(text)
+    if _QUANTITY.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError("a duration is a number of seconds, or a number with ms, s, m or h")
+    if len(parts) > 1 and not all(unit for _, unit in parts):
+        raise ValueError("each part of a duration needs its unit")
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from `65536`, `64MiB`, `64M` or `64 MB`."""
+    match = _QUANTITY.fullmatch(text.lower())
+    if not match or match[2] not in _BYTES:
+        raise ValueError("a size is a number of bytes, or a number with KiB, MiB or GiB")
+    return int(float(match[1]) * _BYTES[match[2]])
+
+
+def parse_list(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def parse_command(text: str) -> tuple[str, ...]:
+    try:
+        words = shlex.split(text.replace("\\\n", " "))
+    except ValueError:
+        raise ValueError("a quote is not closed") from None
+    if operators := _SHELL_OPERATORS.intersection(words):
+        raise ValueError(f"no shell runs it, so {min(operators)} does nothing; wrap it in sh -c '...'")
+    if words and _ASSIGNMENT.match(words[0]):
+        words.insert(0, "env")
+    return tuple(words)
+
+
+def show_command(words: Sequence[str]) -> str:
+    """The command as text, with its keys, tokens and passwords hidden."""
+    shown = []
+    hiding = False
+    for word in words:
+        # vLLM's --api-key takes several values, so hide up to the next flag.
+        if hiding and not word.startswith("--"):
+            shown.append(HIDDEN)
+            continue
+        hiding = bool(_SECRET_FLAG.fullmatch(word)) and (word != "-u" or "curl" in words[0])
+        word = _SECRET_INSIDE.sub(rf"\1{HIDDEN}", word)
+        shown.append(shlex.quote(word) if re.search(r"""[\s"']|^$""", word) else word)
+    return " ".join(shown)
