@@ -21,12 +21,13 @@ def open_sockets():
 
 
 def socket_leaks(before):
-    leaked = open_sockets() - before
-    if not leaked:
+    # By number, since uvloop makes itself a new pair each time that it is run.
+    leaked = len(open_sockets()) - len(before)
+    if leaked <= 0:
         return []
     # Their ResourceWarnings belong to this test, not to a later one.
     gc.collect()
-    return [f"leaked sockets {sorted(leaked)}"]
+    return [f"leaked sockets: {leaked}"]
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +59,7 @@ async def no_leaks_on_the_loop():
     sockets = open_sockets()
     yield
     this = asyncio.current_task()
-    await within(0.1, lambda: asyncio.all_tasks() == {this} and open_sockets() <= sockets)
+    await within(0.1, lambda: asyncio.all_tasks() == {this} and len(open_sockets()) <= len(sockets))
     faults += [f"leaked task {task!r}" for task in asyncio.all_tasks() - {this}]
     faults += socket_leaks(sockets)
     if faults:
