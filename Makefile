@@ -3,8 +3,12 @@ BIN := .venv/bin
 # With the lock as constraints, `make run` gets the tested versions without the test tools.
 # Compiling every module ahead would take longer than the rest of the installation.
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
+CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	echo "tailrace needs Python 3.11 or later, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
+	echo "Name a newer one, as in: make $(or $(MAKECMDGOALS),run) PYTHON=python3.12"; \
+	exit 1; } >&2
 
-.PHONY: run test lint bench lock python-version
+.PHONY: run test lint bench lock
 .NOTPARALLEL:
 
 # `exec` leaves no shell between make and the launcher to swallow a signal.
@@ -27,7 +31,8 @@ bench: .venv/installed-dev
 	$(BIN)/python -m tests.bench $(ARGS)
 
 # Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
-lock: | python-version
+lock:
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv-lock
 	.venv-lock/bin/python -m pip install --quiet --disable-pip-version-check uv
 	.venv-lock/bin/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
@@ -45,11 +50,5 @@ lock: | python-version
 
 # pip is the last thing that venv writes, so an interrupted creation is tried again.
 $(BIN)/pip:
-	@$(MAKE) --no-print-directory python-version
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv
-
-python-version:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "tailrace needs Python 3.11 or later, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
-		echo "Name a newer one, as in: make run PYTHON=python3.12"; \
-		exit 1; } >&2

@@ -7,10 +7,13 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 from deploy.demo import worker
 from deploy.demo.announce import announce, say
+from proxy.address import Address
+from proxy.settings import SettingsError, load_settings
 
 TAILRACE = (sys.executable, "-m", "proxy")
 WORKER_VENV = Path(".venv-worker").absolute()
@@ -32,10 +35,11 @@ def main() -> int:
         env["PATH"] = f"{WORKER_VENV / 'bin'}{os.pathsep}{env.get('PATH', os.defpath)}"
 
     # A mistyped setting should not cost an installation of several minutes first.
-    config = subprocess.run([*TAILRACE, "config"], env=env, capture_output=True, text=True, check=False)
-    if config.returncode:
-        print(config.stderr, end="", file=sys.stderr)
-        return config.returncode
+    try:
+        listen = load_settings(env).listen
+    except SettingsError as error:
+        print(textwrap.indent(str(error), "tailrace: "), file=sys.stderr)
+        return 2
 
     if own_worker and not own_worker.is_installed(WORKER_VENV):
         say(f"Installing the worker, {own_worker.title}, into {WORKER_VENV.name}. This is done once.")
@@ -44,17 +48,17 @@ def main() -> int:
         except subprocess.CalledProcessError:
             say("The worker was not installed; see above. Set TAILRACE_WORKER_COMMAND to use your own.")
             return 1
-    return asyncio.run(serve(env))
+    return asyncio.run(serve(env, listen))
 
 
-async def serve(env: dict[str, str]) -> int:
+async def serve(env: dict[str, str], listen: Address) -> int:
     # A second signal makes tailrace skip its drain. In a session of its own it hears only the ones
     # passed on below, and not the terminal's copy as well.
     tailrace = await asyncio.create_subprocess_exec(
         *TAILRACE, env=env, start_new_session=True, preexec_fn=stop_with_parent
     )
     async with asyncio.TaskGroup() as tasks:
-        announcer = tasks.create_task(announce(tailrace.pid, env), name="announce")
+        announcer = tasks.create_task(announce(tailrace.pid, listen, env), name="announce")
         stopping = False
 
         def pass_on(number: signal.Signals) -> None:
@@ -68,7 +72,9 @@ async def serve(env: dict[str, str]) -> int:
                 tailrace.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, pass_on, number)
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                asyncio.get_running_loop().add_signal_handler(number, pass_on, number)
         status = await tailrace.wait()
         announcer.cancel()
     return status if status >= 0 else 128 - status

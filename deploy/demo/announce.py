@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import shlex
+import socket
+import struct
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from typing import Any
 
 import aiohttp
 import psutil
+
+from proxy.address import Address, TcpAddress, UnixAddress
 
 POLL_S = 0.2
 PROGRESS_S = 5
@@ -46,9 +50,9 @@ def say(text: str) -> None:
     print(f"==> {text}", flush=True)
 
 
-async def announce(pid: int, env: Mapping[str, str]) -> None:
+async def announce(pid: int, listen: Address, env: Mapping[str, str]) -> None:
     say("Starting tailrace. Ctrl-C stops it and any worker that it started.")
-    endpoint = await wait_until_ready(pid, attached="TAILRACE_WORKER_COMMAND" not in env)
+    endpoint = await wait_until_ready(pid, listen, attached="TAILRACE_WORKER_COMMAND" not in env)
     model = env.get("TAILRACE_MODEL", "MODEL")
     listed = await listed_models(endpoint)
     if listed and model not in listed:
@@ -56,11 +60,11 @@ async def announce(pid: int, env: Mapping[str, str]) -> None:
     say(await invitation(endpoint, model))
 
 
-async def wait_until_ready(pid: int, *, attached: bool) -> Endpoint:
+async def wait_until_ready(pid: int, listen: Address, *, attached: bool) -> Endpoint:
     awaited = "the worker at TAILRACE_WORKER_URL" if attached else "the worker to fetch and load the model"
     started = reported = time.monotonic()
     while True:
-        for endpoint in listening_endpoints(pid):
+        for endpoint in listening_endpoints(pid, listen):
             # The admin port has no /health.
             status, _ = await endpoint.ask("/health", timeout_s=HEALTH_TIMEOUT_S)
             if status == 200:
@@ -71,19 +75,29 @@ async def wait_until_ready(pid: int, *, attached: bool) -> Endpoint:
         await asyncio.sleep(POLL_S)
 
 
-def listening_endpoints(pid: int) -> list[Endpoint]:
-    """Asks the kernel, which knows what port 0 became and whether a taken port is someone else's."""
+def listening_endpoints(pid: int, listen: Address) -> list[Endpoint]:
+    """Asks the kernel, which knows what port 0 became and whether a taken address is someone else's."""
     endpoints = []
-    with contextlib.suppress(psutil.Error):
-        for bound in psutil.Process(pid).net_connections("all"):
-            if isinstance(bound.laddr, str):
-                if bound.laddr:
-                    endpoints.append(Endpoint("http://localhost", bound.laddr))
-            elif bound.status == psutil.CONN_LISTEN:
+    with contextlib.suppress(psutil.Error, OSError):
+        if isinstance(listen, UnixAddress):
+            path = str(listen.path.absolute())
+            return [Endpoint("http://localhost", path)] if listener_pid(path) == pid else []
+        for bound in psutil.Process(pid).net_connections("tcp"):
+            if bound.status == psutil.CONN_LISTEN:
                 host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound.laddr.ip, bound.laddr.ip)
-                host = f"[{host}]" if ":" in host else host
-                endpoints.append(Endpoint(f"http://{host}:{bound.laddr.port}"))
+                endpoints.append(Endpoint(f"http://{TcpAddress(host, bound.laddr.port)}"))
     return endpoints
+
+
+def listener_pid(path: str) -> int:
+    credentials = struct.Struct("iII")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        probe.connect(path)
+        pid, _, _ = credentials.unpack(
+            probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+        )
+    return pid
 
 
 async def listed_models(endpoint: Endpoint) -> list[str]:

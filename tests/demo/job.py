@@ -35,6 +35,12 @@ def clean_environ():
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
+def hear_signals():
+    """Under nohup or `&`, pytest ignores these, and so would its children."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class MakeRun:
     """Leaving the `with` block presses Ctrl-C if the job still runs, and fails if a process outlives it."""
 
@@ -53,6 +59,7 @@ class MakeRun:
                 stdout=terminal,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                preexec_fn=hear_signals,
             )
         self._process = psutil.Process(self._make.pid)
         return self

@@ -12,6 +12,7 @@ import pytest
 from deploy.demo import worker
 from tests.demo.job import TIMEOUT_S, MakeRun, clean_environ, make, wait_for
 from tests.support.needs import program
+from tests.support.process import TailraceProcess
 
 STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("stand_in_worker.py"))])
 COMMAND = STAND_IN + " serve {model} --uds {socket}"
@@ -64,8 +65,8 @@ def test_the_worker_suits_the_machine_and_serves_the_default_model(tmp_path, nvi
         assert "answer from HuggingFaceTB/SmolLM2-135M-Instruct" in answer_to(job.curl_line())
 
 
-def test_the_curl_line_follows_a_unix_socket_and_quotes_the_model(tmp_path):
-    listen = f"unix:{tmp_path}/a b.sock"
+def test_the_curl_line_follows_a_unix_socket_and_quotes_the_model(tmp_path, socket_dir):
+    listen = f"unix:{socket_dir}/a b.sock"
     with MakeRun(tmp_path, WORKER_COMMAND=COMMAND, LISTEN=listen, MODEL="it's $mine") as job:
         assert "answer from it's $mine" in answer_to(job.curl_line())
     assert not (tmp_path / ".venv-worker").exists()
@@ -76,8 +77,8 @@ def test_a_model_without_a_chat_template_gets_a_completions_line(tmp_path):
         assert "answer from base" in answer_to(job.curl_line())
 
 
-def test_an_attached_worker_is_asked_for_its_model_and_left_running(tmp_path):
-    socket = tmp_path / "w.sock"
+def test_an_attached_worker_is_asked_for_its_model_and_left_running(tmp_path, socket_dir):
+    socket = socket_dir / "w.sock"
     with running(f"{STAND_IN} serve theirs --uds {socket}") as attached:
         with MakeRun(tmp_path, WORKER_URL=f"unix:{socket}") as job:
             assert "answer from theirs" in answer_to(job.curl_line())
@@ -99,7 +100,9 @@ def test_one_signal_to_the_job_lets_an_open_stream_finish(tmp_path, number):
     with MakeRun(tmp_path, WORKER_COMMAND=command) as job, paste(job.curl_line()) as curl:
         assert "answer from" in curl.stdout.readline()
         job.signal_job(number)
-        wait_for(lambda: "draining" in answer_to(job.curl_line().replace("curl", "curl -m 1", 1)), str)
+        job.wait_output("draining")
+        # A whole request later, a second signal would have cut the stream.
+        assert "draining" in answer_to(job.curl_line())
         (tmp_path / "finish").touch()
         assert curl.stdout.read() == "\ndata: [DONE]\n\n"
         job.wait()
@@ -110,7 +113,7 @@ def test_a_second_ctrl_c_does_not_wait_for_an_open_stream(tmp_path):
     with MakeRun(tmp_path, WORKER_COMMAND=command) as job, paste(job.curl_line()) as curl:
         assert "answer from" in curl.stdout.readline()
         job.signal_job(signal.SIGINT)
-        job.wait_output("drain")
+        job.wait_output("draining")
         job.signal_job(signal.SIGINT)
         assert curl.wait(TIMEOUT_S) != 0
         job.wait()
@@ -128,6 +131,17 @@ def test_a_bad_setting_is_reported_before_a_worker_is_installed(tmp_path):
         assert job.wait() != 0
     assert "TAILRACE_MAX_BODY" in job.output
     assert not (tmp_path / ".venv-worker").exists()
+
+
+@pytest.mark.parametrize("kind", ["port", "unix"])
+def test_an_address_that_another_tailrace_holds_is_not_announced_as_ready(tmp_path, socket_dir, kind):
+    listen = {"port": "127.0.0.1:0", "unix": f"unix:{socket_dir}/taken.sock"}[kind]
+    with TailraceProcess(WORKER_COMMAND=COMMAND, MODEL="other", LISTEN=listen) as other:
+        other.wait_ready()
+        with MakeRun(tmp_path, WORKER_COMMAND=COMMAND, LISTEN=other.address) as job:
+            assert job.wait() != 0
+    assert "TAILRACE_LISTEN" in job.output
+    assert "curl" not in job.output
 
 
 def test_a_failed_installation_is_reported_and_not_remembered_as_done(tmp_path):
