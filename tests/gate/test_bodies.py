@@ -161,3 +161,34 @@ async def test_a_connection_that_never_speaks_is_closed(start):
     while not await client.is_closed_by_peer():
         pass
     assert not client.received or client.received.startswith(b"HTTP/1.1 408")
+
+
+async def test_half_a_head_that_came_behind_another_request_times_out(start, worker):
+    tailrace = await start(BODY_TIMEOUT="100ms")
+    worker.script = wire.response()
+    client = await tailrace.connect()
+    await client.ask(wire.get() + b"GET /v1/oth")
+    assert await within(1, client.has_input)
+
+
+async def test_an_idle_keep_alive_connection_gets_no_408_that_it_could_take_for_an_answer(start, worker):
+    tailrace = await start(BODY_TIMEOUT="50ms")
+    worker.script = wire.response()
+    client = await tailrace.connect()
+    await client.ask(wire.post())
+    # RFC 9112 section 2.2: some clients send a blank line after a body.
+    await client.send(b"\r\n")
+    if await within(0.15, client.has_input):
+        assert await client.is_closed_by_peer()
+    assert len(tailrace.log.find(event="request")) == 1
+
+
+async def test_a_connection_that_is_kept_after_a_refusal_serves_the_next_request(tailrace, worker):
+    worker.script = wire.response()
+    for size in (2, 150_000):
+        client = await tailrace.connect()
+        response = await client.ask(wire.post("/tokenize", b" " * size))
+        if response.header("Connection") == "close":
+            assert await client.is_closed_by_peer()
+        else:
+            assert (await client.ask(wire.post())).status == 200

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import tracemalloc
 
 import pytest
 
 from tests.support import wire
 from tests.support.refusals import refusal_message
+from tests.support.waiting import within
 
 EVENT = b"data: 1\n\n"
 
@@ -126,3 +128,18 @@ async def test_a_request_sent_byte_by_byte_is_as_good_as_a_whole_one(tailrace, w
         await asyncio.sleep(0)
     assert (await client.read_response()).status == 200
     assert worker.calls[0].body == b"[1]"
+
+
+async def test_a_huge_head_behind_a_running_request_is_not_held_in_memory(tailrace):
+    client, _, _ = await tailrace.begin_stream()
+    huge = wire.get(headers=[(f"X-{number}", "x" * 60_000) for number in range(200)])[:-2]
+    tracemalloc.start()
+    try:
+        sending = asyncio.create_task(client.send(huge))
+        await within(0.2, sending.done)
+        held, _ = tracemalloc.get_traced_memory()
+        sending.cancel()
+        await asyncio.gather(sending, return_exceptions=True)
+    finally:
+        tracemalloc.stop()
+    assert held < 2**20

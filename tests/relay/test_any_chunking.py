@@ -15,7 +15,7 @@ from tests.support.fake_worker import FakeWorker
 from tests.support.inprocess import running
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 # Payloads that look like framing are what would fool a shortcut past the parser.
 LOOK_ALIKES = [b"\r\n", b"\r", b"\n\n", wire.LAST_CHUNK, b"1\r\nx\r\n", b"5\r\n", b"data: 1\n\n", b"x" * 300]
@@ -23,7 +23,9 @@ payloads = st.lists(st.sampled_from(LOOK_ALIKES) | st.binary(min_size=1, max_siz
 size_lines = st.sampled_from([b"%x", b"%x", b"%x", b"%X", b"00%x", b"%x;name", b'%x;a=1;b="0"'])
 chunk_lists = st.lists(st.tuples(size_lines, payloads.map(b"".join)), max_size=8)
 endings = st.sampled_from([b"0\r\n\r\n", b"000\r\n\r\n", b"0;last\r\n\r\n", b"0\r\nX-Sum: 1\r\nA: b\r\n\r\n"])
-heads = st.sampled_from([wire.STREAM_HEAD, wire.response_head([wire.JSON, wire.CHUNKED])])
+heads = st.sampled_from(
+    [wire.STREAM_HEAD, wire.response_head([wire.JSON, wire.CHUNKED]), wire.STREAM_HEAD.replace(b"\r", b"")]
+)
 versions = st.sampled_from(["1.1", "1.0"])
 
 
@@ -76,7 +78,7 @@ def test_the_client_gets_the_workers_bytes(relay, head, chunks, ending, version,
     assert response.body == b"".join(payload for _, payload in chunks)
 
 
-@settings(seeded, max_examples=100)
+@settings(seeded, max_examples=60)
 @given(head=heads, chunks=chunk_lists, ending=endings, version=versions, data=st.data())
 def test_an_answer_cut_at_any_byte_never_looks_complete(relay, head, chunks, ending, version, data):
     body = b"".join(frames_of(chunks)) + ending

@@ -37,6 +37,10 @@ async def with_a_request_pipelined_behind(tailrace):
     return await mid_stream(tailrace, STREAMING + wire.post(body=b'"pipelined"'))
 
 
+async def with_a_long_pipeline_behind(tailrace):
+    return await mid_stream(tailrace, STREAMING + wire.post(body=b'"pipelined"') * 100)
+
+
 async def paused(tailrace):
     client, call, _ = await tailrace.begin_stream(receive_buffer=2**14)
     await call.flood()
@@ -64,6 +68,7 @@ async def half_a_plain_answer(tailrace):
         mid_stream,
         mid_stream_in_http10,
         with_a_request_pipelined_behind,
+        with_a_long_pipeline_behind,
         paused,
         not_streaming,
         after_a_large_upload,

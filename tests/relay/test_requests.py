@@ -216,6 +216,20 @@ async def test_an_answer_sent_before_the_upload_was_read_reaches_the_client(tail
     assert (response.status, response.body, response.ending) == (401, b'{"no": 1}', "complete")
 
 
+@pytest.mark.parametrize("worker", ["unix", "tcp"], indirect=True)
+async def test_an_early_answer_reaches_the_client_though_the_worker_closes_on_the_upload(tailrace, worker):
+    """As vLLM does with a wrong API key and a large image."""
+
+    async def refuse_and_close(call):
+        call.send(wire.response(status="401 Unauthorized"))
+        call.close()
+
+    worker.reads_bodies = False
+    worker.script = refuse_and_close
+    response = await tailrace.fetch(wire.post(body=b" " * 8_000_000))
+    assert (response.status, response.body, response.ending) == (401, b"{}", "complete")
+
+
 async def test_keep_alive_serves_many_requests_each_on_its_own_worker_connection(tailrace, worker):
     client = await tailrace.connect()
     answers = [

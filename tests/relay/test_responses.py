@@ -209,3 +209,10 @@ async def test_concurrent_streams_never_get_each_others_bytes(tailrace, worker):
     names = [b"%d" % number for number in range(100, 150)]
     responses = await asyncio.gather(*(tailrace.fetch(wire.post(body=name)) for name in names))
     assert [response.body for response in responses] == [b"".join(events(name)) for name in names]
+
+
+async def test_trailers_reach_an_http11_client(tailrace, worker):
+    worker.script = wire.STREAM_HEAD + wire.chunk(b"data: 1\n\n") + b"0\r\nX-Sum: 1\r\n\r\n"
+    client = await tailrace.connect()
+    await client.ask(wire.get())
+    assert client.received.endswith(b"\r\n0\r\nX-Sum: 1\r\n\r\n")

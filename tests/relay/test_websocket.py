@@ -173,3 +173,13 @@ async def test_a_tunnel_needs_a_slot_and_holds_it_until_it_closes(start):
 async def test_a_tunnel_obeys_the_routes(tailrace, worker):
     await refusal_message(tailrace, await tailrace.fetch(wire.get("/ws", [*UPGRADE, *KEY])), 404, "route")
     assert not worker.calls
+
+
+@pytest.mark.parametrize("size", [2, 1_000_000])
+async def test_a_body_that_follows_an_offer_of_h2c_arrives_whole(tailrace, worker, size):
+    """Java's HttpClient sends every plain POST in this way."""
+    request = wire.post(body=b" " * size, headers=[("Connection", "Upgrade"), ("Upgrade", "h2c")])
+    client = await tailrace.send(request[:-1])
+    await tailrace.wait_metric("tailrace_body_bytes", size - 1)
+    await client.send(request[-1:])
+    assert (await worker.next_call()).body == b" " * size
