@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 
 import pytest
 import uvloop
@@ -60,12 +61,14 @@ def frames_of(chunks):
 
 
 def split(data, frames):
-    """Cuts at some frame boundaries, as a real worker does, near them, and anywhere."""
+    """Cuts at some frame boundaries, as a real worker does, near them, anywhere, and around look-alikes."""
     whole = b"".join(frames)
     boundaries = list(itertools.accumulate(map(len, frames)))
     near = st.builds(int.__add__, st.sampled_from(boundaries), st.integers(-3, 5))
     cuts = data.draw(st.sets(near | st.integers(0, len(whole)), max_size=8))
     cuts |= set(boundaries) - data.draw(st.sets(st.sampled_from(boundaries)))
+    if data.draw(st.booleans()):
+        cuts |= {edge for match in re.finditer(b"1\r\nx\r\n", whole) for edge in match.span()}
     edges = sorted({0, len(whole), *(cut for cut in cuts if 0 < cut < len(whole))})
     return [whole[begin:end] for begin, end in itertools.pairwise(edges)]
 
@@ -101,3 +104,15 @@ def test_chunks_around_the_size_of_the_read_buffer_arrive_whole(relay):
         payloads = [b"a" * size, b"b", b"c" * size]
         response = relay([wire.STREAM_HEAD, *map(wire.chunk, payloads), wire.LAST_CHUNK])
         assert response.body == b"".join(payloads)
+
+
+def test_a_read_that_only_looks_like_a_chunk_is_not_taken_for_one(relay):
+    inner = wire.chunk(b"x")
+    for pieces, body in (
+        ([b"%x\r\n" % len(inner), inner, b"\r\n"], inner),
+        ([b"1", inner, b"y" * 14 + b"\r\n"], b"x\r\n" + b"y" * 14),
+        ([b"%x;name\r\n" % len(inner), inner, b"\r\n"], inner),
+        ([wire.chunk(b"a" * 5) + wire.chunk(b"b")], b"aaaaab"),
+    ):
+        response = relay([wire.STREAM_HEAD, *pieces, wire.LAST_CHUNK])
+        assert (response.body, response.ending) == (body, "complete"), pieces

@@ -114,3 +114,17 @@ async def test_a_silent_worker_is_not_a_stalled_client(start):
     assert not await within(0.35, lambda: call.closed)
     call.send(wire.LAST_CHUNK)
     assert (await response.read_to_end()).ending == "complete"
+
+
+async def test_a_client_too_slow_to_take_one_whole_read_in_the_timeout_is_not_cut(start):
+    tailrace = await start(CLIENT_STALL_TIMEOUT="200ms")
+    body = b"x" * 300_000
+    _, call, response = await tailrace.begin_stream(receive_buffer=2**11)
+    call.send(wire.chunked([body]))
+    for _ in range(50):
+        await response.read_body(len(response.body) + 1, read_size=2**10)
+        await asyncio.sleep(0.01)
+    assert not tailrace.log.find(event="request")
+
+    await response.read_to_end()
+    assert (response.ending, len(response.body)) == ("complete", len(body))

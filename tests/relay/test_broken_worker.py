@@ -217,3 +217,15 @@ async def test_a_break_leaves_other_streams_and_later_requests_alone(tailrace):
 
     assert (steady.body, steady.ending) == (EVENT, "complete")
     assert (await tailrace.relay(wire.post(), wire.response()))[1].status == 200
+
+
+async def test_the_reset_for_an_http10_client_does_not_discard_what_it_has_yet_to_read(tailrace):
+    _, call, response = await tailrace.begin_stream(wire.post(version="1.0"), receive_buffer=2**11)
+    sent = EVENT * 1000
+    call.send(wire.chunk(sent))
+    call.close()
+    await tailrace.request_line()
+    await response.read_to_end()
+
+    assert (response.ending, response.body.startswith(sent)) == ("reset", True)
+    assert only_event(response.body[len(sent) :])[1]["error"]["code"] == "upstream_closed"
