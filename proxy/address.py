@@ -52,6 +52,10 @@ def parse_address(text: str) -> Address:
         raise ValueError("the port must be a number up to 65535; an IPv6 host needs brackets") from None
     if not url.hostname or " " in url.hostname or (port is None and not has_scheme):
         raise ValueError("it needs a host and a port")
+    try:
+        url.hostname.encode("idna")
+    except UnicodeError:
+        raise ValueError("the host is not a valid name or IP address") from None
     return TcpAddress(url.hostname, 80 if port is None else port)
 
 

@@ -219,7 +219,7 @@ def _given(environ: Mapping[str, str]) -> dict[str, str]:
 def load_settings(environ: Mapping[str, str], command: Sequence[str] = ()) -> Settings:
     given: dict[str, object] = dict(_given(environ))
     if command:
-        given[f"{PREFIX}WORKER_COMMAND"] = tuple(command)
+        given[f"{PREFIX}WORKER_COMMAND"] = command[0] if len(command) == 1 else tuple(command)
     try:
         return Settings.model_validate(given)
     except ValidationError as invalid:

@@ -17,11 +17,13 @@ _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
-_SECRET_NAME = r"[\w-]*(?:key|token|secret|password|credentials?)"
-_SECRET_FLAG = re.compile(rf"--{_SECRET_NAME}|-u|--user", re.IGNORECASE)
+_SECRET_NAME = r"[\w-]*(?:keys?|token|secret|password|credentials?)"
+_SECRET_FLAG = re.compile(rf"(?:--{_SECRET_NAME}|--user)(?:=.*)?", re.IGNORECASE | re.DOTALL)
+_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"']+)"""
 _SECRET_INSIDE = re.compile(
-    rf"""(--{_SECRET_NAME}\s+|{_SECRET_NAME}["']?\s*[=:]\s*|(?:bearer|basic)\s+|://(?=[^/\s]*@))"""
-    r"""("[^"]*"|'[^']*'|[^\s"'@]+)""",
+    rf"(--{_SECRET_NAME}[\s=]+){_VALUE}(?:\s+(?!--){_VALUE})*"
+    rf"""|({_SECRET_NAME}["']?\s*[=:]\s*|(?:bearer|basic)\s+){_VALUE}"""
+    r"|(://)[^/\s]*(?=@)",
     re.IGNORECASE,
 )
 HIDDEN = "***"
@@ -81,7 +83,7 @@ def show_command(words: Sequence[str]) -> str:
         if hiding and not word.startswith("--"):
             shown.append(HIDDEN)
             continue
-        hiding = bool(_SECRET_FLAG.fullmatch(word)) and (word != "-u" or "curl" in words[0])
-        word = _SECRET_INSIDE.sub(rf"\1{HIDDEN}", word)
+        hiding = bool(_SECRET_FLAG.fullmatch(word)) or (word == "-u" and "curl" in words[0])
+        word = _SECRET_INSIDE.sub(rf"\1\2\3{HIDDEN}", word)
         shown.append(shlex.quote(word) if re.search(r"""[\s"']|^$""", word) else word)
     return " ".join(shown)

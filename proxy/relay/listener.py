@@ -9,7 +9,8 @@ from typing import Any, Protocol, cast
 
 from aiohttp import web
 from aiohttp.http_exceptions import BadHttpMethod, HttpProcessingError, LineTooLong
-from aiohttp.streams import EMPTY_PAYLOAD
+from aiohttp.http_parser import RawRequestMessage
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from aiohttp.web_protocol import _ErrInfo
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, EndedError, Ending, refusal
@@ -18,8 +19,9 @@ from proxy.settings import Settings
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 256
+MAX_AHEAD_BYTES = 128 * 1024
 LINGER_S = 10
-_READ_AHEAD_BYTES = 64 * 1024
+_UPLOAD_BUFFER_BYTES = 64 * 1024
 
 
 class Occupant(Protocol):
@@ -94,17 +96,20 @@ class Connection(web.RequestHandler):
             max_line_size=MAX_HEAD_BYTES,
             max_field_size=MAX_HEAD_BYTES,
             max_headers=MAX_HEADERS,
-            read_bufsize=_READ_AHEAD_BYTES,
+            read_bufsize=_UPLOAD_BUFFER_BYTES,
         )
         self._listener = listener
         self.occupant: Occupant | None = None
         self.peer: str | None = None
         self.gone = False
         """The client has closed, or half closed, its side."""
-        self._upload: web.BaseRequest | None = None
+        self.body: StreamReader | None = None
+        """That of the request being served."""
         self._divert: Callable[[bytes], object] | None = None
         self._head_due_at: float | None = time.monotonic() + listener.head_timeout_s
         self._head_bytes = 0
+        self._ahead = bytearray()
+        self._lost_input = False
         self._stalled_at: float | None = None
         self._stalled_bytes = 0
         self._flushed: asyncio.Future[None] | None = None
@@ -122,27 +127,26 @@ class Connection(web.RequestHandler):
         self._listener.open.add(self)
 
     def data_received(self, data: bytes) -> None:
+        if self._divert or not data:
+            self._take(data)
+            return
+        # The parser does not say whether it stopped inside a further head. Fed apart, the end shows it.
+        last = max(0, len(data.rstrip(b"\r\n")) - 1)
+        self._take(data[:last])
+        self._take(data[last:])
+
+    def _take(self, data: bytes) -> None:
         if self._divert:
             self._divert(data)
-            return
-        awaiting_head = not self._messages and self._waiter is not None
-        super().data_received(data)
-        if self._messages:
-            self._head_due_at, self._head_bytes = None, 0
-            if isinstance(last := self._messages[-1][0], _ErrInfo):
-                self._stop_parsing(last.exc)
-        elif data and (awaiting_head or not self._request_count):
-            self._head_bytes += len(data)
-            self._head_due_at = self._head_due_at or time.monotonic() + self._listener.head_timeout_s
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self._refuse_head(head_too_large())
+        elif data and (self._ahead or self._has_whole_request()):
+            self._keep_ahead(data)
+        else:
+            self._parse(data)
 
     def eof_received(self) -> bool:  # type: ignore[override]  # asyncio reads the result; aiohttp gives none
         self.gone = True
-        if self.occupant or self._divert is _linger or (self._waiter is not None and not self._messages):
+        if self.occupant or self._divert is _linger or (self.body is None and not self._messages):
             self.drop(CLIENT_CLOSED)
-        elif not self._request_count:
-            self.wire.close()
         # Otherwise a request is about to be served, and a refusal can still reach a half-closed client.
         return True
 
@@ -205,6 +209,7 @@ class Connection(web.RequestHandler):
 
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
         early, self._message_tail = self._message_tail, b""
+        early, self._ahead = early + self._ahead, bytearray()
         self._divert = to_worker
         self.wire.resume_reading()
         if early:
@@ -228,30 +233,71 @@ class Connection(web.RequestHandler):
             )
             self._refuse_head(refusal(408, "body_timeout", message))
         elif self.occupant and not self.wire.is_reading() and client_socket.has_hung_up(self.socket):
-            # Reading stops behind a backlog of pipelined requests or tunnel bytes, and hides the close.
+            # Reading stops while the worker takes nothing from a tunnel, and that hides the close.
             self.drop(CLIENT_CLOSED)
 
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._upload = request
-        try:
-            return await self._answer(self._listener.front.serve(self, request))
-        finally:
-            self._upload = None
+        if not request.content.is_eof():
+            self._parse_ahead()
+        elif not self.gone:
+            self.wire.resume_reading()
+        answer = await self._answer(self._listener.front.serve(self, request))
+        self.body = None
+        if answer.keep_alive and not self._messages:
+            self._parse_ahead()
+        return answer
 
     async def _answer(self, answering: Awaitable[bool]) -> web.StreamResponse:
         try:
             keep_alive = await answering
-        except Exception:  # noqa: BLE001  # aiohttp would write a 500 page into whatever has been sent
+        except Exception:  # aiohttp would write a 500 page into whatever has been sent
             self.wire.abort()
             self.logger.exception("The handler failed")
             keep_alive = False
-        return _AlreadySent(keep_alive=keep_alive and not self.gone)
+        return _AlreadySent(keep_alive=keep_alive and not self.gone and not self._lost_input)
 
     def _make_error_handler(
         self, err_info: _ErrInfo
     ) -> Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]:
         ending = _explain(err_info.exc).ending
         return lambda _: self._answer(self._listener.front.refuse(self, ending))
+
+    def _has_whole_request(self) -> bool:
+        if self.body is not None:
+            return self.body.is_eof()
+        return bool(self._messages) and self._messages[0][1].is_eof()
+
+    def _keep_ahead(self, data: bytes) -> None:
+        """Pipelined bytes wait here unparsed. Reading must go on, or the client's FIN would never arrive."""
+        self._ahead += data
+        if len(self._ahead) <= MAX_AHEAD_BYTES:
+            return
+        if self._upgraded:
+            self.wire.pause_reading()  # these are a tunnel's bytes, and none may be lost
+        else:
+            # RFC 9112 section 9.3.2: a client that pipelines sends again what a close left unanswered.
+            self._ahead, self._divert, self._lost_input = bytearray(), _discard, True
+
+    def _parse_ahead(self) -> None:
+        if self._ahead and not self._divert:
+            data, self._ahead = bytes(self._ahead), bytearray()
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        in_head = self.body is None and not self._messages
+        super().data_received(data)
+        if self._messages:
+            self._head_due_at, self._head_bytes = None, 0
+            if isinstance(last := self._messages[-1][0], _ErrInfo):
+                self._stop_parsing(last.exc)
+        # Blank lines between requests begin nothing (RFC 9112 section 2.2).
+        elif in_head and data and (self._head_bytes or data.strip(b"\r\n")):
+            self._head_bytes += len(data)
+            self._head_due_at = self._head_due_at or time.monotonic() + self._listener.head_timeout_s
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse_head(head_too_large())
+        if self._has_whole_request() and not self.gone:
+            self.wire.resume_reading()
 
     def _refuse_head(self, error: EndedError) -> None:
         self._request_count += 1
@@ -265,7 +311,7 @@ class Connection(web.RequestHandler):
         self._divert = _discard
         # aiohttp queues an error in a body as if it began the next request, and leaves the reader waiting.
         bodies = [body for _, body in self._messages]
-        for body in [*bodies, self._upload.content] if self._upload else bodies:
+        for body in bodies if self.body is None else [*bodies, self.body]:
             if not body.is_eof():
                 body.set_exception(_explain(error))
 
@@ -293,6 +339,15 @@ class Listener(web.Server):
 
     def __call__(self) -> Connection:
         return Connection(self)
+
+    def _make_request(
+        self, message: RawRequestMessage, payload: StreamReader, protocol: web.RequestHandler, *others: Any
+    ) -> web.BaseRequest:
+        cast(Connection, protocol).body = payload
+        # Only the raw target is used. Some hosts in an absolute one raise here, outside every handler.
+        if message.url.absolute:
+            message = message._replace(url=message.url.relative())
+        return super()._make_request(message, payload, protocol, *others)
 
     def sweep(self, now: float) -> None:
         for connection in list(self.open):

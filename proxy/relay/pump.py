@@ -20,6 +20,7 @@ class Pump:
     __slots__ = (
         "_body",
         "_done",
+        "_ends_by_closing",
         "_exchange",
         "_paused_at",
         "_sink",
@@ -38,6 +39,7 @@ class Pump:
         self._done: asyncio.Future[Ending | None] = asyncio.get_running_loop().create_future()
         self._paused_at: float | None = None
         self._takes_events = False
+        self._ends_by_closing = False
         self._tail = b"\n\n"
         self.sent = False
         """Whether the worker may have seen the request."""
@@ -86,6 +88,7 @@ class Pump:
         exchange.status = exchange.worker_status = head.status_code
         exchange.stream = headers.is_event_stream(fields)
         has_length = not is_chunked(head) and headers.value_of(fields, b"content-length") is not None
+        self._ends_by_closing = not has_length and not is_chunked(head)
         self._takes_events = exchange.stream and not has_length and not headers.is_compressed(fields)
 
     def on_body(self, payload: bytes, chunk: bytes) -> None:
@@ -95,6 +98,9 @@ class Pump:
         self._tail = payload[-3:] if len(payload) > 2 else self._tail[-2:] + payload
 
     def on_end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
+        if self._takes_events and self._ends_by_closing and not self.between_events:
+            self.on_break()
+            return
         self._takes_events = False
         self._sink.end(trailers)
         self._finish(None)

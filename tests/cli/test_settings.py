@@ -69,6 +69,7 @@ def test_an_address_is_read_as_people_write_it(text, address):
         ("MAX_BODY", "64 miles", "a size is"),
         ("MAX_INFLIGHT", "0", "greater than 0"),
         ("MAX_QUEUE", "many", "integer"),
+        ("LISTEN", "127.0.0..1:8080", "not a valid name"),
         ("LISTEN", "localhost", "a host and a port"),
         ("LISTEN", "127.0.0.1:99999", "65535"),
         ("LISTEN", "unix:/" + "x" * 200, "107 bytes"),
@@ -112,6 +113,10 @@ def test_only_the_exact_placeholders_are_filled_in():
     ]
 
 
+def test_a_command_given_as_one_quoted_argument_is_split():
+    assert load_settings({}, ["vllm serve m --port {port}"]).worker_command[:2] == ("vllm", "serve")
+
+
 def test_an_unknown_name_gets_the_nearest_known_one():
     [warning] = warnings_about({"TAILRACE_MAX_INFLIHGT": "1", "OTHER": "1"}, load())
     assert warning.startswith("TAILRACE_MAX_INFLIHGT ")
@@ -123,8 +128,9 @@ def test_an_unknown_name_gets_the_nearest_known_one():
     [
         ["vllm", "--api-key", "s3cret", "s3cret2", "--shown"],
         ["vllm", "--api_key=s3cret", "--hf-token", "s3cret", "--shown"],
-        ["env", "HF_TOKEN=s3cret", "vllm", "--shown"],
-        ["sh", "-c", "vllm --api-key s3cret --shown"],
+        ["vllm", "--api-key=k", "s3cret", "--api-keys", "s3cret", "--shown"],
+        ["env", "HF_TOKEN=p@s3cret", "vllm", "--shown"],
+        ["sh", "-c", "vllm --api-key k s3cret --shown"],
         ["curl", "-H", "Authorization: Bearer s3cret", "http://me:s3cret@host/", "--shown"],
         ["vllm", "--config", '{"api_key": "s3cret"}', "--shown"],
     ],

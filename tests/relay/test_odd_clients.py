@@ -1,0 +1,33 @@
+from tests.support import wire
+
+
+async def test_an_absolute_target_whose_host_cannot_be_decoded_is_relayed_by_its_path(tailrace):
+    call, response = await tailrace.relay(wire.get("http://xn--a/v1/other?x=1"), wire.response(b"{}"))
+    assert (call.target, response.status) == ("/v1/other?x=1", 200)
+
+
+async def test_leaving_behind_a_large_pipelined_upload_closes_the_workers_connection(tailrace):
+    client, call = await tailrace.begin()
+    await client.send(wire.post(body=bytes(3_000_000)))
+    client.close()
+    await call.wait_closed()
+    assert await tailrace.verdict() == (None, "cancelled", "client_closed")
+
+
+async def test_a_pipelined_upload_that_arrives_during_an_answer_is_served_next(tailrace):
+    second = wire.post("/v1/other", body=bytes(100_000))
+    client, call = await tailrace.begin(wire.get("/v1/other"))
+    await client.send(second[:60_000])
+    call.send(wire.response(b"{}"))
+    assert (await client.read_response()).status == 200
+    await client.send(second[60_000:])
+    assert (await tailrace.worker.next_call()).body == bytes(100_000)
+
+
+async def test_an_unframed_stream_that_closes_inside_an_event_is_a_break(tailrace):
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+    _, call, response = await tailrace.begin_stream(wire.post("/v1/other"), head)
+    call.send(b'data: {"hal')
+    call.close()
+    assert (await response.read_to_end()).ending == "closed"
+    assert await tailrace.verdict() == (200, "truncated", "upstream_closed")
