@@ -2,12 +2,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.vllm import START_TIMEOUT_S, real_vllm
+from tests.real.vllm import START_TIMEOUT_S, connected, real_vllm
 
 
 @pytest.fixture(scope="session")
-def vllm():
+def shared_vllm():
     with real_vllm() as running:
+        yield running
+
+
+@pytest.fixture
+def vllm(shared_vllm):
+    """Each test has clients of its own, so that their kept-alive connections end with it."""
+    with connected(shared_vllm.tailrace, shared_vllm.worker_url) as running:
         yield running
 
 

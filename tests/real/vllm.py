@@ -61,8 +61,14 @@ def real_vllm(*flags, **settings):
         MODEL=MODEL, WORKER_COMMAND=command, WORKER_URL=worker_url, stop_timeout=60, **settings
     ) as tailrace:
         tailrace.wait_ready(START_TIMEOUT_S)
-        with client(tailrace.url) as relayed, client(worker_url) as direct:
-            yield RealVllm(tailrace, worker_url, relayed, direct)
+        with connected(tailrace, worker_url) as vllm:
+            yield vllm
+
+
+@contextlib.contextmanager
+def connected(tailrace, worker_url):
+    with client(tailrace.url) as relayed, client(worker_url) as direct:
+        yield RealVllm(tailrace, worker_url, relayed, direct)
 
 
 def client(url):
