@@ -8,19 +8,19 @@ from proxy.relay import headers
 from proxy.relay.errors import error_body, error_event
 from proxy.relay.listener import Connection
 from proxy.relay.response_reader import Head
-from proxy.relay.upstream import frame
+from proxy.relay.upstream import frame, unframe
 
 
 class HttpSink:
     __slots__ = (
+        "_chunked",
         "_connection",
         "_exchange",
         "_resets",
         "_started",
-        "chunked",
         "http10",
         "keep_alive",
-        "write",
+        "write_chunk",
     )
 
     def __init__(self, connection: Connection, exchange: Exchange, *, http10: bool) -> None:
@@ -30,8 +30,8 @@ class HttpSink:
         self._resets = False
         self.http10 = http10
         self.keep_alive = False
-        self.chunked = False
-        self.write: Callable[[bytes], object] = connection.wire.write
+        self._chunked = False
+        self.write_chunk: Callable[[bytes], object] = self._write_unframed
 
     def start(self, head: Head) -> None:
         status = head.status_code
@@ -50,8 +50,11 @@ class HttpSink:
             fields += self._connection_header()
         self._connection.write(headers.serialize(b"HTTP/1.1 %d %b" % (status, head.reason), fields))
 
+    def write(self, payload: bytes) -> None:
+        self._connection.write(frame(payload) if self._chunked else payload)
+
     def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
-        if self.chunked:
+        if self._chunked:
             self._connection.write(headers.serialize(b"0", trailers))
 
     async def flushed(self) -> None:
@@ -67,8 +70,7 @@ class HttpSink:
         else:
             self.keep_alive = False
             if between_events:
-                event = error_event(ending, self._exchange.route)
-                self._connection.write(frame(event) if self.chunked else event)
+                self.write(error_event(ending, self._exchange.route))
             if self.http10:
                 self._set_resets(True)
 
@@ -111,8 +113,12 @@ class HttpSink:
             self.keep_alive = False
             self._set_resets(True)
         else:
-            self.chunked = True
+            self._chunked = True
+            self.write_chunk = self._connection.wire.write
             fields.append((b"Transfer-Encoding", b"chunked"))
+
+    def _write_unframed(self, chunk: bytes) -> None:
+        self._connection.write(unframe(chunk))
 
     def _set_resets(self, resets: bool) -> None:
         self._resets = resets

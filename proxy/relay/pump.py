@@ -90,12 +90,14 @@ class Pump:
         has_length = not is_chunked(head) and headers.value_of(fields, b"content-length") is not None
         self._ends_by_closing = not has_length and not is_chunked(head)
         self._takes_events = exchange.stream and not has_length and not headers.is_compressed(fields)
+        self._upstream.open_express_lane(self._sink.write_chunk)
 
-    def on_body(self, payload: bytes, chunk: bytes) -> None:
-        sink = self._sink
-        sink.write(chunk if sink.chunked else payload)
-        self._exchange.bytes_out += len(payload)
-        self._tail = payload[-3:] if len(payload) > 2 else self._tail[-2:] + payload
+    def on_body(self, payload: bytes) -> None:
+        self._sink.write(payload)
+        self._count(payload)
+
+    def on_relayed(self, payloads: list[bytes], times: list[float]) -> None:
+        self._count(b"".join(payloads))
 
     def on_end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
         if self._takes_events and self._ends_by_closing and not self.between_events:
@@ -113,6 +115,10 @@ class Pump:
             self._sink.set_reading(reading)
         elif reading:
             self._body.release()
+
+    def _count(self, payload: bytes) -> None:
+        self._exchange.bytes_out += len(payload)
+        self._tail = (self._tail + payload[-3:])[-3:]
 
     def _send_to_worker(self, data: bytes) -> None:
         self._exchange.bytes_in += len(data)

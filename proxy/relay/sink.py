@@ -19,12 +19,12 @@ class WorkerRequest:
 class Sink(Protocol):
     """Where the worker's answer goes."""
 
-    write: Callable[[bytes], object]
-    """Takes body bytes, once `start` has had the final head."""
-    chunked: bool
-    """Whether `write` wants them in HTTP's chunked framing."""
+    write_chunk: Callable[[bytes], object]
+    """As `write`, for bytes that are still in HTTP's chunked framing."""
 
     def start(self, head: Head) -> None: ...
+
+    def write(self, payload: bytes) -> None: ...
 
     def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None: ...
 

@@ -2,7 +2,11 @@
 
 import asyncio
 import errno
+import functools
+import itertools
+import mmap
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Protocol, cast
 
 import h11
@@ -15,20 +19,26 @@ CONNECT_TIMEOUT_S = 10
 READ_BYTES = 64 * 1024
 # One buffer serves every connection: each read is copied out before the next begins. Its size bounds
 # what a stalled client costs.
-_BUFFER = memoryview(bytearray(READ_BYTES))
+_BUFFER = mmap.mmap(-1, READ_BYTES)  # unlike a bytearray, a slice of it is `bytes` in one step
 
 # Nearly every read is one event in one chunk, and then its length says what its size line must be.
+_MAX_EXPRESS_BYTES = 2048
 _SIZE_LINE_BY_READ_LENGTH = {
-    len(line) + size + len(CRLF): line for size in range(1, 8192) for line in [b"%x\r\n" % size]
+    len(line) + size + len(CRLF): line for size in range(1, _MAX_EXPRESS_BYTES) for line in [b"%x\r\n" % size]
 }
+# The loop sleeps between events, so each finds the processor's caches cold. Bookkeeping for a batch of
+# them costs far less than it does one at a time.
+_BATCH_CHUNKS = 16
 _OUT_OF_ROOM = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
 
 
 class Receiver(Protocol):
     def on_head(self, head: Head) -> None: ...
 
-    def on_body(self, payload: bytes, chunk: bytes) -> None:
-        """`chunk` is the same payload in HTTP's chunked framing."""
+    def on_body(self, payload: bytes) -> None: ...
+
+    def on_relayed(self, payloads: list[bytes], times: list[float]) -> None:
+        """What went out by the express lane since the last call, and when."""
 
     def on_end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None: ...
 
@@ -42,15 +52,35 @@ def frame(payload: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(payload), payload)
 
 
+def unframe(chunk: bytes) -> bytes:
+    return chunk[chunk.index(CRLF) + 2 : -2]
+
+
 class Upstream(asyncio.BufferedProtocol):
-    __slots__ = ("_on_body", "_paused", "_reader", "_receiver", "_transport")
+    __slots__ = ("_chunks", "_express", "_lane", "_paused", "_reader", "_receiver", "_times", "_transport")
+
+    # Returns the buffer without entering a Python frame.
+    get_buffer = staticmethod(functools.partial(next, itertools.repeat(_BUFFER)))
 
     def __init__(self, receiver: Receiver, reader: ResponseReader) -> None:
         self._receiver: Receiver | None = receiver
-        self._on_body: Callable[[bytes, bytes], None] = receiver.on_body
         self._reader = reader
         self._transport: asyncio.Transport | None = None
         self._paused = False
+        self._lane: Callable[[bytes], object] | None = None
+        self._express: Callable[[bytes], object] | None = None  # the lane, while between chunks
+        self._chunks: list[bytes] = []
+        self._times: list[float] = []
+
+    def open_express_lane(self, write_chunk: Callable[[bytes], object]) -> None:
+        """From the next read on, a read that is one small whole chunk goes straight to `write_chunk`."""
+        self._lane = write_chunk
+
+    def catch_up(self) -> None:
+        """Tells the receiver now about all that went by the express lane."""
+        if self._chunks and self._receiver:
+            chunks, times, self._chunks, self._times = self._chunks, self._times, [], []
+            self._receiver.on_relayed([chunk[chunk.index(CRLF) + 2 : -2] for chunk in chunks], times)
 
     async def connect(self, address: Address) -> None:
         loop = asyncio.get_running_loop()
@@ -91,8 +121,8 @@ class Upstream(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         """The receiver hears nothing after this."""
-        self._receiver = None
-        self._on_body = _ignore
+        self.catch_up()
+        self._receiver = self._express = self._lane = None
         if self._transport:
             # Not `close`, which would wait to send the rest of a body.
             self._transport.abort()
@@ -104,15 +134,18 @@ class Upstream(asyncio.BufferedProtocol):
         if self._receiver is None:
             self.close()
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _BUFFER
-
     def buffer_updated(self, nbytes: int) -> None:
-        data = _BUFFER[:nbytes].tobytes()
-        size_line = _SIZE_LINE_BY_READ_LENGTH.get(nbytes)
-        if size_line and self._reader.between_chunks and data.startswith(size_line) and data.endswith(CRLF):
-            self._on_body(data[len(size_line) : -2], data)
-            return
+        data = _BUFFER[:nbytes]
+        express = self._express
+        if express and nbytes in _SIZE_LINE_BY_READ_LENGTH:
+            size_line = _SIZE_LINE_BY_READ_LENGTH[nbytes]
+            if data[: len(size_line)] == size_line and data[-2:] == CRLF:
+                self._times.append(monotonic())
+                self._chunks.append(data)
+                express(data)
+                if len(self._chunks) == _BATCH_CHUNKS:
+                    self.catch_up()
+                return
         self._read(data)
         if nbytes == READ_BYTES and self._transport:
             # libuv would read a full socket 32 times running; let the other streams have their turn.
@@ -124,6 +157,7 @@ class Upstream(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
+        self.catch_up()
         if self._receiver:
             self._receiver.on_break()
 
@@ -141,6 +175,7 @@ class Upstream(asyncio.BufferedProtocol):
 
     def _read(self, data: bytes) -> None:
         """What came in one read leaves in one write."""
+        self.catch_up()
         pieces: list[bytes] = []
         end: h11.EndOfMessage | None = None
         broken = False
@@ -157,13 +192,10 @@ class Upstream(asyncio.BufferedProtocol):
                     self._receiver.on_head(part)
         except h11.RemoteProtocolError:
             broken = True
-        if payload := b"".join(pieces):
-            self._on_body(payload, frame(payload))
+        if self._receiver and (payload := b"".join(pieces)):
+            self._receiver.on_body(payload)
+        self._express = self._lane if self._reader.between_chunks else None
         if self._receiver and end:
             self._receiver.on_end(end.headers.raw_items())
         elif self._receiver and broken:
             self._receiver.on_break()
-
-
-def _ignore(payload: bytes, chunk: bytes) -> None:
-    pass

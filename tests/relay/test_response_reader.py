@@ -5,21 +5,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.relay.response_reader import ResponseReader
-from proxy.relay.upstream import Upstream
+from proxy.relay.upstream import Upstream, frame
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
 class Recorder:
     def __init__(self):
-        self.body, self.ending = b"", None
+        self.body, self.written, self.ending = b"", HEAD, None
 
     def on_head(self, head):
         pass
 
-    def on_body(self, payload, chunk):
-        assert by_h11(HEAD + chunk + b"0\r\n\r\n") == (payload, "end")
+    def on_body(self, payload):
         self.body += payload
+        self.written += frame(payload)
+
+    def write_chunk(self, chunk):
+        self.written += chunk
+
+    def on_relayed(self, payloads, times):
+        self.body += b"".join(payloads)
 
     def on_end(self, trailers):
         self.ending = self.ending or "end"
@@ -45,12 +51,14 @@ def by_h11(data):
 def by_upstream(reads):
     recorder = Recorder()
     upstream = Upstream(recorder, ResponseReader("GET", upgrade=False))
+    upstream.open_express_lane(recorder.write_chunk)
     for data in filter(None, reads):
         if not recorder.ending:
             upstream.get_buffer(-1)[: len(data)] = data
             upstream.buffer_updated(len(data))
     if not recorder.ending:
         upstream.eof_received()
+    assert by_h11(recorder.written + b"0\r\n\r\n") == (recorder.body, "end")
     return recorder.body, recorder.ending
 
 
