@@ -1,0 +1,176 @@
+"""What a request asked for, as far as the rules need to know. It keeps no reference to the body."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+from urllib.parse import parse_qs
+
+import msgspec
+from msgspec import Raw
+
+from proxy.observe.decoding import NULL, Shape, is_null
+
+T = TypeVar("T")
+Dialect = Literal["chat", "completions", "responses", "messages"]
+
+DIALECT_BY_ROUTE: dict[str, Dialect] = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+}
+ECHO_CHARACTERS = 256
+_MAX_MODEL_CHARACTERS = 256
+_MAX_STOPS = 64
+_MAX_ECHOES = 1024
+_MAX_FIELD_BYTES = 16 * 1024
+_MAX_PROMPT_LIST_BYTES = 1024 * 1024
+_ANY_LIST = re.compile(rb"\[")
+_TOKEN_IDS = re.compile(rb"\[\s*\d")
+_EMPTY_LIST = re.compile(rb"\[\s*\]")
+# The spellings that pydantic, and so vLLM, takes for true.
+_TRUE = {"1", "1.0", "on", "t", "true", "y", "yes"}
+
+
+@dataclass(slots=True)
+class Asked:
+    """The defaults make every rule that needs the request stay silent."""
+
+    dialect: Dialect | None = None
+    any_dialect: bool = True
+    """The path did not choose, so the answer's first event does."""
+    readable: bool = False
+    stream: bool | None = None
+    model: str | None = None
+    n: int = 1
+    choices: int | None = None
+    include_usage: bool = False
+    logprobs_flag: bool = False
+    logprobs_count: bool = False
+    echo: bool = False
+    echoes: tuple[tuple[str, int], ...] = ()
+    """For each text prompt that must be echoed: how it starts, and its length."""
+    may_stop_at_once: bool = False
+    hidden_stops: tuple[str, ...] = ()
+    """Stop strings that must not show in the text."""
+    offers_tools: bool = False
+    forces_tool: bool = False
+
+
+class _Body(Shape):
+    """Raw fields are views, so an image in the body is skipped and never copied."""
+
+    model: Raw = NULL
+    stream: Raw = NULL
+    stream_options: Raw = NULL
+    n: Raw = NULL
+    prompt: Raw = NULL
+    prompt_embeds: Raw = NULL
+    echo: Raw = NULL
+    truncate_prompt_tokens: Raw = NULL
+    logprobs: Raw = NULL
+    stop: Raw = NULL
+    stop_token_ids: Raw = NULL
+    include_stop_str_in_output: Raw = NULL
+    min_tokens: Raw = NULL
+    tools: Raw = NULL
+    tool_choice: Raw = NULL
+
+
+class _StreamOptions(Shape):
+    include_usage: Raw = NULL
+
+
+_BODY = msgspec.json.Decoder(_Body)
+_SCALAR = msgspec.json.Decoder(str | int | float | bool | Shape | None)
+_STOPS = msgspec.json.Decoder(str | list[str])
+_OPTIONS = msgspec.json.Decoder(_StreamOptions)
+_LIST = msgspec.json.Decoder(list[Raw])
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+
+
+def _read(decoder: "msgspec.json.Decoder[T]", raw: Raw, max_bytes: int = _MAX_FIELD_BYTES) -> T | None:
+    if raw is NULL or len(raw) > max_bytes:
+        return None
+    try:
+        return decoder.decode(raw)
+    except _UNREADABLE:
+        return None
+
+
+def _flag(raw: Raw) -> bool:
+    return raw is not NULL and str(_read(_SCALAR, raw)).lower() in _TRUE
+
+
+def _number(raw: Raw) -> int | None:
+    value = _read(_SCALAR, raw)
+    try:
+        return int(float(value)) if isinstance(value, str | int | float) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def _is_given(raw: Raw) -> bool:
+    return not is_null(raw) and not _EMPTY_LIST.match(raw)
+
+
+def _prompts(body: _Body) -> list[Raw] | None:
+    if not is_null(body.prompt_embeds):
+        return None
+    if not _ANY_LIST.match(body.prompt) or _TOKEN_IDS.match(body.prompt):
+        return [body.prompt]
+    return _read(_LIST, body.prompt, _MAX_PROMPT_LIST_BYTES)
+
+
+def _echoes(prompts: list[Raw]) -> tuple[tuple[str, int], ...]:
+    texts = (_read(_SCALAR, prompt, len(prompt)) for prompt in prompts[:_MAX_ECHOES])
+    return tuple((text[:ECHO_CHARACTERS], len(text)) for text in texts if isinstance(text, str))
+
+
+def read_request(route: str | None, query: str, body: bytes | bytearray) -> Asked:
+    """`route` is None when only the body is known."""
+    # vLLM's /invocations picks its API from the body.
+    asked = Asked(DIALECT_BY_ROUTE.get(route or ""), any_dialect=route in (None, "/invocations"))
+    if query and parse_qs(query).get("stream", [""])[-1].lower() in _TRUE:
+        asked.stream = True
+    try:
+        fields = _BODY.decode(memoryview(body)[3:] if body.startswith(b"\xef\xbb\xbf") else body)
+    except _UNREADABLE:
+        return asked
+    asked.readable = True
+    if isinstance(model := _read(_SCALAR, fields.model), str):
+        asked.model = model[:_MAX_MODEL_CHARACTERS]
+    if _flag(fields.stream):
+        asked.stream = True
+    if asked.dialect or asked.any_dialect:
+        asked.stream = bool(asked.stream)
+        _read_sampling(asked, fields)
+    return asked
+
+
+def _read_sampling(asked: Asked, body: _Body) -> None:
+    n = 1 if is_null(body.n) else _number(body.n)
+    prompts = [NULL] if asked.dialect == "chat" else _prompts(body)
+    if n and n > 0 and prompts:
+        asked.n, asked.choices = n, n * len(prompts)
+    asked.echo = _flag(body.echo)
+    if asked.echo and prompts and asked.choices and is_null(body.truncate_prompt_tokens):
+        asked.echoes = _echoes(prompts)
+
+    options = _read(_OPTIONS, body.stream_options)
+    asked.include_usage = options is not None and _flag(options.include_usage)
+    asked.logprobs_flag = _flag(body.logprobs)
+    asked.logprobs_count = _number(body.logprobs) is not None and body.logprobs != Raw(b"false")
+
+    stop = _read(_STOPS, body.stop) or []
+    stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
+    asked.may_stop_at_once = (
+        bool(stops) or len(body.stop) > _MAX_FIELD_BYTES or _is_given(body.stop_token_ids)
+    )
+    # Until min_tokens is reached, vLLM lets a stop string pass.
+    if not _flag(body.include_stop_str_in_output) and not _number(body.min_tokens):
+        asked.hidden_stops = stops[:_MAX_STOPS]
+
+    tool_choice = _read(_SCALAR, body.tool_choice)
+    asked.offers_tools = _is_given(body.tools) and tool_choice != "none"
+    asked.forces_tool = tool_choice == "required" or isinstance(tool_choice, Shape)

@@ -1,0 +1,277 @@
+"""OpenAI's chat and completions dialects: answers made of choices."""
+
+import re
+
+import msgspec
+
+from proxy.observe.asked import Asked, Dialect
+from proxy.observe.budget import MAX_ENTRIES, Allowance
+from proxy.observe.choice import FINISH_DUPLICATE, Choice
+from proxy.observe.decoding import NULL, Loose, OversizedError, Shape, decode
+from proxy.observe.findings import Findings, Rule
+from proxy.observe.reader import FINISH_MISSING, Envelope, Piece, Reader, Usage
+from proxy.observe.tools import CallDelta, Calls, Function
+
+CHOICE_MISSING = Rule(
+    "choice_missing",
+    "Ending",
+    meaning="Some of the `n` x prompts choices never appeared.",
+    cause="The server ignores `n`, as Ollama does, or ends every choice when the first one stops.",
+    fix="Send separate requests, or use a server that supports `n`.",
+    needs_request=True,
+    needs_every_event=True,
+    truncates=True,
+)
+DONE_MISSING = Rule(
+    "done_missing",
+    "Ending",
+    meaning="Every choice finished, and the stream ended cleanly without `[DONE]`.",
+    cause="Some servers never send it, `transformers serve` among them.",
+    fix="Harmless unless a client waits for it; otherwise add this to TAILRACE_IGNORE_FINDINGS.",
+)
+CHOICE_INDEX = Rule(
+    "choice_index",
+    "Content",
+    meaning="A choice's index is not a whole number from 0 up, or is not below `n` x prompts.",
+    cause="The server numbers events, or its own slots, in place of choices.",
+    fix="Clients that gather text by index scatter it. Upgrade the server.",
+)
+ID_CHANGED = Rule(
+    "id_changed",
+    "Content",
+    meaning="A chunk's id differs from the first one's.",
+    cause="A gateway makes an id for each chunk, or joined two answers after a retry.",
+    fix="Turn off retries in mid-stream in whatever stands between tailrace and the engine.",
+)
+USAGE_MISSING = Rule(
+    "usage_missing",
+    "Content",
+    meaning="`include_usage` was set, and no usage came.",
+    cause="The server ignores `stream_options`, or a gateway drops the event that has no choices.",
+    fix="Token counts are too low until it is sent. Upgrade the server.",
+    needs_request=True,
+    needs_every_event=True,
+)
+LOGPROBS_MISSING = Rule(
+    "logprobs_missing",
+    "Content",
+    meaning="Logprobs were asked for and text was generated, but no chunk had any.",
+    cause="The server ignores `logprobs` on this route.",
+    fix="Use a server or route that supports them.",
+    needs_request=True,
+    needs_every_event=True,
+)
+
+_ANY_NUMBER = re.compile(rb"\d")
+
+
+class _Part(Shape):
+    text: Loose = None
+
+
+class _Audio(Shape):
+    data: msgspec.Raw = NULL
+    transcript: Loose = None
+
+
+class _Delta(Shape):
+    role: str | None = None
+    content: str | list[_Part] | None = None
+    reasoning: Loose = None
+    reasoning_content: Loose = None
+    reasoning_details: list[Shape] | Loose = None
+    refusal: Loose = None
+    audio: _Audio | None = None
+    images: list[Shape] | None = None
+    tool_calls: list[CallDelta] | None = None
+    function_call: Function | None = None
+
+
+class _ChoiceDelta(Shape):
+    index: Loose = None
+    text: str | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    logprobs: msgspec.Raw = NULL
+    finish_reason: str | None = None
+
+
+class _Chunk(Envelope):
+    id: str | int | None = None
+    choices: list[_ChoiceDelta] | None = None
+    usage: Usage | None = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+def _has_other_output(delta: _Delta) -> bool:
+    audio, legacy = delta.audio, delta.function_call
+    return bool(
+        delta.refusal
+        or delta.reasoning_details
+        or delta.images
+        or (audio and (audio.transcript or audio.data not in (NULL, msgspec.Raw(b'""'))))
+        or (legacy and (legacy.name or legacy.arguments))
+    )
+
+
+class CompletionsReader(Reader):
+    dialect: Dialect | None = "completions"
+
+    def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
+        super().__init__(asked, findings, allowance)
+        self._choices: dict[int, Choice] = {}
+        self._id: str | int | None = None
+        self._lacks_logprobs = asked.logprobs_flag if self.dialect == "chat" else asked.logprobs_count
+        self._has_text = False
+        self._has_choices_key = False
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        return [choice.reason for _, choice in sorted(self._choices.items()) if choice.reason]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._choices) and not self._unfinished() and not self._absent()
+
+    @property
+    def width(self) -> int:
+        return len(self._choices) or 1
+
+    def event(self, name: bytes, data: bytes) -> bool:
+        return self._read(data, whole=False)
+
+    def whole(self, data: bytes) -> None:
+        self._read(data, whole=True)
+
+    def end(self, *, streamed: bool, saw_done: bool) -> None:
+        if not (streamed or self._has_choices_key):
+            return
+        findings = self.findings
+        unfinished, absent = self._unfinished(), self._absent()
+        if not self._choices:
+            findings.fire(FINISH_MISSING, "The answer ended cleanly, and no choice had appeared.")
+        elif unfinished:
+            findings.fire(FINISH_MISSING, f"The answer ended cleanly with choice {unfinished[0]} unfinished.")
+        if self._choices and absent:
+            findings.fire(CHOICE_MISSING, f"{absent} of {self.asked.choices} choices never appeared.")
+        if streamed and not saw_done and self.finished:
+            findings.fire(DONE_MISSING)
+        if self.asked.include_usage and self.input_tokens is None and self.output_tokens is None:
+            findings.fire(USAGE_MISSING)
+        if self._lacks_logprobs and self._has_text and self.generated:
+            findings.fire(LOGPROBS_MISSING)
+        super().end(streamed=streamed, saw_done=saw_done)
+
+    def _unfinished(self) -> list[int]:
+        return [index for index, choice in self._choices.items() if choice.reason is None]
+
+    def _absent(self) -> int:
+        expected = self.asked.choices or 0
+        return expected - sum(index < expected for index in self._choices)
+
+    def _read(self, data: bytes, *, whole: bool) -> bool:
+        chunk = decode(_CHUNK, data)
+        if chunk.error is not NULL or chunk.type is not None or chunk.object == "error":
+            self.check_error(chunk, data)
+        if chunk.id != self._id and chunk.id:
+            if self._id:
+                self.findings.fire(ID_CHANGED)
+            elif self.allowance.take(len(str(chunk.id))):
+                self._id = chunk.id
+        if chunk.usage:
+            self.note_usage(chunk.usage)
+        if chunk.choices is None:
+            return False
+        if len(chunk.choices) > MAX_ENTRIES:
+            raise OversizedError
+        self._has_choices_key = True
+        several = len(chunk.choices) > 1
+        output = False
+        for position, update in enumerate(chunk.choices):
+            index = update.index
+            if type(index) is not int or index not in self._choices:
+                index = self._meet(index, position, several)
+            if choice := self._choices.get(index):
+                output |= self._update(choice, update, whole)
+        if several:
+            self.piece = None
+        return output
+
+    def _meet(self, given: Loose, position: int, several: bool) -> int:
+        """Checks an index that is new or odd. An unusable one stands for the choice's position."""
+        expected = self.asked.choices
+        index = position
+        if isinstance(given, int | float) and not isinstance(given, bool) and given >= 0 and given % 1 == 0:
+            index = int(given)
+            if expected is not None and index >= expected:
+                self.findings.fire(CHOICE_INDEX, f"An index is not below the {expected} choices asked for.")
+        elif given is not None or several or (expected or 1) > 1:
+            self.findings.fire(CHOICE_INDEX, "An index is missing, or is not a whole number from 0 up.")
+        if index not in self._choices and self.track_one_more():
+            choice = Choice(self, index)
+            if self.allowance.take(choice.window_bytes):
+                self._choices[index] = choice
+            else:
+                self.findings.blind = True
+        return index
+
+    def _update(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> bool:
+        pieces = self._content(choice, update, whole)
+        if self._lacks_logprobs and _ANY_NUMBER.search(update.logprobs):
+            self._lacks_logprobs = False
+        if pieces:
+            choice.has_output = True
+            if choice.reason:
+                self.findings.fire(FINISH_DUPLICATE)
+        if update.finish_reason:
+            choice.finish(update.finish_reason)
+        elif len(pieces) == 1 and not choice.reason:
+            self.piece = pieces[0]
+        return bool(pieces)
+
+    def _content(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> list[Piece]:
+        if not update.text:
+            return []
+        # Without the request, any text might be an echo.
+        self.generated |= self.asked.readable and not self.asked.echo
+        return [self._text(choice, update.text)]
+
+    def _text(self, choice: Choice, text: str) -> Piece:
+        self._has_text = True
+        if not choice.watches_text:
+            return text, None
+        choice.add_text(text)
+        return text, choice.add_text
+
+
+class ChatReader(CompletionsReader):
+    dialect = "chat"
+
+    def _content(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> list[Piece]:
+        delta = update.message if whole else update.delta
+        if delta is None:
+            return []
+        if delta.role:
+            choice.has_role = True
+        pieces: list[Piece] = []
+        if isinstance(delta.content, list):
+            if text := "".join(part.text for part in delta.content if isinstance(part.text, str)):
+                pieces.append(self._text(choice, text))
+            if any(part.text != "" for part in delta.content):
+                pieces.append(("", None))
+        elif delta.content:
+            pieces.append(self._text(choice, delta.content))
+        if thought := delta.reasoning or delta.reasoning_content:
+            pieces.append((thought if isinstance(thought, str) else "", None))
+        if delta.tool_calls:
+            choice.calls = choice.calls or Calls(self)
+            if len(delta.tool_calls) > MAX_ENTRIES:
+                raise OversizedError
+            pieces += filter(None, [choice.calls.add(call, whole=whole) for call in delta.tool_calls])
+        if _has_other_output(delta):
+            pieces.append(("", None))
+        if pieces and not self.asked.echo:
+            self.generated = True
+        return pieces

@@ -1,0 +1,185 @@
+"""One choice of a chat or completions answer, and the rules about its content."""
+
+from proxy.observe.findings import Rule
+from proxy.observe.reader import Reader
+from proxy.observe.tools import Calls
+
+KNOWN_REASONS = frozenset(
+    {"stop", "length", "tool_calls", "function_call", "content_filter", "repetition", "abort", "error"}
+)
+MAX_REASON_CHARACTERS = 64
+_TOOL_MARKUP = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
+
+ENGINE_ABORT = Rule(
+    "engine_abort",
+    "Ending",
+    meaning="A choice finished with `abort` or `error`.",
+    cause="The engine gave the request up: it was shutting down or pausing, or could not load its KV cache.",
+    fix="Read the worker's output at that time, and retry the request.",
+)
+FINISH_DUPLICATE = Rule(
+    "finish_duplicate",
+    "Ending",
+    meaning="A finished choice got more output, or a different finish reason.",
+    cause="The server or a gateway mixes up its choices, or finishes one early.",
+    fix="Clients that stop at the first reason lose text. Try `n: 1`, and upgrade the server.",
+)
+FINISH_UNKNOWN = Rule(
+    "finish_unknown",
+    "Ending",
+    meaning="A finish reason is not one that OpenAI's API or vLLM defines.",
+    cause="The server passes on its backend's own word, such as `eos`.",
+    fix="See `finish_reasons` in the log. If clients accept it, add this to TAILRACE_IGNORE_FINDINGS.",
+)
+ROLE_MISSING = Rule(
+    "role_missing",
+    "Content",
+    meaning="A chat choice finished, and none of its deltas had a role.",
+    cause="The server leaves out the opening delta, or sends it for the first choice only.",
+    fix="SDK helpers that assemble a message fail on this. Upgrade the server.",
+    needs_every_event=True,
+)
+EMPTY_OUTPUT = Rule(
+    "empty_output",
+    "Content",
+    meaning="A choice finished with `stop` and had no text, reasoning, refusal, audio or tool call.",
+    cause="The first token was end-of-text, often from a wrong chat template; or a parser ate it all.",
+    fix="Check the chat template, and the reasoning and tool parsers.",
+    needs_request=True,
+    needs_every_event=True,
+)
+ECHO_MISSING = Rule(
+    "echo_missing",
+    "Content",
+    meaning="`echo` was asked for, and a choice's text does not start with its prompt.",
+    cause="The server ignores `echo`, as llama.cpp and Ollama do, and vLLM with `return_token_ids`.",
+    fix="Evaluation scores that rest on echoed logprobs are wrong. Use a server that echoes.",
+    needs_request=True,
+    needs_every_event=True,
+)
+STOP_LEAKED = Rule(
+    "stop_leaked",
+    "Content",
+    meaning="A choice's generated text contains one of the request's stop strings.",
+    cause="The server matches stop strings token by token, or sends text before it has checked it.",
+    fix="Upgrade the server, or trim the text in the client.",
+    needs_request=True,
+    needs_every_event=True,
+)
+TOOL_FINISH_MISMATCH = Rule(
+    "tool_finish_mismatch",
+    "Tools",
+    meaning="The reason is `tool_calls` and there was no call, or calls were made and the reason is `stop`.",
+    cause="The tool parser and the server disagree about whether a call was made.",
+    fix="Agents that branch on the reason go wrong. Check --tool-call-parser, or branch on the calls.",
+    needs_every_event=True,
+)
+TOOL_MARKUP_LEAKED = Rule(
+    "tool_markup_leaked",
+    "Tools",
+    meaning="The request has tools, no call was made, and the text holds a model's tool-call markup.",
+    cause="The worker's tool parser is off, or is for another model family.",
+    fix="Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser.",
+    needs_request=True,
+    needs_every_event=True,
+)
+
+
+class Choice:
+    __slots__ = (
+        "_echo_left",
+        "_echo_start",
+        "_has_markup",
+        "_overlap",
+        "_reader",
+        "_stops",
+        "_tail",
+        "calls",
+        "has_output",
+        "has_role",
+        "reason",
+        "watches_text",
+    )
+
+    def __init__(self, reader: Reader, index: int) -> None:
+        asked = reader.asked
+        self._reader = reader
+        self.reason: str | None = None
+        self.has_role = False
+        self.has_output = False
+        self.calls: Calls | None = None
+        self._echo_start, self._echo_left = "", 0
+        self._stops = asked.hidden_stops
+        if reader.dialect == "completions" and index // asked.n < len(asked.echoes):
+            self._echo_start, self._echo_left = asked.echoes[index // asked.n]
+        elif asked.echo:
+            self._stops = ()  # where the echo ends is unknown
+        sought = self._stops + _TOOL_MARKUP if asked.offers_tools else self._stops
+        # Enough of the last text to find a string that spans events.
+        self._overlap = max(map(len, sought), default=0)
+        self._tail = ""
+        self._has_markup = False
+        self.watches_text = bool(sought or self._echo_left)
+
+    @property
+    def window_bytes(self) -> int:
+        """The most that `add_text` will keep."""
+        return 4 * self._overlap
+
+    def add_text(self, text: str) -> None:
+        if self._echo_left:
+            text = self._pass_echo(text)
+            if not text:
+                return
+            self._reader.generated = True
+        if not self._overlap:
+            return
+        window = self._tail + text
+        self._tail = window[-self._overlap :]
+        for stop in self._stops:
+            if stop in window:
+                self._reader.findings.fire(STOP_LEAKED)
+        if self._reader.asked.offers_tools and ("<" in window or "[" in window):
+            self._has_markup |= any(markup in window for markup in _TOOL_MARKUP)
+
+    def finish(self, reason: str) -> None:
+        reason = reason[:MAX_REASON_CHARACTERS]
+        findings = self._reader.findings
+        if reason in ("abort", "error"):
+            self._reader.aborted = True
+            findings.fire(ENGINE_ABORT)
+        elif reason not in KNOWN_REASONS:
+            findings.fire(FINISH_UNKNOWN)
+        if self.reason is None:
+            self.reason = reason
+            if not self._reader.aborted and not self._reader.error:
+                self._check_content(reason)
+        elif reason != self.reason:
+            findings.fire(FINISH_DUPLICATE)
+
+    def _pass_echo(self, text: str) -> str:
+        expected, self._echo_start = self._echo_start[: len(text)], self._echo_start[len(text) :]
+        if not text.startswith(expected):
+            self._reader.findings.fire(ECHO_MISSING)
+            self._echo_start, self._echo_left = "", 0
+        echoed = min(self._echo_left, len(text))
+        self._echo_left -= echoed
+        return text[echoed:]
+
+    def _check_content(self, reason: str) -> None:
+        asked, findings = self._reader.asked, self._reader.findings
+        called = bool(self.calls and self.calls.made)
+        if self._reader.dialect == "chat" and not self.has_role:
+            findings.fire(ROLE_MISSING)
+        if reason == "stop" and not self.has_output and asked.readable and not asked.may_stop_at_once:
+            findings.fire(EMPTY_OUTPUT)
+        if self._echo_start:
+            findings.fire(ECHO_MISSING)
+        if self.calls:
+            self.calls.end(reason)
+        if reason == "tool_calls" and not called:
+            findings.fire(TOOL_FINISH_MISMATCH, "The reason is `tool_calls`, and there was no call.")
+        if reason == "stop" and called and asked.readable and not asked.forces_tool:
+            findings.fire(TOOL_FINISH_MISMATCH, "Calls were made, and the reason is `stop`.")
+        if self._has_markup and not called:
+            findings.fire(TOOL_MARKUP_LEAKED)

@@ -1,0 +1,80 @@
+"""Typed JSON decoding that takes what Python's servers really write, in bounded time and memory."""
+
+import re
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+# 16 MiB of logprobs has about 300,000 objects. More than this is not an answer, and would stall the loop.
+MAX_OBJECTS = 400_000
+NULL = msgspec.Raw(b"null")
+
+_UP_TO_CONSTANT = re.compile(
+    rb"""((?:[^"NI-]++|"(?:[^"\\]++|\\.)*+"|-(?!I))*+)(?:(NaN|-?Infinity)|(.*))""", re.DOTALL
+)
+_UP_TO_LONE_SURROGATE = re.compile(
+    rb"((?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).)*+)(?:(\\ud[89a-f]..)|(.*))",
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+class Shape(msgspec.Struct, gc=False):
+    """Unknown keys are skipped without being built, so a bare `Shape` stands for any object."""
+
+
+Loose = str | int | float | bool | Shape | None
+
+
+class MalformedError(Exception):
+    def __init__(self, *, cut_short: bool = False) -> None:
+        self.cut_short = cut_short
+
+
+class OversizedError(Exception):
+    pass
+
+
+def is_null(raw: msgspec.Raw) -> bool:
+    return raw is NULL or raw == NULL
+
+
+def _repair(data: bytes) -> bytes:
+    """`json.dumps` writes NaN, Infinity and lone surrogates, and msgspec refuses them."""
+    if b"NaN" in data or b"Infinity" in data:
+        data = _UP_TO_CONSTANT.sub(lambda m: m[1] + (b"0" if m[2] else m[3]), data, MAX_OBJECTS)
+    if b"\\ud" in data or b"\\uD" in data:
+        data = _UP_TO_LONE_SURROGATE.sub(lambda m: m[1] + (rb"\ufffd" if m[2] else m[3]), data, MAX_OBJECTS)
+    return data
+
+
+def decode(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T:
+    if len(data) > MAX_OBJECTS and data.count(b"{") > MAX_OBJECTS:
+        raise OversizedError
+    try:
+        if not data.isascii():
+            data.decode()  # msgspec does not check the strings that it skips
+        try:
+            return decoder.decode(data)
+        except msgspec.DecodeError:
+            if (repaired := _repair(data)) == data:
+                raise
+            return decoder.decode(repaired)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        cut_short = "truncated" in str(error) or "unexpected end" in str(error)
+        raise MalformedError(cut_short=cut_short) from None
+
+
+def decode_or_none(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T | None:
+    with suppress(MalformedError, OversizedError):
+        return decode(decoder, data)
+    return None
+
+
+ANY_JSON = msgspec.json.Decoder(msgspec.Raw)
+
+
+def is_json(data: bytes) -> bool:
+    return decode_or_none(ANY_JSON, data) is not None

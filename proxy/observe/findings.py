@@ -1,0 +1,62 @@
+"""What a rule is, and the findings of one answer. Each rule is declared beside the check that fires it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+Group = Literal["Framing", "Ending", "Content", "Tools", "Responses and Messages", "Timing"]
+
+DECLARED: dict[str, "Rule"] = {}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    """Declaring one puts it in the docs, the metrics and IGNORE_FINDINGS."""
+
+    name: str
+    group: Group
+    meaning: str
+    cause: str
+    fix: str
+    needs_request: bool = False
+    needs_every_event: bool = False
+    """It is off once an event has been skipped, since that event might have satisfied it."""
+    truncates: bool = False
+
+    def __post_init__(self) -> None:
+        DECLARED[self.name] = self
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    rule: Rule
+    event: int
+    """Counted from 1. 0 is the head, or a plain body."""
+    offset: int
+    """Of that event's first byte, in the body without its chunked framing."""
+    message: str
+
+
+class Findings:
+    __slots__ = ("_ignored", "blind", "event", "found", "offset")
+
+    def __init__(self, ignored: Collection[str] = ()) -> None:
+        self._ignored = ignored
+        self.found: dict[Rule, Finding] = {}
+        self.blind = False
+        self.event = 0
+        self.offset = 0
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.event, self.offset
+
+    @property
+    def truncating(self) -> bool:
+        return any(rule.truncates for rule in self.found)
+
+    def fire(self, rule: Rule, detail: str = "", place: tuple[int, int] | None = None) -> None:
+        """`detail` must hold nothing from the prompt or the output."""
+        if rule in self.found or rule.name in self._ignored or (self.blind and rule.needs_every_event):
+            return
+        self.found[rule] = Finding(rule, *(place or self.place), detail or rule.meaning)

@@ -1,0 +1,165 @@
+"""Anthropic's Messages dialect: content blocks that are opened, added to and closed."""
+
+import msgspec
+
+from proxy.observe.asked import Asked
+from proxy.observe.budget import MAX_ENTRIES, Allowance
+from proxy.observe.choice import MAX_REASON_CHARACTERS
+from proxy.observe.decoding import Loose, MalformedError, Shape, decode
+from proxy.observe.findings import Findings
+from proxy.observe.reader import ENVELOPE, EVENT_ORDER, FINISH_MISSING, Envelope, Reader, Usage
+from proxy.observe.tools import TOOL_ARGS_INVALID, TOOL_HEADER_MISSING, Arguments
+
+KNOWN_TYPES = {
+    "message_start",
+    "message_delta",
+    "message_stop",
+    "content_block_start",
+    "content_block_delta",
+    "content_block_stop",
+}
+_BLOCK_TYPE_BY_DELTA = {
+    "text_delta": "text",
+    "citations_delta": "text",
+    "thinking_delta": "thinking",
+    "signature_delta": "thinking",
+    "input_json_delta": "tool_use",
+}
+
+
+class _Block(Shape):
+    type: str | None = None
+    id: Loose = None
+    name: Loose = None
+    text: Loose = None
+    thinking: Loose = None
+
+
+class _Delta(Shape):
+    type: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    stop_reason: str | None = None
+
+
+class _Message(Envelope):
+    content: list[_Block] | None = None
+    stop_reason: str | None = None
+    usage: Usage | None = None
+
+
+class _Event(Envelope):
+    index: int | None = None
+    message: _Message | None = None
+    content_block: _Block | None = None
+    delta: _Delta | None = None
+    usage: Usage | None = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+_MESSAGE = msgspec.json.Decoder(_Message)
+
+
+class MessagesReader(Reader):
+    dialect = "messages"
+    names_events = True
+
+    def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
+        super().__init__(asked, findings, allowance)
+        self._opened = False
+        self._open_blocks: dict[int | None, tuple[str | None, Arguments]] = {}
+        self._bad_arguments_at: tuple[int, int] | None = None
+        self._reason: str | None = None
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        return [self._reason] if self._reason else []
+
+    @property
+    def finished(self) -> bool:
+        return self.ended or self._reason is not None
+
+    def event(self, name: bytes, data: bytes) -> bool:
+        try:
+            event = decode(_EVENT, data)
+        except MalformedError:
+            envelope = decode(ENVELOPE, data)
+            if self.check_error(envelope, data) or str(envelope.type) not in KNOWN_TYPES:
+                return False
+            raise
+        kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")
+        if self.check_error(event, data) or kind not in KNOWN_TYPES:
+            return False
+        if not self._opened and kind != "message_start":
+            self.findings.fire(EVENT_ORDER, "The stream does not open with `message_start`.")
+        self._opened = True
+        if kind == "content_block_delta":
+            return self._add_delta(event.index, event.delta or _Delta())
+        if kind == "content_block_start":
+            return self._open(event.index, event.content_block or _Block())
+        if kind == "content_block_stop":
+            self._close(event.index)
+        elif kind == "message_start" and event.message and event.message.usage:
+            # Its output count is a placeholder.
+            self.note_usage(Usage(input_tokens=event.message.usage.input_tokens))
+        elif kind == "message_delta":
+            self._conclude(event.delta.stop_reason if event.delta else None, event.usage)
+        elif kind == "message_stop":
+            self.ended = True
+        return False
+
+    def whole(self, data: bytes) -> None:
+        message = decode(_MESSAGE, data)
+        if not self.check_error(message, data):
+            for block in (message.content or [])[:MAX_ENTRIES]:
+                self._read_block(block)
+            self._conclude(message.stop_reason, message.usage)
+
+    def end(self, *, streamed: bool, saw_done: bool) -> None:
+        if streamed and not self.ended:
+            self.findings.fire(FINISH_MISSING, "The stream ended cleanly without `message_stop`.")
+        if self._bad_arguments_at and self._reason in ("tool_use", "end_turn"):
+            self.findings.fire(TOOL_ARGS_INVALID, place=self._bad_arguments_at)
+        super().end(streamed=streamed, saw_done=saw_done)
+
+    def _read_block(self, block: _Block) -> bool:
+        if block.type == "tool_use" and not (block.id and block.name):
+            self.findings.fire(TOOL_HEADER_MISSING)
+        output = bool(block.text or block.thinking or block.name)
+        self.generated |= output
+        return output
+
+    def _open(self, index: int | None, block: _Block) -> bool:
+        self._close(index)
+        if self.track_one_more():
+            # Other kinds of block, such as a server's own tool, may take any delta.
+            kind = block.type if block.type in _BLOCK_TYPE_BY_DELTA.values() else None
+            self._open_blocks[index] = kind, Arguments(self)
+        return self._read_block(block)
+
+    def _close(self, index: int | None) -> None:
+        if (block := self._open_blocks.pop(index, None)) and not block[1].end():
+            self._bad_arguments_at = self._bad_arguments_at or self.findings.place
+
+    def _add_delta(self, index: int | None, delta: _Delta) -> bool:
+        text = delta.text or delta.thinking or delta.partial_json
+        self.generated |= bool(text)
+        if index not in self._open_blocks:
+            self.findings.fire(EVENT_ORDER, "A delta is for a block that is not open.")
+            return bool(text)
+        kind, arguments = self._open_blocks[index]
+        if kind and _BLOCK_TYPE_BY_DELTA.get(delta.type or "", kind) != kind:
+            self.findings.fire(EVENT_ORDER, "A delta is for a block of another type.")
+        elif delta.partial_json:
+            arguments.add(delta.partial_json)
+            self.piece = delta.partial_json, arguments.add
+        elif text:
+            self.piece = text, None
+        return bool(text)
+
+    def _conclude(self, reason: str | None, usage: Usage | None) -> None:
+        if reason:
+            self._reason = reason[:MAX_REASON_CHARACTERS]
+        if usage:
+            self.note_usage(usage)

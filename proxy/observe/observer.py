@@ -1,0 +1,204 @@
+"""One answer's observer: bytes and times in, a verdict out. It never raises."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from proxy.observe.asked import Asked
+from proxy.observe.budget import Allowance, Budget
+from proxy.observe.dialects import READERS
+from proxy.observe.findings import DECLARED, Finding, Findings, Rule
+from proxy.observe.plain import ErrorBody, PlainBody
+from proxy.observe.reader import WorkerError
+from proxy.observe.stream import EventStream
+from proxy.observe.timing import Timing
+
+STREAM_MODE_MISMATCH = Rule(
+    "stream_mode_mismatch",
+    "Framing",
+    meaning="A stream was asked for and the answer is not `text/event-stream`, or the reverse.",
+    cause="vLLM ignores `?stream=true` in the URL; or something in between collects the stream.",
+    fix='Put `"stream": true` in the JSON body.',
+    needs_request=True,
+)
+COMPRESSED_STREAM = Rule(
+    "compressed_stream",
+    "Framing",
+    meaning="The event stream has a Content-Encoding. tailrace relays it without reading it.",
+    cause="A gzip middleware or proxy compresses event streams, which also delivers them in lumps.",
+    fix="Exclude `text/event-stream` from compression.",
+)
+HTTP10_HOP = Rule(
+    "http10_hop",
+    "Timing",
+    meaning="A stream was served to an HTTP/1.0 peer, where a cut can pass for an end.",
+    cause="nginx speaks HTTP/1.0 to its upstreams by default.",
+    fix="Add `proxy_http_version 1.1;` to nginx's location.",
+)
+OBSERVER_FAILED = Rule(
+    "observer_failed",
+    "Timing",
+    meaning="The observer raised and was detached. The relay went on, and HTTP framing gave the outcome.",
+    cause="A bug in tailrace.",
+    fix="Save the answer, confirm it with `tailrace check`, and report it.",
+)
+
+RULES = DECLARED
+"""Every rule by name: importing this module has declared them all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What the observers of one process share."""
+
+    ignored: Collection[str] = ()
+    budget: Budget = field(default_factory=Budget)
+    on_gap: Callable[[float], object] = float
+    """Is given each gap between two output events."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What the head says."""
+
+    status: int
+    event_stream: bool
+    compressed: bool = False
+    http10_peer: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Why the body stopped before its framing ended it."""
+
+    outcome: str
+    reason: str
+    delivered: bool = True
+    """Whether the client had taken all that was observed."""
+
+
+BROKEN = Cut("truncated", "upstream_closed")
+
+
+@dataclass(slots=True)
+class Verdict:
+    outcome: str
+    reason: str | None
+    dialect: str | None
+    events: int | None
+    findings: list[Finding]
+    finish_reasons: list[str]
+    input_tokens: int | None
+    output_tokens: int | None
+    error: WorkerError | None
+    wait_s: float | None
+    """From `sent_at` to the first output."""
+    max_gap_s: float | None
+    per_token_s: float | None
+
+
+class Observer:
+    __slots__ = ("_allowance", "_body", "_findings", "_reader", "_status", "failure", "stream", "timing")
+
+    def __init__(self, policy: Policy, asked: Asked, answer: Answer, sent_at: float = 0.0) -> None:
+        self._status = answer.status
+        self._findings = findings = Findings(policy.ignored)
+        self._allowance = Allowance(policy.budget)
+        self._reader = reader = READERS[asked.dialect](asked, findings, self._allowance)
+        self.timing = Timing(findings, sent_at, policy.on_gap)
+        self.failure: Exception | None = None
+        self.stream: EventStream | None = None
+        """None unless events are being read."""
+        self._body: EventStream | PlainBody | None = None
+        if answer.status >= 400:
+            self._body = ErrorBody(reader)
+        if not 200 <= answer.status < 300:
+            return
+        if asked.stream is not None and asked.stream != answer.event_stream:
+            findings.fire(STREAM_MODE_MISMATCH)
+        if answer.event_stream and answer.http10_peer:
+            findings.fire(HTTP10_HOP)
+        if answer.event_stream and answer.compressed:
+            findings.fire(COMPRESSED_STREAM)
+        elif answer.event_stream:
+            self._body = self.stream = EventStream(reader, self.timing)
+        elif not answer.compressed and (asked.dialect or asked.any_dialect):
+            self._body = PlainBody(reader)
+
+    @property
+    def between_events(self) -> bool:
+        return self.stream is not None and self.stream.splitter.between_events
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the answer has ended, by its own account, with something missing."""
+        return self.failure is None and self._findings.truncating
+
+    def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
+        """Each payload comes with the time at which it was read."""
+        try:
+            if self._body:
+                self._body.feed(payloads, times)
+        except Exception as error:  # noqa: BLE001  # no fault of ours may reach the stream
+            self._detach(error)
+
+    def end(self, *, clean: bool, saved: bool = False) -> None:
+        """The body is over: `clean` if HTTP's framing says that it is whole."""
+        try:
+            if self._body:
+                self._body.end(clean=clean, saved=saved)
+        except Exception as error:  # noqa: BLE001  # as in `feed`
+            self._detach(error)
+
+    def verdict(self, cut: Cut | None, lag_s: float | None = None) -> Verdict:
+        """The last call. Without `lag_s`, the times were not real and the timing rules stay silent."""
+        self._allowance.close()
+        reader = self._body.reader if self._body else self._reader
+        stream, timing, found = self.stream, self.timing, self._findings.found
+        if stream and cut:
+            if cut.delivered and stream.end_at is not None:
+                cut = None
+            else:
+                for rule in stream.end_rules:
+                    del found[rule]
+                if cut.delivered and cut.reason == "client_closed" and reader.finished:
+                    cut = None
+        if lag_s is not None:
+            timing.end(lag_s, reader.width)
+
+        outcome, reason = "completed", None
+        if self._status >= 400:
+            outcome, reason = "http_error", _blame(self._status)
+        elif self._body and reader.error:
+            outcome, reason = "failed", "inband_4xx" if reader.error.is_4xx else "inband_error"
+        elif self._body and reader.aborted:
+            outcome, reason = "failed", "engine_abort"
+        elif cut:
+            outcome, reason = cut.outcome, cut.reason
+        elif self.unfinished:
+            outcome, reason = "truncated", "unfinished"
+        return Verdict(
+            outcome,
+            reason,
+            reader.dialect,
+            events=stream.splitter.events if stream else None,
+            findings=list(found.values()),
+            finish_reasons=reader.finish_reasons,
+            input_tokens=reader.input_tokens,
+            output_tokens=reader.output_tokens,
+            error=reader.error,
+            wait_s=timing.wait_s,
+            max_gap_s=timing.max_gap_s if timing.outputs > 1 else None,
+            per_token_s=timing.per_token_s((reader.output_tokens or 0) / reader.width),
+        )
+
+    def _detach(self, error: Exception) -> None:
+        self.failure = error
+        self._body = self.stream = None
+        self._allowance.close()
+        self._findings.fire(OBSERVER_FAILED)
+
+
+def _blame(status: int) -> str:
+    if status in (429, 503):
+        return "worker_overloaded"
+    return "worker_4xx" if status < 500 else "worker_5xx"

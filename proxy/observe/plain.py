@@ -1,0 +1,58 @@
+"""Reads an answer that is one JSON document."""
+
+from collections.abc import Sequence
+
+from proxy.observe.decoding import MalformedError, OversizedError
+from proxy.observe.dialects import READERS, clues_in
+from proxy.observe.reader import BAD_EVENT, FINISH_MISSING, Reader, read_error
+
+MAX_BODY_BYTES = 16 * 1024 * 1024
+
+
+class PlainBody:
+    __slots__ = ("_body", "reader")
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._body: bytearray | None = bytearray()
+
+    def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
+        for data in payloads:
+            if self._body is None:
+                return
+            if len(self._body) + len(data) <= MAX_BODY_BYTES and self.reader.allowance.take(len(data)):
+                self._body += data
+            else:
+                self.reader.allowance.give_back(len(self._body))
+                self._body = None
+
+    def end(self, *, clean: bool, saved: bool) -> None:
+        body, self._body = self._body, None
+        if clean and body:
+            self._read(bytes(body))
+
+    def _read(self, body: bytes) -> None:
+        reader = self.reader
+        if reader.asked.any_dialect and (clues := clues_in(body)):
+            reader = self.reader = READERS[clues.dialect](reader.asked, reader.findings, reader.allowance)
+            reader.check_error(clues, body)
+        try:
+            reader.whole(body)
+        except OversizedError:
+            return
+        except MalformedError as malformed:
+            reader.findings.fire(BAD_EVENT)
+            if malformed.cut_short:
+                reader.findings.fire(FINISH_MISSING, "The body ends before its JSON does.")
+            return
+        if not (reader.error or reader.aborted):
+            reader.end(streamed=False, saw_done=False)
+
+
+class ErrorBody(PlainBody):
+    """The body of a status of 400 or more. Only the error's type and code are of use."""
+
+    __slots__ = ()
+
+    def _read(self, body: bytes) -> None:
+        self.reader.error = read_error(body)

@@ -1,0 +1,202 @@
+"""What the four dialects share: errors, usage, and the rules about both."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy.observe.asked import Asked, Dialect
+from proxy.observe.budget import Allowance
+from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none, is_null
+from proxy.observe.findings import Findings, Rule
+
+BAD_EVENT = Rule(
+    "bad_event",
+    "Framing",
+    meaning="An event or body is not UTF-8 JSON of the dialect's shape, or the stream ends inside an event.",
+    cause="The server, or something between it and tailrace, cuts, joins or re-encodes events.",
+    fix="Save the stream with curl and look at the event that `tailrace check` points to.",
+)
+INBAND_ERROR = Rule(
+    "inband_error",
+    "Ending",
+    meaning="The worker reported an error inside a 200.",
+    cause="vLLM sends its head before any work, so a bad parameter or a dead engine arrives this way.",
+    fix="Read `error_type` and `error_code` in the log line, and the worker's output at that time.",
+)
+FINISH_MISSING = Rule(
+    "finish_missing",
+    "Ending",
+    meaning="The answer ended cleanly, but with a choice unfinished or without its terminal event.",
+    cause="The engine died and the server closed the stream as if it were done. Clients raise nothing.",
+    fix="Look for the crash in the worker's output. TAILRACE_STRICT=true makes clients raise.",
+    needs_every_event=True,
+    truncates=True,
+)
+USAGE_INCONSISTENT = Rule(
+    "usage_inconsistent",
+    "Content",
+    meaning="The last usage contradicts itself or the text.",
+    cause="The server or a gateway miscounts, often around cached tokens.",
+    fix="Do not bill from these counts, and report it to the server's makers.",
+    needs_every_event=True,
+)
+EVENT_ORDER = Rule(
+    "event_order",
+    "Responses and Messages",
+    meaning="There is no opening event, a delta has no open item or block of its type, "
+    "or a sequence number does not rise.",
+    cause="The server translates from chat chunks and mishandles a switch between text, reasoning and tools.",
+    fix="SDK stream helpers fail on this. Upgrade the server, or use chat completions.",
+    needs_every_event=True,
+)
+
+_IDENTIFIER = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+Count = int | float | None
+
+
+class TokenDetails(Shape):
+    cached_tokens: Count = None
+
+
+class Usage(Shape):
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    input_tokens: Count = None
+    output_tokens: Count = None
+    total_tokens: Count = None
+    prompt_tokens_details: TokenDetails | None = None
+    input_tokens_details: TokenDetails | None = None
+
+
+class Envelope(Shape):
+    """The keys by which any event can say that it is an error."""
+
+    error: msgspec.Raw = NULL
+    object: Loose = None
+    type: Loose = None
+
+
+class _ErrorFields(Envelope):
+    code: Loose = None
+
+
+ENVELOPE = msgspec.json.Decoder(Envelope)
+_ERROR_FIELDS = msgspec.json.Decoder(_ErrorFields)
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerError:
+    type: str | None = None
+    code: str | int | None = None
+
+    @property
+    def is_4xx(self) -> bool:
+        return bool(re.fullmatch(r"4\d\d", str(self.code)))
+
+
+def read_error(data: bytes) -> WorkerError:
+    """Keeps only what looks like an identifier: free text may quote the prompt."""
+    fields = decode_or_none(_ERROR_FIELDS, data)
+    if fields and not is_null(fields.error):
+        fields = decode_or_none(_ERROR_FIELDS, bytes(fields.error)) or fields
+    if fields is None:
+        return WorkerError()
+    kind, code = fields.type, fields.code
+    return WorkerError(
+        kind if isinstance(kind, str) and _IDENTIFIER.fullmatch(kind) else None,
+        code if isinstance(code, str | int) and _IDENTIFIER.fullmatch(str(code)) else None,
+    )
+
+
+def _tokens(*counts: Count) -> int | None:
+    return next((int(count) for count in counts if count is not None and 0 <= count < 2**53), None)
+
+
+Piece = tuple[str, Callable[[str], None] | None]
+"""Generated text, and what must be told about it."""
+
+
+class Reader:
+    """By itself it reads no dialect. `event` and `whole` raise what `decoding.decode` does."""
+
+    dialect: Dialect | None = None
+    names_events = False
+
+    def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
+        self.asked = asked
+        self.findings = findings
+        self.allowance = allowance
+        self.error: WorkerError | None = None
+        self.aborted = False
+        self.ended = False
+        """The dialect's own terminal event has come."""
+        self.generated = False
+        self.input_tokens: int | None = None
+        self.output_tokens: int | None = None
+        self.piece: Piece | None = None
+        """Set by `event` if the same event with other text would need nothing done but this."""
+        self._usage: tuple[Usage, tuple[int, int]] | None = None
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        return []
+
+    @property
+    def finished(self) -> bool:
+        """Whether a client that left now would have the whole answer."""
+        return self.ended
+
+    @property
+    def width(self) -> int:
+        """How many choices are generated side by side."""
+        return 1
+
+    def event(self, name: bytes, data: bytes) -> bool:
+        """Returns whether the event held generated output."""
+        return False
+
+    def whole(self, data: bytes) -> None:
+        """Reads a plain body."""
+
+    def end(self, *, streamed: bool, saw_done: bool) -> None:
+        """Runs the rules about what is missing, at a clean end."""
+        if self._usage and (problem := self._usage_problem(self._usage[0])):
+            self.findings.fire(USAGE_INCONSISTENT, problem, self._usage[1])
+
+    def fail(self, data: bytes) -> None:
+        if self.error is None:
+            self.error = read_error(data)
+            self.findings.fire(INBAND_ERROR)
+
+    def check_error(self, envelope: Envelope, data: bytes) -> bool:
+        failed = envelope.object == "error" or envelope.type == "error" or not is_null(envelope.error)
+        if failed:
+            self.fail(data)
+        return failed
+
+    def track_one_more(self) -> bool:
+        if self.allowance.take_entry():
+            return True
+        self.findings.blind = True
+        return False
+
+    def note_usage(self, usage: Usage) -> None:
+        given = _tokens(usage.prompt_tokens, usage.input_tokens, self.input_tokens)
+        self.input_tokens = given
+        self.output_tokens = _tokens(usage.completion_tokens, usage.output_tokens, self.output_tokens)
+        self._usage = usage, self.findings.place
+
+    def _usage_problem(self, usage: Usage) -> str | None:
+        given, made = self.input_tokens, self.output_tokens
+        details = usage.prompt_tokens_details or usage.input_tokens_details
+        cached = _tokens(details.cached_tokens) if details else None
+        total = _tokens(usage.total_tokens)
+        if total is not None and total < (given or 0) + (made or 0):
+            return f"The total is {total} tokens, below {given} in and {made} out."
+        if cached is not None and given is not None and cached > given:
+            return f"{cached} tokens are cached, of a prompt of {given}."
+        if made == 0 and self.generated:
+            return "Text was generated, but the usage counts no output token."
+        return None

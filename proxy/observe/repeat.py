@@ -1,0 +1,41 @@
+"""The shortcut for the usual event: the same bytes as the one before, but for one string of text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy.observe.reader import Piece
+
+_MAX_PATTERN_BYTES = 1024
+_decode_string = msgspec.json.Decoder(str).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    before: bytes
+    after: bytes
+    on_text: Callable[[str], None] | None
+
+    def text_of(self, data: bytes) -> str | None:
+        """None unless `data` is this event again, with one valid JSON string in the text's place."""
+        start, end = len(self.before), -len(self.after)
+        if data[:start] != self.before or data[end:] != self.after:
+            return None
+        try:
+            return _decode_string(data[start - 1 : end + 1])
+        except (msgspec.DecodeError, ValueError):
+            return None
+
+
+def learn(data: bytes, piece: Piece) -> Repeat | None:
+    """`data` is one whole event that the full decoder has just read."""
+    text, on_text = piece
+    if not text or len(data) > _MAX_PATTERN_BYTES or b"\\" in data or not data.endswith(b"\n\n"):
+        return None
+    # With no escapes the text stands there as it is. If it does so only once, that is its place.
+    literal = b'"%b"' % text.encode()
+    start = data.find(literal)
+    if start < 0 or start != data.rfind(literal):
+        return None
+    return Repeat(data[: start + 1], data[start + len(literal) - 1 :], on_text)

@@ -1,0 +1,160 @@
+"""Reads an event stream: splits it, hands each event to the dialect, and finds its end."""
+
+from collections.abc import Sequence
+
+from proxy.observe import repeat
+from proxy.observe.chat import ChatReader
+from proxy.observe.decoding import MalformedError, OversizedError, is_json
+from proxy.observe.dialects import READERS, clues_in
+from proxy.observe.findings import Rule
+from proxy.observe.reader import BAD_EVENT, Reader
+from proxy.observe.sse import Splitter
+from proxy.observe.timing import Timing
+
+DATA_AFTER_END = Rule(
+    "data_after_end",
+    "Framing",
+    meaning="An event follows the terminal one, where clients have stopped reading.",
+    cause="A gateway appends usage or a second `[DONE]`, or ends the stream when one choice stops.",
+    fix="Have it send the terminal event last, and once.",
+)
+
+_DONE = b"[DONE]"
+# Streams whose events never repeat, such as those with logprobs, soon stop paying for the attempt.
+_TRIES_TO_LEARN = 8
+
+
+class EventStream:
+    __slots__ = (
+        "_foreign",
+        "_now",
+        "_repeat",
+        "_timing",
+        "_tries_left",
+        "_undecided",
+        "_unreadable_at",
+        "end_at",
+        "end_rules",
+        "reader",
+        "saw_done",
+        "splitter",
+    )
+
+    def __init__(self, reader: Reader, timing: Timing) -> None:
+        self.reader = reader
+        self.splitter = Splitter(reader.findings, reader.allowance)
+        self._timing = timing
+        self._now = 0.0
+        self._repeat: repeat.Repeat | None = None
+        self._tries_left = _TRIES_TO_LEARN
+        self._undecided = reader.asked.any_dialect
+        self._foreign = False
+        self._unreadable_at: tuple[int, int] | None = None
+        self.saw_done = False
+        self.end_at: int | None = None
+        """The offset of the terminal event."""
+        self.end_rules: set[Rule] = set()
+        """What was found missing at the end. It holds only if the client got that far."""
+
+    def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
+        splitter, findings = self.splitter, self.reader.findings
+        for data, now in zip(payloads, times, strict=True):
+            known = self._repeat
+            if known and (text := known.text_of(data)):
+                findings.event, findings.offset = splitter.events + 1, splitter.offset
+                splitter.pass_over(len(data))
+                if known.on_text:
+                    known.on_text(text)
+                self._timing.output(now)
+                self._tries_left = _TRIES_TO_LEARN
+            else:
+                self._decode(data, now)
+
+    def _decode(self, data: bytes, now: float) -> None:
+        splitter = self.splitter
+        alone, events, offset = splitter.between_events, splitter.events, splitter.offset
+        self._now = now
+        self._repeat = self.reader.piece = None
+        splitter.feed(data, self)
+        piece = self.reader.piece
+        # At offset 0 there may be a BOM, which would not be one the second time.
+        if piece and self._tries_left and alone and offset and splitter.events == events + 1:
+            self._tries_left -= 1
+            if self.reader.findings.offset == offset:
+                self._repeat = repeat.learn(data, piece)
+
+    def on_event(self, name: bytes, data: bytes) -> None:
+        is_done = data.strip() == _DONE
+        if self.end_at is not None:
+            if self.saw_done or not is_done:
+                self.reader.findings.fire(DATA_AFTER_END)
+        elif not is_done:
+            self._read(name, data)
+        self.saw_done |= is_done
+        if self.end_at is None and (is_done or self.reader.ended):
+            self.end_at = self.reader.findings.offset
+            self._run_end_rules()
+
+    def on_error_field(self, value: bytes) -> None:
+        if self.end_at is None and (self.reader.dialect or self._undecided):
+            self.reader.fail(value)
+
+    def end(self, *, clean: bool, saved: bool) -> None:
+        """Only a saved file can have lost its last blank line to an editor."""
+        if not (clean or saved):
+            return
+        self._repeat = None
+        inside = self.splitter.end(self, lambda data: data.strip() == _DONE or (saved and is_json(data)))
+        if inside and clean:
+            self.reader.findings.fire(BAD_EVENT, "The stream ends inside an event.")
+        if clean and self.end_at is None:
+            self.reader.findings.event = self.splitter.events
+            self._run_end_rules()
+
+    def _read(self, name: bytes, data: bytes) -> None:
+        if self._undecided:
+            self._sniff(data)
+        reader = self.reader
+        if name == b"error":
+            self.on_error_field(data)
+            return
+        try:
+            if reader.event(name, data):
+                self._timing.output(self._now)
+        except OversizedError:
+            reader.findings.blind = True
+        except MalformedError:
+            # In chat and completions every named event is of an unknown type, which is allowed.
+            if name in (b"", b"message") or (reader.names_events and name != b"ping"):
+                reader.findings.fire(BAD_EVENT)
+
+    def _sniff(self, data: bytes) -> None:
+        """Some providers open with an event that fits every dialect, so the first telling one decides."""
+        clues = clues_in(data)
+        if clues is None:
+            self._unreadable_at = self._unreadable_at or self.reader.findings.place
+            self._foreign |= not data.startswith(b"{")
+        elif clues.dialect:
+            self._settle_on(READERS[clues.dialect])
+        elif not self.reader.check_error(clues, data):
+            self._foreign |= clues.choices is None and clues.type != "ping"
+
+    def _settle_on(self, kind: type[Reader]) -> None:
+        before = self.reader
+        self.reader = kind(before.asked, before.findings, before.allowance)
+        self.reader.error = before.error
+        self._undecided = False
+        if self._unreadable_at:
+            before.findings.fire(BAD_EVENT, place=self._unreadable_at)
+
+    def _run_end_rules(self) -> None:
+        if self.reader.error or self.reader.aborted:
+            return
+        if self._undecided and not self._foreign:
+            # It stopped before it said anything, which is unfinished in every dialect.
+            self._settle_on(ChatReader)
+            self.reader.dialect = None
+        found = self.reader.findings.found
+        earlier = set(found)
+        self.reader.end(streamed=True, saw_done=self.saw_done)
+        self.end_rules = found.keys() - earlier

@@ -1,0 +1,91 @@
+"""When a stream's output came."""
+
+from collections.abc import Callable
+
+from proxy.observe.findings import Findings, Rule
+
+BURST_DELIVERY = Rule(
+    "burst_delivery",
+    "Timing",
+    meaning="After a wait of over a second, 20 or more output events arrived all at once.",
+    cause="Something buffered the stream: a proxy, a gzip middleware, or a server that blocks its loop.",
+    fix="Turn off buffering and gzip for event streams between here and the engine.",
+)
+LONG_SILENCE = Rule(
+    "long_silence",
+    "Timing",
+    meaning="Over 30 s passed between two output events.",
+    cause="The engine preempted the request for lack of KV cache, or long prefills held it up.",
+    fix="Check `vllm:num_preemptions_total`. Lower TAILRACE_MAX_INFLIGHT, or give the cache more memory.",
+)
+_SILENCE_S = 30
+_BURST_EVENTS = 20
+_BURST_WAIT_S = 1
+_BURST_SHARE_OF_WAIT = 0.02
+_BURST_GAP_S = 0.0002
+
+
+class Timing:
+    """Time spent paused for the client is taken out of every figure."""
+
+    __slots__ = (
+        "_findings",
+        "_first_place",
+        "_last_at",
+        "_on_gap",
+        "_silence_place",
+        "_span_s",
+        "_was_paused",
+        "max_gap_s",
+        "outputs",
+        "wait_s",
+    )
+
+    def __init__(self, findings: Findings, sent_at: float, on_gap: Callable[[float], object]) -> None:
+        self._findings = findings
+        self._on_gap = on_gap
+        self._last_at = sent_at
+        self._span_s = 0.0
+        self._was_paused = False
+        self._first_place = self._silence_place = (0, 0)
+        self.outputs = 0
+        self.wait_s: float | None = None
+        self.max_gap_s = 0.0
+
+    def output(self, now: float) -> None:
+        gap = now - self._last_at
+        self._last_at = now
+        self.outputs += 1
+        if self.wait_s is None:
+            self.wait_s, self._first_place = gap, self._findings.place
+            return
+        self._span_s += gap
+        self._on_gap(gap)
+        if gap > self.max_gap_s:
+            if self.max_gap_s <= _SILENCE_S < gap:
+                self._silence_place = self._findings.place
+            self.max_gap_s = gap
+
+    def resumed(self, paused_s: float, now: float) -> None:
+        self._was_paused = True
+        self._last_at = min(self._last_at + paused_s, now)
+
+    def per_token_s(self, tokens: float) -> float | None:
+        return self._span_s / (tokens - 1) if self.outputs > 1 and tokens > 1 else None
+
+    def end(self, lag_s: float, width: int) -> None:
+        """`lag_s` is how long the caller itself was held up during the stream."""
+        if self.max_gap_s - lag_s > _SILENCE_S:
+            detail = f"{self.max_gap_s:.0f} s passed between two output events."
+            self._findings.fire(LONG_SILENCE, detail, self._silence_place)
+        if self.wait_s is None or self._was_paused or lag_s:
+            return
+        # One step of the engine rightly gives an event for every choice at once.
+        if (
+            self.outputs >= _BURST_EVENTS * width
+            and self.wait_s >= _BURST_WAIT_S
+            and self._span_s <= self.wait_s * _BURST_SHARE_OF_WAIT
+            and self._span_s < (self.outputs - 1) * _BURST_GAP_S
+        ):
+            detail = f"After {self.wait_s:.1f} s, {self.outputs} events came in {self._span_s * 1000:.1f} ms."
+            self._findings.fire(BURST_DELIVERY, detail, self._first_place)
