@@ -39,6 +39,12 @@ NO_ANSWER = Ending(
 BROKEN_ANSWER = Ending(
     "truncated", "upstream_closed", 502, "The worker broke off before the answer was complete."
 )
+UNFINISHED = Ending(
+    "truncated", "unfinished", 502, "The worker ended the stream before the answer was complete."
+)
+WORKER_SILENT = Ending(
+    "timed_out", "worker_silent", 504, "The worker sent no event within TAILRACE_IDLE_TIMEOUT."
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -67,10 +73,9 @@ class Exchange:
 
     status: int | None = None
     """What the client got."""
-    worker_status: int | None = None
     stream: bool | None = None
-    ending: Ending | None = None
-    outcome: Outcome | None = None
+    """Whether a stream was asked for, or given."""
+    outcome: str | None = None
     reason: str | None = None
 
     model: str | None = None
@@ -83,15 +88,4 @@ class Exchange:
     output_tokens: int | None = None
     ttft_s: float | None = None
     max_gap_s: float | None = None
-
-    def settle(self, now: float) -> None:
-        self.duration_s = now - self.started_at
-        status = self.worker_status or 0
-        if status in (429, 503):
-            self.outcome, self.reason = "http_error", "worker_overloaded"
-        elif status >= 400:
-            self.outcome, self.reason = "http_error", "worker_4xx" if status < 500 else "worker_5xx"
-        elif self.ending:
-            self.outcome, self.reason = self.ending.outcome, self.ending.reason
-        else:
-            self.outcome = "completed"
+    per_token_s: float | None = None

@@ -17,9 +17,12 @@ from proxy.address import BACKLOG, Address, UnixAddress, address_of, listen
 from proxy.exchange import SHUTDOWN, Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
+from proxy.loop_lag import TICK_S, LoopLag
+from proxy.observe.observer import Policy
 from proxy.relay.flights import Flights
 from proxy.relay.http_front import HttpFront
 from proxy.relay.listener import Listener
+from proxy.relay.pump import Rules
 from proxy.report.admin import admin_app
 from proxy.report.log import Log, log_loop_error, log_request
 from proxy.report.metrics import Metrics
@@ -39,7 +42,9 @@ class Service:
         self._budget = BodyBudget(settings)
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
-        self._metrics = metrics = Metrics()
+        self._lag = LoopLag(min(TICK_S, settings.sweep_period_s))
+        self._models: set[str] = set()
+        self._metrics = metrics = Metrics(self._models)
         metrics.watch_gauge(
             "requests_inflight", "Requests that hold a slot.", lambda: self._admission.inflight
         )
@@ -59,8 +64,14 @@ class Service:
             sockets = _bind(stack, "LISTEN", settings.listen, 0o666)
             admin_sockets = _bind(stack, "ADMIN_LISTEN", settings.admin_listen, 0o660)
             worker = stack.enter_context(worker_address(settings))
-            self._supervisor = Supervisor(settings, worker, self._admission.set_ready)
-            self._flights = Flights(worker, self._admission, self._budget, self._report)
+            self._supervisor = Supervisor(settings, worker, self._models, self._admission.set_ready)
+            rules = Rules.of(settings, Policy(settings.ignore_findings, on_gap=self._metrics.gaps.add))
+            self._flights = Flights(worker, rules, self._admission, self._budget, self._lag, self._report)
+            self._metrics.watch_gauge(
+                "requests_awaiting_first_token",
+                "Streams at the worker with no output yet.",
+                self._flights.awaiting_first_token,
+            )
             self._front = HttpFront(settings, self._flights, self._admission, self._readiness)
             self._listener = Listener(settings, self._front)
 
@@ -125,11 +136,20 @@ class Service:
 
     async def _sweep(self) -> None:
         period_s = self._settings.sweep_period_s
+        swept_at = time.monotonic()
+        put_off = False
         while True:
-            await asyncio.sleep(period_s)
+            lag_s = await self._lag.tick()
+            self._metrics.loop_lag.observe(lag_s)
+            self._metrics.gaps.fold()
             now = time.monotonic()
-            self._admission.sweep(now)
-            self._listener.sweep(now)
+            # After a pause of our own, what waits in the sockets is read before any deadline is.
+            put_off = lag_s > period_s and not put_off
+            if not put_off and now - swept_at > period_s * 0.9:
+                swept_at = now
+                self._admission.sweep(now)
+                self._flights.sweep(now)
+                self._listener.sweep(now)
 
     def _readiness(self) -> tuple[int, dict[str, object]]:
         state = "draining" if self._stop.is_set() else self._supervisor.state

@@ -19,6 +19,7 @@ from pydantic import (
 
 from proxy import values
 from proxy.address import Address, TcpAddress, UnixAddress, parse_address
+from proxy.observe.observer import RULES
 
 PREFIX = "TAILRACE_"
 _CONTAINER_TOOLS = {"docker", "podman", "nerdctl", "docker-compose", "kubectl", "ctr"}
@@ -61,6 +62,15 @@ def _check_worker_command(words: tuple[str, ...]) -> tuple[str, ...]:
             f"a signal does not stop a container; run it on its own and attach with {PREFIX}WORKER_URL"
         )
     return words
+
+
+def _check_findings(names: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(name.lower().replace("-", "_") for name in names)
+    for name in names:
+        if name not in RULES:
+            [nearest] = difflib.get_close_matches(name, RULES, n=1, cutoff=0)
+            raise ValueError(f"there is no finding {name!r}; the nearest is {nearest}")
+    return names
 
 
 def _text_to(parse: Callable[[str], object]) -> BeforeValidator:
@@ -108,6 +118,13 @@ class Settings(BaseModel):
         "With a command, it says where that command listens.",
         "http://127.0.0.1:8000",
     )
+    worker_api_key: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = _setting(
+        None,
+        "For tailrace's own probes; never added to a client's request. "
+        "Without it, the command's `--api-key` is used, else `VLLM_API_KEY`.",
+        "token-abc123",
+        secret=True,
+    )
     health_path: Annotated[str, AfterValidator(_check_path)] = _setting(
         "/health", "The worker's health route. If it answers 404, `/v1/models` is used."
     )
@@ -137,6 +154,23 @@ class Settings(BaseModel):
     )
     client_stall_timeout_s: Timeout = _setting(
         "60", "Cuts a client whose kernel takes no byte for this long while some are waiting."
+    )
+    idle_timeout_s: Timeout = _setting(
+        "600", "Ends an event stream on which the worker sends no event for this long. Comments do not count."
+    )
+    heartbeat_s: Duration = _setting(
+        "0", "Sends an SSE comment after this much silence, between events only. 0 is off.", "15s"
+    )
+    strict: bool = _setting(
+        "false",
+        "Judges each event before it is sent. A stream that ends unfinished gets an error event "
+        "in place of its `[DONE]`, and no final chunk.",
+        "true",
+    )
+    ignore_findings: Annotated[Words, AfterValidator(_check_findings)] = _setting(
+        "",
+        "Findings to leave out. An ignored `finish_missing` or `choice_missing` no longer truncates.",
+        "done_missing,http10_hop",
     )
 
     start_timeout_s: Timeout = _setting("1800", "How long one start of the worker may take.")

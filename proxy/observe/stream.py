@@ -56,6 +56,10 @@ class EventStream:
         self.end_rules: set[Rule] = set()
         """What was found missing at the end. It holds only if the client got that far."""
 
+    @property
+    def could_end_here(self) -> bool:
+        return self.splitter.between_events or self.end_at is not None or self.reader.finished
+
     def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
         splitter, findings = self.splitter, self.reader.findings
         for data, now in zip(payloads, times, strict=True):

@@ -11,7 +11,9 @@ from proxy.address import Address
 from proxy.exchange import CLIENT_CLOSED, DRAINING, SHUTDOWN, EndedError, Ending, Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import Body, BodyBudget
-from proxy.relay.pump import Pump
+from proxy.loop_lag import LoopLag
+from proxy.observe.observer import Verdict
+from proxy.relay.pump import Pump, Rules
 from proxy.relay.sink import Sink, WorkerRequest
 
 log = structlog.get_logger()
@@ -24,13 +26,25 @@ _OWN_FAULT = Ending(
 class Flight:
     """One request, from its head to its finish. It belongs to the task that made it."""
 
-    __slots__ = ("_task", "body", "exchange", "holds_slot", "interrupted", "pump", "sink")
+    __slots__ = (
+        "_task",
+        "body",
+        "ending",
+        "exchange",
+        "holds_slot",
+        "interrupted",
+        "lag_before_s",
+        "pump",
+        "sink",
+    )
 
     def __init__(self, exchange: Exchange, sink: Sink, body: Body) -> None:
         self.exchange = exchange
         self.sink = sink
         self.body = body
         self.pump: Pump | None = None
+        self.ending: Ending | None = None
+        self.lag_before_s = 0.0
         self.holds_slot = False
         self.interrupted = False
         self._task = cast("asyncio.Task[object]", asyncio.current_task())
@@ -41,10 +55,8 @@ class Flight:
             return
         self.interrupted = True
         pump = self.pump
-        if ending is SHUTDOWN and not (pump and pump.sent):
-            ending = DRAINING
-        # A tunnel has no end of its own to wait for: either side closes it when it is done.
-        self.exchange.ending = None if ending is CLIENT_CLOSED and pump and pump.tunnelling else ending
+        unseen = pump is None or pump.sent_at is None
+        self.ending = DRAINING if ending is SHUTDOWN and unseen else ending
         if pump:
             pump.close()
         self._task.cancel()
@@ -56,8 +68,16 @@ class Flight:
 
 class Flights:
     def __init__(
-        self, worker: Address, admission: Admission, budget: BodyBudget, report: Callable[[Exchange], None]
+        self,
+        worker: Address,
+        rules: Rules,
+        admission: Admission,
+        budget: BodyBudget,
+        lag: LoopLag,
+        report: Callable[[Exchange], None],
     ) -> None:
+        self._rules = rules
+        self._lag = lag
         self._worker = worker
         self._admission = admission
         self._budget = budget
@@ -72,6 +92,14 @@ class Flights:
     def __len__(self) -> int:
         return len(self._live)
 
+    def sweep(self, now: float) -> None:
+        for flight in self._live:
+            if flight.pump:
+                flight.pump.sweep(now)
+
+    def awaiting_first_token(self) -> int:
+        return sum(flight.pump.awaiting_first_token for flight in self._live if flight.pump)
+
     async def idle(self) -> None:
         await self._idle.wait()
 
@@ -84,20 +112,22 @@ class Flights:
         self._idle.clear()
         try:
             request = await receive(flight)
+            exchange.model, exchange.stream = request.asked.model, request.asked.stream
             await self._admit(flight, request)
-            flight.pump = Pump(exchange, request, flight.body, sink)
-            await flight.pump.run(self._worker, request.head)
+            flight.lag_before_s = self._lag.lost_s
+            flight.pump = Pump(self._rules, exchange, request, flight.body, sink)
+            await flight.pump.run(self._worker)
         except EndedError as ended:
-            exchange.ending = ended.ending
+            flight.ending = ended.ending
         except asyncio.CancelledError:
             if not flight.interrupted:
-                exchange.ending = CLIENT_CLOSED
+                flight.ending = CLIENT_CLOSED
                 raise
             if (task := asyncio.current_task()) and task.uncancel():
                 raise
         except Exception:
             log.exception("internal_error", request_id=exchange.request_id)
-            exchange.ending = _OWN_FAULT
+            flight.ending = _OWN_FAULT
         finally:
             self._finish(flight)
 
@@ -117,14 +147,31 @@ class Flights:
         del self._live[flight]
         if not self._live:
             self._idle.set()
+        verdict, ending = None, flight.ending
         if pump:
-            pump.close()
+            verdict, ending = pump.conclude(ending, self._lag.lost_s - flight.lag_before_s)
         if flight.holds_slot:
             self._admission.release()
         exchange.bytes_in += flight.body.received_bytes
         flight.body.release()
-        if exchange.ending:
-            flight.sink.fail(exchange.ending, between_events=bool(pump and pump.between_events))
-        exchange.settle(time.monotonic())
+        if ending:
+            exchange.outcome, exchange.reason = ending.outcome, ending.reason
+            flight.sink.fail(ending, between_events=bool(pump and pump.between_events))
+        if pump and verdict:
+            _record(exchange, verdict, pump.sent_at or 0)
+        exchange.duration_s = time.monotonic() - exchange.started_at
         if exchange.reported:
             self._report(exchange)
+
+
+def _record(exchange: Exchange, verdict: Verdict, sent_at: float) -> None:
+    exchange.outcome, exchange.reason = verdict.outcome, verdict.reason
+    exchange.findings = [finding.rule.name for finding in verdict.findings]
+    exchange.finish_reasons = verdict.finish_reasons
+    exchange.events = verdict.events
+    exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens
+    exchange.max_gap_s, exchange.per_token_s = verdict.max_gap_s, verdict.per_token_s
+    if verdict.error:
+        exchange.error_type, exchange.error_code = verdict.error.type, verdict.error.code
+    if verdict.wait_s is not None and exchange.received_at is not None:
+        exchange.ttft_s = sent_at - exchange.received_at + verdict.wait_s

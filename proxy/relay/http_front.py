@@ -12,6 +12,7 @@ from proxy.exchange import CLIENT_CLOSED, EndedError, Ending, Exchange, refusal
 from proxy.gate.admission import Admission
 from proxy.gate.routes import route_of
 from proxy.gate.screen import Screen
+from proxy.observe.asked import read_request
 from proxy.relay import headers
 from proxy.relay.flights import Flight, Flights
 from proxy.relay.http_sink import HttpSink
@@ -161,10 +162,10 @@ class HttpFront:
             len(body.data) if request.body_exists else None,
             websocket=websocket,
         )
+        # A GET on a dialect's route lists what is stored, unless it asks for a stream.
+        generates = request.method == "POST" or bool(_STREAM_IN_QUERY.search(target))
+        asked = read_request(exchange.route if generates else "other", target.partition("?")[2], body.data)
         needs_slot = (
-            request.method == "POST"
-            or websocket
-            or bool(_STREAM_IN_QUERY.search(target))
-            or "text/event-stream" in request.headers.get("Accept", "").lower()
+            generates or websocket or "text/event-stream" in request.headers.get("Accept", "").lower()
         )
-        return WorkerRequest(request.method, head, needs_slot, websocket)
+        return WorkerRequest(request.method, head, needs_slot, asked, websocket)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from proxy.exchange import Ending
+from proxy.observe.asked import Asked
 from proxy.relay.response_reader import Head
 
 
@@ -13,12 +14,14 @@ class WorkerRequest:
     method: str
     head: bytes
     needs_slot: bool
+    asked: Asked
     websocket: bool = False
 
 
 class Sink(Protocol):
     """Where the worker's answer goes."""
 
+    http10: bool
     write_chunk: Callable[[bytes], object]
     """As `write`, for bytes that are still in HTTP's chunked framing."""
 

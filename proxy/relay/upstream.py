@@ -82,6 +82,11 @@ class Upstream(asyncio.BufferedProtocol):
             chunks, times, self._chunks, self._times = self._chunks, self._times, [], []
             self._receiver.on_relayed([chunk[chunk.index(CRLF) + 2 : -2] for chunk in chunks], times)
 
+    def catch_up_from(self, then: float) -> None:
+        """Catches up if anything has waited since then."""
+        if self._times and self._times[0] <= then:
+            self.catch_up()
+
     async def connect(self, address: Address) -> None:
         loop = asyncio.get_running_loop()
         try:

@@ -17,6 +17,7 @@ from proxy.settings import Settings
 
 log = structlog.get_logger()
 
+MAX_LOGGED_CHOICES = 256
 _PLAIN_FIELDS = (
     "request_id",
     "protocol",
@@ -45,6 +46,8 @@ _SECONDS_FIELDS = ("queue_s", "ttft_s", "max_gap_s", "client_stall_s", "duration
 
 def request_fields(exchange: Exchange) -> dict[str, object]:
     fields = {name: getattr(exchange, name) for name in _PLAIN_FIELDS}
+    if exchange.finish_reasons:
+        fields["finish_reasons"] = exchange.finish_reasons[:MAX_LOGGED_CHOICES]
     for name in _SECONDS_FIELDS:
         seconds = getattr(exchange, name)
         fields[name] = seconds and round(seconds, 6)

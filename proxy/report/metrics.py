@@ -1,61 +1,161 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from proxy.exchange import Exchange
+from proxy.observe.choice import KNOWN_REASONS
+from proxy.observe.observer import RULES
 
-_PREFIX = "tailrace"
-_WAIT_BUCKETS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_DURATION_BUCKETS = tuple(0.01 * 2**doublings for doublings in range(19))
+PREFIX = "tailrace"
+MAX_MODEL_LABELS = 256
+# vLLM's own bounds, which extend OpenTelemetry's, so that the two sets of histograms can be compared.
+_FIRST_TOKEN_BOUNDS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1),
+    *(2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+# The same, and two below them, since a small model on a large GPU makes a token in a few milliseconds.
+_TOKEN_BOUNDS = (
+    *(0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1),
+    *(2.5, 5, 7.5, 10, 20, 40, 80),
+)
+_WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_DURATION_BOUNDS = tuple(0.01 * 2**doublings for doublings in range(19))
+_LAG_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
+_FINISH_REASONS = KNOWN_REASONS | {
+    *("completed", "incomplete", "failed", "max_output_tokens"),  # Responses
+    *("end_turn", "max_tokens", "stop_sequence", "tool_use", "pause_turn", "refusal"),  # Messages
+}
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]  # it lacks annotations
 
 
-class _ReadCounter(Collector):
-    """A counter whose owner keeps the count."""
+class _Read(Collector):
+    """Metrics whose owner keeps the values."""
 
-    def __init__(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        self._name, self._meaning, self._read = name, meaning, read
+    def __init__(self, read: Callable[[], Iterable[Metric]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterable[Metric]:
+        return self._read()
+
+
+class BatchedHistogram(Collector):
+    """For a value per event, where `Histogram.observe` would cost more than relaying does."""
+
+    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
+        self._name, self._meaning = name, meaning
+        self._at_most = dict.fromkeys((*bounds, float("inf")), 0)
+        self._sum = 0.0
+        self._pending: list[float] = []
+        self.add = self._pending.append
+
+    def fold(self) -> None:
+        """Must be called often, since it is what bounds the batch."""
+        if not self._pending:
+            return
+        self._pending.sort()
+        for bound in self._at_most:
+            self._at_most[bound] += bisect_right(self._pending, bound)
+        self._sum += sum(self._pending)
+        self._pending.clear()
 
     def collect(self) -> Iterator[Metric]:
-        yield CounterMetricFamily(f"{_PREFIX}_{self._name}", self._meaning, value=self._read())
+        self.fold()
+        buckets = [(floatToGoString(bound), count) for bound, count in self._at_most.items()]  # type: ignore[no-untyped-call]  # as above
+        yield HistogramMetricFamily(f"{PREFIX}_{self._name}", self._meaning, buckets, self._sum)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, listed_models: Container[str] = ()) -> None:
+        self._listed_models = listed_models
+        self._model_labels: set[str] = set()
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self._requests = self._counter(
+        counter, histogram = self._counter, self._histogram
+        self._requests = counter(
             "requests", "Requests, by how they ended.", "route", "model", "outcome", "reason"
         )
-        self._duration = self._histogram(
-            "request_duration_seconds", "From a request's head to its end.", _DURATION_BUCKETS
+        self._findings = counter("findings", "Requests with each finding.", "finding")
+        self._finish_reasons = counter("finish_reasons", "Choices, by why they finished.", "reason")
+        self._input_tokens = counter("input_tokens", "Prompt tokens, from the worker's usage.")
+        self._output_tokens = counter("output_tokens", "Generated tokens, from the worker's usage.")
+        self._events = counter("events", "Server-sent events of finished requests.")
+        self._first_token = histogram(
+            "time_to_first_token_seconds",
+            "From a request's last byte to its first output.",
+            _FIRST_TOKEN_BOUNDS,
         )
-        self._queue = self._histogram("queue_seconds", "Time spent waiting for a slot.", _WAIT_BUCKETS)
+        self._per_token = histogram(
+            "time_per_output_token_seconds", "Mean time per later token of a completed stream.", _TOKEN_BOUNDS
+        )
+        self._duration = histogram(
+            "request_duration_seconds", "From head to end, of requests not rejected.", _DURATION_BOUNDS
+        )
+        self._queue = histogram("queue_seconds", "Time spent waiting for a slot.", _WAIT_BOUNDS)
+        self._client_stall = histogram(
+            "client_stall_seconds", "Time that a request was paused for its client.", _WAIT_BOUNDS
+        )
+        self.loop_lag = histogram("loop_lag_seconds", "How late the event loop's timer fires.", _LAG_BOUNDS)
+        self.gaps = BatchedHistogram("inter_event_seconds", "Time between two output events.", _TOKEN_BOUNDS)
+        self._registry.register(self.gaps)
+        # A series that starts at 1 has no increase, and an alert on it would miss the first finding.
+        for name in RULES:
+            self._findings.labels(name)
 
     def watch_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        Gauge(name, meaning, namespace=_PREFIX, registry=self._registry).set_function(read)
+        Gauge(name, meaning, namespace=PREFIX, registry=self._registry).set_function(read)
 
     def watch_counter(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        self._registry.register(_ReadCounter(name, meaning, read))
+        self.watch(lambda: [CounterMetricFamily(f"{PREFIX}_{name}", meaning, value=read())])
+
+    def watch(self, read: Callable[[], Iterable[Metric]]) -> None:
+        self._registry.register(_Read(read))
 
     def count_request(self, exchange: Exchange) -> None:
-        self._requests.labels(exchange.route, "other", exchange.outcome, exchange.reason or "").inc()
-        if exchange.duration_s is not None:
-            self._duration.observe(exchange.duration_s)
-        if exchange.queue_s is not None:
-            self._queue.observe(exchange.queue_s)
+        model = self._model_label(exchange.model)
+        self._requests.labels(exchange.route, model, exchange.outcome, exchange.reason or "").inc()
+        for name in exchange.findings or ():
+            self._findings.labels(name).inc()
+        for reason in exchange.finish_reasons or ():
+            self._finish_reasons.labels(reason if reason in _FINISH_REASONS else "other").inc()
+        for counter, count in (
+            (self._input_tokens, exchange.input_tokens),
+            (self._output_tokens, exchange.output_tokens),
+            (self._events, exchange.events),
+        ):
+            if count:
+                counter.inc(count)
+        relayed = exchange.outcome != "rejected"
+        for histogram, seconds in (
+            (self._queue, exchange.queue_s),
+            (self._first_token, exchange.ttft_s),
+            (self._per_token, exchange.per_token_s if exchange.outcome == "completed" else None),
+            (self._duration, exchange.duration_s if relayed else None),
+            (self._client_stall, exchange.client_stall_s if relayed else None),
+        ):
+            if seconds is not None:
+                histogram.observe(seconds)
 
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, namespace=_PREFIX, registry=self._registry)
+    def _model_label(self, model: str | None) -> str:
+        if model is None or model not in self._listed_models:
+            return "other"
+        # Adapters come and go, so the worker's list alone does not bound the series.
+        if len(self._model_labels) < MAX_MODEL_LABELS:
+            self._model_labels.add(model)
+        return model if model in self._model_labels else "other"
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(name, meaning, namespace=_PREFIX, registry=self._registry, buckets=buckets)
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, namespace=PREFIX, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, bounds: tuple[float, ...]) -> Histogram:
+        return Histogram(name, meaning, namespace=PREFIX, registry=self._registry, buckets=bounds)

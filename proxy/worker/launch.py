@@ -1,5 +1,6 @@
 """Works out where the worker listens and the exact command that starts it."""
 
+import os
 import re
 import socket
 import tempfile
@@ -22,6 +23,14 @@ def worker_address(settings: Settings) -> Iterator[Address]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         yield TcpAddress("127.0.0.1", port)
+
+
+def api_key(settings: Settings) -> str | None:
+    words = [part for word in settings.worker_command for part in word.split("=", 1)]
+    for name in ("--api-key", "--api_key", "VLLM_API_KEY"):
+        if name in words[:-1] and not settings.worker_api_key:
+            return words[words.index(name) + 1]
+    return settings.worker_api_key or os.environ.get("VLLM_API_KEY", "").strip() or None
 
 
 def fill_in(command: tuple[str, ...], model: str | None, address: Address) -> list[str]:

@@ -9,7 +9,7 @@ import structlog
 
 from proxy.address import Address, UnixAddress, remove_stale_socket
 from proxy.settings import Settings
-from proxy.worker.launch import fill_in
+from proxy.worker.launch import api_key, fill_in
 from proxy.worker.probes import Probes
 from proxy.worker.process import WorkerProcess
 
@@ -24,15 +24,18 @@ class CannotStartError(Exception):
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, address: Address, on_ready: Callable[[bool], None]) -> None:
+    def __init__(
+        self, settings: Settings, address: Address, models: set[str], on_ready: Callable[[bool], None]
+    ) -> None:
         self._settings = settings
         self._address = address
         self._on_ready = on_ready
+        self._models = models
         self.state = "stopped"
 
     async def run(self) -> None:
         """Runs until cancelled, and stops the worker on the way out."""
-        async with Probes(self._address, self._settings.health_path) as probes:
+        async with Probes(self._address, self._settings.health_path, api_key(self._settings)) as probes:
             try:
                 await (self._watch_attached(probes) if self._settings.attached else self._keep_up(probes))
             finally:
@@ -42,6 +45,8 @@ class Supervisor:
         self._enter("starting")
         while True:
             healthy = await probes.is_healthy()
+            if healthy:
+                await self._read_models(probes)
             self._enter("ready" if healthy else "starting")
             await asyncio.sleep(_READY_PERIOD_S if healthy else _STARTING_PERIOD_S)
 
@@ -71,12 +76,20 @@ class Supervisor:
                     await asyncio.wait_for(process.exited.wait(), _STARTING_PERIOD_S)
                 if process.exited.is_set() or time.monotonic() > deadline:
                     return False
-            self._enter("ready")
-            await process.exited.wait()
+            while not process.exited.is_set():
+                await self._read_models(probes)
+                self._enter("ready")
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(process.exited.wait(), 30)
             return True
         finally:
             self._enter("stopping", exit_status=process.status)
             await process.stop(self._settings.stop_timeout_s)
+
+    async def _read_models(self, probes: Probes) -> None:
+        if (listed := await probes.models()) is not None:
+            self._models.clear()
+            self._models.update(listed)
 
     def _enter(self, state: str, **evidence: object) -> None:
         if state != self.state:
