@@ -1,14 +1,13 @@
-"""Parses arguments and prints."""
+"""Parses arguments and prints. Each command imports its own parts, so that none loads another's."""
 
 import argparse
+import io
+import json
 import os
 import sys
 import textwrap
 from collections.abc import Sequence
 from importlib.metadata import version
-
-from proxy.service import serve
-from proxy.settings import SettingsError, describe, load_settings, warnings_about
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,19 +29,70 @@ def _parser() -> argparse.ArgumentParser:
         "command", nargs="*", metavar="COMMAND", help="starts the worker, in place of TAILRACE_WORKER_COMMAND"
     )
 
+    checking = commands.add_parser(
+        "check",
+        help="judge a saved response",
+        description="Judges a saved response: a raw HTTP capture, the output of `curl -i`, or a bare "
+        "SSE or JSON body.",
+        epilog="Exit status: 0 for a completed answer with no finding, 1 for any other, 2 for a file that "
+        "cannot be read.",
+    )
+    checking.add_argument("file", metavar="FILE", help="the response, or - for stdin")
+    checking.add_argument(
+        "--request", metavar="FILE", help="the raw request or its JSON body, which some rules need"
+    )
+    checking.add_argument("--json", action="store_true", help="print one JSON object")
+    checking.set_defaults(run=_check)
+
     config = commands.add_parser("config", help="print every setting, its value and its meaning")
     config.set_defaults(run=_config)
     return parser
 
 
+def _refuse(why: str) -> int:
+    print(textwrap.indent(why, "tailrace: "), file=sys.stderr)
+    return 2
+
+
 def _serve(arguments: argparse.Namespace) -> int:
-    settings = load_settings(os.environ, arguments.command)
-    settings.require_model()
-    return serve(settings, warnings_about(os.environ, settings))
+    from proxy.service import serve
+    from proxy.settings import SettingsError, load_settings, warnings_about
+
+    try:
+        settings = load_settings(os.environ, arguments.command)
+        settings.require_model()
+        return serve(settings, warnings_about(os.environ, settings))
+    except SettingsError as error:
+        return _refuse(str(error))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from proxy.diagnose import explain
+    from proxy.diagnose.check import check
+    from proxy.diagnose.files import UnreadableError
+
+    try:
+        checked = check(arguments.file, arguments.request, os.environ)
+    except UnreadableError as error:
+        return _refuse(explain.printable(str(error)))
+    except KeyboardInterrupt:
+        return 130
+    if arguments.json:
+        print(json.dumps(explain.as_object(checked.verdict)))
+    else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        print(explain.as_text(checked.verdict, checked.notes))
+    return explain.exit_status(checked.verdict)
 
 
 def _config(arguments: argparse.Namespace) -> int:
-    settings = load_settings(os.environ)
+    from proxy.settings import SettingsError, describe, load_settings, warnings_about
+
+    try:
+        settings = load_settings(os.environ)
+    except SettingsError as error:
+        return _refuse(str(error))
     for setting in describe(os.environ):
         print(f"{setting.name}={setting.value}" + ("  # default" if setting.is_default else ""))
         print(textwrap.fill(setting.meaning, 100, initial_indent="    # ", subsequent_indent="    # "))
@@ -60,7 +110,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         # As in `tailrace config | head`. Python would report the pipe again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except SettingsError as error:
-        print(textwrap.indent(str(error), "tailrace: "), file=sys.stderr)
-        return 2
     return status

@@ -1,0 +1,1 @@
+"""Judges answers outside the relay, and explains the verdict."""

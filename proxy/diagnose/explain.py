@@ -1,0 +1,87 @@
+"""Puts a verdict into words, into JSON's terms and into an exit status."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from proxy.observe.findings import Finding
+from proxy.observe.observer import Verdict
+
+_WIDTH = 100
+_MAX_VALUE_CHARACTERS = 500
+_MEANING_BY_REASON = {
+    None: "The answer is whole.",
+    "upstream_closed": "The connection broke, or the file was cut, before the answer ended.",
+    "unfinished": "The answer ended cleanly, with part of it missing.",
+    "inband_4xx": "The server reported an error in the body, and its code blames the request.",
+    "inband_error": "The server reported an error in the body.",
+    "engine_abort": "The engine gave up on the generation.",
+    "worker_overloaded": "The server was too busy, or not ready.",
+    "worker_4xx": "The server refused the request.",
+    "worker_5xx": "The server failed.",
+}
+
+
+def exit_status(verdict: Verdict) -> int:
+    return 0 if verdict.outcome == "completed" and not verdict.findings else 1
+
+
+def as_object(verdict: Verdict) -> dict[str, object]:
+    return {
+        "outcome": verdict.outcome,
+        "reason": verdict.reason,
+        "dialect": verdict.dialect,
+        "events": verdict.events,
+        "finish_reasons": verdict.finish_reasons,
+        "input_tokens": verdict.input_tokens,
+        "output_tokens": verdict.output_tokens,
+        "findings": [
+            {"name": found.rule.name, "event": found.event, "offset": found.offset, "message": found.message}
+            for found in verdict.findings
+        ],
+    }
+
+
+def as_text(verdict: Verdict, notes: Iterable[str] = ()) -> str:
+    headline = verdict.outcome + (f" ({verdict.reason})" if verdict.reason else "")
+    if meaning := _MEANING_BY_REASON.get(verdict.reason):
+        headline += f": {meaning}"
+    error = verdict.error
+    facts = {
+        "dialect": verdict.dialect,
+        "events": verdict.events,
+        "finish reasons": ", ".join(verdict.finish_reasons) or None,
+        "input tokens": verdict.input_tokens,
+        "output tokens": verdict.output_tokens,
+        "error type": error.type if error else None,
+        "error code": error.code if error else None,
+        "findings": len(verdict.findings) or "none",
+    }
+    paragraphs = [
+        [headline, *_rows(facts)],
+        *map(_finding, verdict.findings),
+        [textwrap.fill(printable(note), _WIDTH) for note in notes],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a server's text cannot drive the terminal or forge a line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _finding(found: Finding) -> list[str]:
+    place = f"event {found.event}, offset {found.offset}" if found.event else "the response as a whole"
+    rows = _rows({"what": found.message, "cause": found.rule.cause, "fix": found.rule.fix})
+    return [f"{found.rule.name} at {place}", *rows]
+
+
+def _rows(values: dict[str, str | int | None]) -> Iterator[str]:
+    known = {label: str(value) for label, value in values.items() if value is not None}
+    column = max(map(len, known)) + 2
+    for label, value in known.items():
+        if len(value) > _MAX_VALUE_CHARACTERS:
+            value = value[:_MAX_VALUE_CHARACTERS] + "..."
+        start = f"  {label:<{column}}"
+        yield textwrap.fill(
+            printable(value), _WIDTH, initial_indent=start, subsequent_indent=" " * len(start)
+        )
