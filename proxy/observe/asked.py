@@ -1,6 +1,7 @@
 """What a request asked for, as far as the rules need to know. It keeps no reference to the body."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 from urllib.parse import parse_qs
@@ -8,7 +9,8 @@ from urllib.parse import parse_qs
 import msgspec
 from msgspec import Raw
 
-from proxy.observe.decoding import NULL, Shape, is_null
+from proxy.observe.decoding import NULL, OversizedError, Shape, is_null, repair
+from proxy.observe.skim import skim
 
 T = TypeVar("T")
 Dialect = Literal["chat", "completions", "responses", "messages"]
@@ -25,6 +27,7 @@ _MAX_STOPS = 64
 _MAX_ECHOES = 1024
 _MAX_FIELD_BYTES = 16 * 1024
 _MAX_PROMPT_LIST_BYTES = 1024 * 1024
+_MAX_REPAIR_BYTES = 1024 * 1024
 _ANY_LIST = re.compile(rb"\[")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
 _EMPTY_LIST = re.compile(rb"\[\s*\]")
@@ -127,15 +130,24 @@ def _echoes(prompts: list[Raw]) -> tuple[tuple[str, int], ...]:
     return tuple((text[:ECHO_CHARACTERS], len(text)) for text in texts if isinstance(text, str))
 
 
+def _fields(body: bytes | bytearray) -> _Body | None:
+    document = memoryview(body)[3 if body.startswith(b"\xef\xbb\xbf") else 0 :]
+    with suppress(*_UNREADABLE):
+        return _BODY.decode(document)
+    if len(document) <= _MAX_REPAIR_BYTES:
+        with suppress(OversizedError, *_UNREADABLE):
+            return _BODY.decode(repair(bytes(document)))
+    return None
+
+
 def read_request(route: str | None, query: str, body: bytes | bytearray) -> Asked:
     """`route` is None when only the body is known."""
     # vLLM's /invocations picks its API from the body.
     asked = Asked(DIALECT_BY_ROUTE.get(route or ""), any_dialect=route in (None, "/invocations"))
     if query and parse_qs(query).get("stream", [""])[-1].lower() in _TRUE:
         asked.stream = True
-    try:
-        fields = _BODY.decode(memoryview(body)[3:] if body.startswith(b"\xef\xbb\xbf") else body)
-    except _UNREADABLE:
+    skimmed = skim(body)
+    if skimmed is None or (fields := _fields(skimmed)) is None:
         return asked
     asked.readable = True
     if isinstance(model := _read(_SCALAR, fields.model), str):
@@ -145,6 +157,8 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     if asked.dialect or asked.any_dialect:
         asked.stream = bool(asked.stream)
         _read_sampling(asked, fields)
+    if skimmed is not body:
+        asked.echoes = ()  # a prompt may have lost some of its length
     return asked
 
 

@@ -5,6 +5,12 @@ FREE_BYTES = 64 * 1024
 ENTRY_BYTES = 512
 """What one choice, tool call, item or block is charged."""
 MAX_ENTRIES = 16_384
+_MAX_INDEX = 2**53
+
+
+def bounded(index: float) -> float:
+    """Larger indexes can be kilobytes long, and can all have one hash."""
+    return index if -_MAX_INDEX < index < _MAX_INDEX else _MAX_INDEX
 
 
 class Budget:

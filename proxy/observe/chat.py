@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from proxy.observe.asked import Asked, Dialect
-from proxy.observe.budget import MAX_ENTRIES, Allowance
+from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import FINISH_DUPLICATE, Choice
 from proxy.observe.decoding import NULL, Loose, OversizedError, Shape, decode
 from proxy.observe.findings import Findings, Rule
@@ -105,6 +105,13 @@ class _Chunk(Envelope):
 _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
+def _entries(choices: list[_ChoiceDelta]) -> int:
+    if len(choices) > MAX_ENTRIES:
+        return len(choices)
+    deltas = (delta for choice in choices for delta in (choice.delta, choice.message) if delta)
+    return len(choices) + sum(len(delta.tool_calls or ()) for delta in deltas)
+
+
 def _has_other_output(delta: _Delta) -> bool:
     audio, legacy = delta.audio, delta.function_call
     return bool(
@@ -184,7 +191,7 @@ class CompletionsReader(Reader):
             self.note_usage(chunk.usage)
         if chunk.choices is None:
             return False
-        if len(chunk.choices) > MAX_ENTRIES:
+        if len(data) > MAX_ENTRIES and _entries(chunk.choices) > MAX_ENTRIES:
             raise OversizedError
         self._has_choices_key = True
         several = len(chunk.choices) > 1
@@ -195,7 +202,8 @@ class CompletionsReader(Reader):
                 index = self._meet(index, position, several)
             if choice := self._choices.get(index):
                 output |= self._update(choice, update, whole)
-        if several:
+        # The shortcut would not move the place of the last usage.
+        if several or chunk.usage:
             self.piece = None
         return output
 
@@ -204,7 +212,7 @@ class CompletionsReader(Reader):
         expected = self.asked.choices
         index = position
         if isinstance(given, int | float) and not isinstance(given, bool) and given >= 0 and given % 1 == 0:
-            index = int(given)
+            index = int(bounded(given))
             if expected is not None and index >= expected:
                 self.findings.fire(CHOICE_INDEX, f"An index is not below the {expected} choices asked for.")
         elif given is not None or several or (expected or 1) > 1:
@@ -267,8 +275,6 @@ class ChatReader(CompletionsReader):
             pieces.append((thought if isinstance(thought, str) else "", None))
         if delta.tool_calls:
             choice.calls = choice.calls or Calls(self)
-            if len(delta.tool_calls) > MAX_ENTRIES:
-                raise OversizedError
             pieces += filter(None, [choice.calls.add(call, whole=whole) for call in delta.tool_calls])
         if _has_other_output(delta):
             pieces.append(("", None))

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 # 16 MiB of logprobs has about 300,000 objects. More than this is not an answer, and would stall the loop.
 MAX_OBJECTS = 400_000
+_MAX_REPAIRS = 40_000
 NULL = msgspec.Raw(b"null")
 
 _UP_TO_CONSTANT = re.compile(
@@ -41,12 +42,19 @@ def is_null(raw: msgspec.Raw) -> bool:
     return raw is NULL or raw == NULL
 
 
-def _repair(data: bytes) -> bytes:
+def _replace(pattern: re.Pattern[bytes], stand_in: bytes, data: bytes) -> bytes:
+    data, count = pattern.subn(lambda m: m[1] + (stand_in if m[2] else m[3]), data, _MAX_REPAIRS)
+    if count == _MAX_REPAIRS:
+        raise OversizedError
+    return data
+
+
+def repair(data: bytes) -> bytes:
     """`json.dumps` writes NaN, Infinity and lone surrogates, and msgspec refuses them."""
     if b"NaN" in data or b"Infinity" in data:
-        data = _UP_TO_CONSTANT.sub(lambda m: m[1] + (b"0" if m[2] else m[3]), data, MAX_OBJECTS)
+        data = _replace(_UP_TO_CONSTANT, b"0", data)
     if b"\\ud" in data or b"\\uD" in data:
-        data = _UP_TO_LONE_SURROGATE.sub(lambda m: m[1] + (rb"\ufffd" if m[2] else m[3]), data, MAX_OBJECTS)
+        data = _replace(_UP_TO_LONE_SURROGATE, rb"\ufffd", data)
     return data
 
 
@@ -59,7 +67,7 @@ def decode(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T:
         try:
             return decoder.decode(data)
         except msgspec.DecodeError:
-            if (repaired := _repair(data)) == data:
+            if (repaired := repair(data)) == data:
                 raise
             return decoder.decode(repaired)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -3,7 +3,7 @@
 import msgspec
 
 from proxy.observe.asked import Asked
-from proxy.observe.budget import MAX_ENTRIES, Allowance
+from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import MAX_REASON_CHARACTERS
 from proxy.observe.decoding import Loose, MalformedError, Shape, decode
 from proxy.observe.findings import Findings
@@ -94,6 +94,7 @@ class MessagesReader(Reader):
         if not self._opened and kind != "message_start":
             self.findings.fire(EVENT_ORDER, "The stream does not open with `message_start`.")
         self._opened = True
+        event.index = event.index and int(bounded(event.index))
         if kind == "content_block_delta":
             return self._add_delta(event.index, event.delta or _Delta())
         if kind == "content_block_start":

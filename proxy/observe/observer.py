@@ -159,7 +159,7 @@ class Observer:
                 cut = None
             else:
                 for rule in stream.end_rules:
-                    del found[rule]
+                    found.pop(rule, None)
                 if cut.delivered and cut.reason == "client_closed" and reader.finished:
                     cut = None
         if lag_s is not None:

@@ -8,6 +8,8 @@ import msgspec
 from proxy.observe.reader import Piece
 
 _MAX_PATTERN_BYTES = 1024
+# Anything longer goes to the splitter, which applies the size limit and the budget.
+_MAX_EVENT_BYTES = 4096
 _decode_string = msgspec.json.Decoder(str).decode
 
 
@@ -20,7 +22,7 @@ class Repeat:
     def text_of(self, data: bytes) -> str | None:
         """None unless `data` is this event again, with one valid JSON string in the text's place."""
         start, end = len(self.before), -len(self.after)
-        if data[:start] != self.before or data[end:] != self.after:
+        if data[:start] != self.before or data[end:] != self.after or len(data) > _MAX_EVENT_BYTES:
             return None
         try:
             return _decode_string(data[start - 1 : end + 1])

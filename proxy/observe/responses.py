@@ -118,7 +118,7 @@ class ResponsesReader(Reader):
                 self._add_delta(stream, event)
             self.generated |= bool(event.delta)
             return bool(event.delta)
-        if stream == "response.output_item" and event.item:
+        if stream == "response.output_item" and step in ("added", "done") and event.item:
             return self._open(event.item) if step == "added" else self._close(event.item)
         if step == "done":
             self._check_done(stream, event)
@@ -181,7 +181,7 @@ class ResponsesReader(Reader):
             if event.item_id and not self._has_nameless_item:
                 self.findings.fire(EVENT_ORDER, "A delta is for an item that is not open.")
             return
-        if tracked.type != _ITEM_TYPE_BY_STREAM[stream]:
+        if tracked.type and tracked.type != _ITEM_TYPE_BY_STREAM[stream]:
             self.findings.fire(EVENT_ORDER, "A delta is for an item of another type.")
         text, digest = event.delta or "", tracked.digests.get(stream, 0)
         # A character that was split between deltas is whole again in the final text.

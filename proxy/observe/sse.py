@@ -1,5 +1,6 @@
 """Splits an event stream as the WHATWG standard says, whatever the reads that it came in."""
 
+import re
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,6 +10,8 @@ from proxy.observe.findings import Findings, Rule
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
 _MAX_NAME_BYTES = 128
+# How JSON starts, on one line or several. `[note]: text` is only an unknown field.
+_BARE_JSON = re.compile(rb'[ \t]*+[{\[][ \t]*+(?:[{}\[\]"]|\d++[,\]]|$)')
 
 DATA_PREFIX_MISSING = Rule(
     "data_prefix_missing",
@@ -81,6 +84,8 @@ class Splitter:
         return self._line_at if self._block_at is None else self._block_at
 
     def feed(self, data: bytes, sink: EventSink) -> None:
+        if not data:
+            return
         if self._after_cr and data.startswith(b"\n"):
             data = data[1:]
             self.offset = self._line_at = self.offset + 1
@@ -92,10 +97,12 @@ class Splitter:
             if len(line) == len(piece):
                 self._hold(line)
                 return
-            if began_earlier:
+            # A line of any kind that passes the limit does so whether or not it came in one read.
+            held = began_earlier or self._held_bytes + len(line) > MAX_EVENT_BYTES
+            if held:
                 self._hold(line)
                 line = self._take_partial()
-            if line or (began_earlier and self._skipping):
+            if line or (held and self._skipping):
                 self._read_line(line, sink)
             elif self._block_at is not None:
                 self._end_block(sink)
@@ -109,7 +116,8 @@ class Splitter:
     def end(self, sink: EventSink, is_whole: Callable[[bytes], bool]) -> bool:
         """Returns whether the stream ended inside an event. `is_whole` may excuse a last blank line."""
         line = self._take_partial()
-        unreadable = bool(line.strip()) and not line.startswith((b":", b"{", b"["))
+        text = line if self._line_at else line.removeprefix(_BOM)
+        unreadable = bool(text.strip()) and not text.startswith(b":") and not _BARE_JSON.match(text)
         if line:
             self._read_line(line, sink)
         if self._data is not None and is_whole(bytes(self._data)):
@@ -123,7 +131,7 @@ class Splitter:
         line = bytes(self._partial)
         self._partial = bytearray()
         self._release(len(line))
-        return line if self._line_at else line.removeprefix(_BOM)
+        return line
 
     def _hold(self, piece: bytes) -> None:
         if self._reserve(len(piece)):
@@ -166,7 +174,7 @@ class Splitter:
         elif field == b"error":
             self._point_at_next_event()
             sink.on_error_field(value)
-        elif field.startswith((b"{", b"[")):
+        elif _BARE_JSON.match(field):
             self._point_at_next_event()
             self._findings.fire(DATA_PREFIX_MISSING)
 

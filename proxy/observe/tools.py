@@ -1,5 +1,6 @@
 """Tool calls, put together from their deltas."""
 
+from proxy.observe.budget import bounded
 from proxy.observe.decoding import Loose, Shape, is_json
 from proxy.observe.findings import Rule
 from proxy.observe.reader import Piece, Reader
@@ -98,7 +99,7 @@ class Calls:
         call_id = str(delta.id or "")[:_MAX_ID_CHARACTERS]
         if not (call_id or function.name or function.arguments):
             return None
-        index = delta.index if isinstance(delta.index, int | float) else None
+        index = bounded(delta.index) if isinstance(delta.index, int | float) else None
         # Without an index, a delta continues the last call unless its id is new.
         call = (self.made[-1] if self.made else None) if index is None else self._by_index.get(index)
         if call and call.id and call_id and call.id != call_id:
