@@ -77,7 +77,7 @@ TOOL_FINISH_MISMATCH = Rule(
 TOOL_MARKUP_LEAKED = Rule(
     "tool_markup_leaked",
     "Tools",
-    meaning="The request has tools, no call was made, and the text holds a model's tool-call markup.",
+    meaning="The request has tools, no call was made or cut by `length`, and the text holds tool markup.",
     cause="The worker's tool parser is off, or is for another model family.",
     fix="Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser.",
     needs_request=True,
@@ -181,5 +181,6 @@ class Choice:
             findings.fire(TOOL_FINISH_MISMATCH, "The reason is `tool_calls`, and there was no call.")
         if reason == "stop" and called and asked.readable and not asked.forces_tool:
             findings.fire(TOOL_FINISH_MISMATCH, "Calls were made, and the reason is `stop`.")
-        if self._has_markup and not called:
+        # A working parser, too, leaves the markup of a call that max_tokens cut.
+        if self._has_markup and not called and reason != "length":
             findings.fire(TOOL_MARKUP_LEAKED)

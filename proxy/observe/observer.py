@@ -103,12 +103,19 @@ class Observer:
         self._status = answer.status
         self._findings = findings = Findings(policy.ignored)
         self._allowance = Allowance(policy.budget)
-        self._reader = reader = READERS[asked.dialect](asked, findings, self._allowance)
+        self._reader = READERS[asked.dialect](asked, findings, self._allowance)
         self.timing = Timing(findings, sent_at, policy.on_gap)
         self.failure: Exception | None = None
         self.stream: EventStream | None = None
         """None unless events are being read."""
         self._body: EventStream | PlainBody | None = None
+        try:
+            self._begin(asked, answer)
+        except Exception as error:  # noqa: BLE001  # as in `feed`
+            self._detach(error)
+
+    def _begin(self, asked: Asked, answer: Answer) -> None:
+        reader, findings = self._reader, self._findings
         if answer.status >= 400:
             self._body = ErrorBody(reader)
         if not 200 <= answer.status < 300:

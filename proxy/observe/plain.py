@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from proxy.observe.decoding import MalformedError, OversizedError
+from proxy.observe.decoding import ANY_JSON, MalformedError, OversizedError, decode
 from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.reader import BAD_EVENT, FINISH_MISSING, Reader, read_error
 
@@ -37,6 +37,8 @@ class PlainBody:
             reader = self.reader = READERS[clues.dialect](reader.asked, reader.findings, reader.allowance)
             reader.check_error(clues, body)
         try:
+            if reader.dialect is None and body.lstrip().startswith(b"{"):
+                decode(ANY_JSON, body)  # a body that was cut has no clues to its dialect
             reader.whole(body)
         except OversizedError:
             return

@@ -148,7 +148,7 @@ class Splitter:
         if too_large:
             self._point_at_next_event()
             self._findings.fire(EVENT_TOO_LARGE)
-        self._findings.blind = self._skipping = True
+        self._skipping = True
         self._partial, self._data = bytearray(), None
         self._release(self._held_bytes)
         return False
@@ -195,7 +195,8 @@ class Splitter:
         if self._skipping or data is not None:
             self.events += 1
         if self._skipping:
-            self._skipping = False
+            # Only now: an event that never ends reaches no client, and so satisfies no rule.
+            self._findings.blind, self._skipping = True, False
         elif data and not data.isspace():
             sink.on_event(name, bytes(data))
         else:

@@ -242,6 +242,7 @@ LOOK_ALIKES = {
     ],
     "tool_markup_leaked": [
         chat(delta(content="<tool_call>")),
+        chat(delta(content="<tool_call>"), finish="length", tools=TOOLS),
         chat(delta(content="<tool_call>"), tools=TOOLS, tool_choice="none"),
         chat(delta(content="<tool_call>", tool_calls=[call()]), finish="tool_calls", tools=TOOLS),
     ],
