@@ -33,6 +33,8 @@ DRAINING = Ending("rejected", "draining", 503, "tailrace is draining. Retry, or 
 SHUTDOWN = Ending(
     "cancelled", "shutdown", 502, "tailrace stopped before the answer was complete. Send the request again."
 )
+OPERATOR = Ending("cancelled", "operator", 502, "An operator cancelled this request.")
+WORKER_HUNG = Ending("timed_out", "worker_hung", 504, "The worker is hung. Send the request again.")
 NO_ANSWER = Ending(
     "failed", "upstream_closed", 502, "The worker broke off without a valid answer. See the worker's log."
 )

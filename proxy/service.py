@@ -7,14 +7,16 @@ import socket
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing
 
 import structlog
 import uvloop
 from aiohttp import web
 
 from proxy.address import BACKLOG, Address, UnixAddress, address_of, listen
-from proxy.exchange import SHUTDOWN, Exchange
+from proxy.control import Control
+from proxy.drain import Drain
+from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
 from proxy.loop_lag import TICK_S, LoopLag
@@ -23,12 +25,23 @@ from proxy.relay.flights import Flights
 from proxy.relay.http_front import HttpFront
 from proxy.relay.listener import Listener
 from proxy.relay.pump import Rules
-from proxy.report.admin import admin_app
+from proxy.report.admin import Admin
+from proxy.report.admin_access import Access
 from proxy.report.log import Log, log_loop_error, log_request
 from proxy.report.metrics import Metrics
+from proxy.report.worker_metrics import gpu_metrics, worker_metrics
 from proxy.settings import PREFIX, Settings, SettingsError
-from proxy.worker.launch import worker_address
+from proxy.tasks import first, until
+from proxy.worker.attached import AttachedWorker
+from proxy.worker.gpus import Gpus
+from proxy.worker.kinds import Worker
+from proxy.worker.launch import api_key, worker_address
+from proxy.worker.lifecycle import Lifecycle
+from proxy.worker.managed import ManagedWorker
+from proxy.worker.probes import Probes
+from proxy.worker.run_folder import run_folder
 from proxy.worker.supervisor import CannotStartError, Supervisor
+from proxy.worker.tree import ProcessTree
 
 log = structlog.get_logger()
 
@@ -38,103 +51,126 @@ _LAST_WORDS_S = 1
 class Service:
     def __init__(self, settings: Settings, process_log: Log) -> None:
         self._settings = settings
+        self._log = process_log
         self._admission = Admission(settings)
         self._budget = BodyBudget(settings)
+        self._lag = LoopLag(min(TICK_S, settings.sweep_period_s))
+        self._life = Lifecycle(lambda: self._admission.set_ready(self._life.serving))
+        self._models: set[str] = set()
+        self._metrics = Metrics(self._models)
+        self._gpus = Gpus(settings.gpus)
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
-        self._lag = LoopLag(min(TICK_S, settings.sweep_period_s))
-        self._models: set[str] = set()
-        self._metrics = metrics = Metrics(self._models)
-        metrics.watch_gauge(
-            "requests_inflight", "Requests that hold a slot.", lambda: self._admission.inflight
-        )
-        metrics.watch_gauge("requests_queued", "Requests waiting for a slot.", lambda: self._admission.queued)
-        metrics.watch_gauge("body_bytes", "Request bodies held in memory.", lambda: self._budget.held_bytes)
-        metrics.watch_counter("log_dropped", "Log lines that found no reader.", lambda: process_log.dropped)
+        self._drain: Drain | None = None
+        self.failure: str | None = None
+        """Why `run` returned 1."""
 
     def request_stop(self) -> None:
-        """The first call drains; a second skips the wait."""
+        """The first call drains; a second skips the waits."""
         (self._hurry if self._stop.is_set() else self._stop).set()
+        self._pass_on_signals()
 
     async def run(self) -> int:
         """Serves until stopped, and returns the exit status."""
-        settings = self._settings
         async with AsyncExitStack() as stack:
             # Anyone who can reach a loopback port can use it; a socket's folder can narrow that.
-            sockets = _bind(stack, "LISTEN", settings.listen, 0o666)
-            admin_sockets = _bind(stack, "ADMIN_LISTEN", settings.admin_listen, 0o660)
-            worker = stack.enter_context(worker_address(settings))
-            self._supervisor = Supervisor(settings, worker, self._models, self._admission.set_ready)
-            rules = Rules.of(settings, Policy(settings.ignore_findings, on_gap=self._metrics.gaps.add))
-            self._flights = Flights(worker, rules, self._admission, self._budget, self._lag, self._report)
-            self._metrics.watch_gauge(
-                "requests_awaiting_first_token",
-                "Streams at the worker with no output yet.",
-                self._flights.awaiting_first_token,
-            )
-            self._front = HttpFront(settings, self._flights, self._admission, self._readiness)
-            self._listener = Listener(settings, self._front)
-
-            admin = web.AppRunner(admin_app(self._metrics, self._readiness), shutdown_timeout=_LAST_WORDS_S)
-            await admin.setup()
-            stack.push_async_callback(admin.cleanup)
-            for listening in admin_sockets:
-                await web.SockSite(admin, listening).start()
-            stack.push_async_callback(self._listener.close, _LAST_WORDS_S)
-            for listening in sockets:
-                server = await asyncio.get_running_loop().create_server(
-                    self._listener, sock=listening, backlog=BACKLOG
-                )
-                stack.callback(server.close)
+            sockets = _bind(stack, "LISTEN", self._settings.listen, 0o666)
+            admin_sockets = _bind(stack, "ADMIN_LISTEN", self._settings.admin_listen, 0o660)
+            worker = await self._build(stack)
+            await self._open_admin_port(stack, admin_sockets)
+            await self._open_main_port(stack, sockets)
             log.info(
                 "listening",
                 address=str(address_of(sockets[0])),
                 admin_address=str(address_of(admin_sockets[0])),
                 worker_address=str(worker),
             )
-            return await self._serve()
+            stack.enter_context(self._gpus)
+            self._pass_on_signals()
+            return await first(self._supervise(), self._keep_time())
 
-    async def _serve(self) -> int:
-        async with asyncio.TaskGroup() as tasks:
-            sweeper = tasks.create_task(self._sweep(), name="sweep")
-            supervisor = tasks.create_task(self._supervise(), name="supervisor")
-            await self._stop.wait()
-            await self._drain()
-            if supervisor.done():
-                sweeper.cancel()
-                return 1
-            supervisor.cancel()
-            sweeper.cancel()
-        return 0
+    async def _build(self, stack: AsyncExitStack) -> Address:
+        settings, metrics = self._settings, self._metrics
+        folder = None if settings.attached else stack.enter_context(run_folder())
+        address = worker_address(settings, folder)
+        probes = await stack.enter_async_context(
+            Probes(address, settings.health_path, api_key(settings), self._lost_s)
+        )
+        worker: Worker
+        if folder:
+            tree = stack.enter_context(closing(ProcessTree(folder)))
+            worker = ManagedWorker(settings, address, tree, self._gpus, self._hurry)
+        else:
+            worker = AttachedWorker(settings, address, probes)
+        rules = Rules.of(settings, Policy(settings.ignore_findings, on_gap=metrics.gaps.add))
+        flights = self._flights = Flights(
+            address, rules, self._admission, self._budget, self._lag, self._report
+        )
+        self._supervisor = Supervisor(
+            settings, address, worker, self._life, probes, self._gpus, flights, self._models, self._lost_s
+        )
+        drain = self._drain = Drain(settings, self._admission, flights)
+        self._control = Control(settings, self._life, self._supervisor, drain, flights, self._gpus)
+        front = HttpFront(
+            settings, flights, self._admission, self._control.readiness, lambda: bool(drain.causes)
+        )
+        self._listener = Listener(settings, front)
+        self._watch_in_metrics()
+        return address
 
-    async def _supervise(self) -> None:
+    def _watch_in_metrics(self) -> None:
+        metrics, admission = self._metrics, self._admission
+        metrics.watch_gauge("requests_inflight", "Requests that hold a slot.", lambda: admission.inflight)
+        metrics.watch_gauge("requests_queued", "Requests waiting for a slot.", lambda: admission.queued)
+        metrics.watch_gauge(
+            "requests_awaiting_first_token",
+            "Streams at the worker with no output yet.",
+            self._flights.awaiting_first_token,
+        )
+        metrics.watch_gauge("body_bytes", "Request bodies held in memory.", lambda: self._budget.held_bytes)
+        metrics.watch_counter("log_dropped", "Log lines that found no reader.", lambda: self._log.dropped)
+        metrics.watch(lambda: worker_metrics(self._life))
+        metrics.watch(lambda: gpu_metrics(self._gpus))
+
+    async def _open_admin_port(self, stack: AsyncExitStack, sockets: list[socket.socket]) -> None:
+        access = Access(self._settings.admin_token, [address_of(listening) for listening in sockets])
+        runner = web.AppRunner(
+            Admin(self._control, self._metrics, access).app(),
+            access_log=None,
+            handler_cancellation=True,
+            keepalive_timeout=self._settings.body_timeout_s + 60,
+            shutdown_timeout=_LAST_WORDS_S,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        for listening in sockets:
+            await web.SockSite(runner, listening).start()
+
+    async def _open_main_port(self, stack: AsyncExitStack, sockets: list[socket.socket]) -> None:
+        stack.push_async_callback(self._listener.close, _LAST_WORDS_S)
+        loop = asyncio.get_running_loop()
+        for listening in sockets:
+            server = await loop.create_server(self._listener, sock=listening, backlog=BACKLOG)
+            stack.callback(server.close)
+
+    async def _supervise(self) -> int:
+        """The supervisor stops the worker when the end of the drain cancels it."""
+        return await first(self._until_given_up(), self._until_drained())
+
+    async def _until_given_up(self) -> int:
         try:
             await self._supervisor.run()
         except CannotStartError as error:
-            log.error("cannot_start", message=str(error))
-            self._stop.set()
-            self._hurry.set()
-
-    async def _drain(self) -> None:
-        log.info("draining", open_requests=len(self._flights))
-        self._front.closing = True
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), self._settings.drain_delay_s)
+            self.failure = str(error)
         self._admission.set_draining(True)
-        async with asyncio.TaskGroup() as tasks:
-            waits = [
-                tasks.create_task(self._flights.idle(), name="drain"),
-                tasks.create_task(self._hurry.wait(), name="second signal"),
-            ]
-            await asyncio.wait(
-                waits, timeout=self._settings.drain_timeout_s, return_when=asyncio.FIRST_COMPLETED
-            )
-            for wait in waits:
-                wait.cancel()
-        for flight in self._flights:
-            flight.end(SHUTDOWN)
+        return 1
 
-    async def _sweep(self) -> None:
+    async def _until_drained(self) -> int:
+        await self._stop.wait()
+        await until(lambda: self._drain and self._drain.phase == "drained")
+        return 0
+
+    async def _keep_time(self) -> int:
         period_s = self._settings.sweep_period_s
         swept_at = time.monotonic()
         put_off = False
@@ -143,6 +179,7 @@ class Service:
             self._metrics.loop_lag.observe(lag_s)
             self._metrics.gaps.fold()
             now = time.monotonic()
+            self._control.advance(now)
             # After a pause of our own, what waits in the sockets is read before any deadline is.
             put_off = lag_s > period_s and not put_off
             if not put_off and now - swept_at > period_s * 0.9:
@@ -151,13 +188,19 @@ class Service:
                 self._flights.sweep(now)
                 self._listener.sweep(now)
 
-    def _readiness(self) -> tuple[int, dict[str, object]]:
-        state = "draining" if self._stop.is_set() else self._supervisor.state
-        return 200 if state == "ready" else 503, {"status": state}
+    def _pass_on_signals(self) -> None:
+        if self._drain and self._stop.is_set():
+            self._drain.begin("shutdown")
+            if self._hurry.is_set():
+                self._drain.hurry()
+
+    def _lost_s(self) -> float:
+        return self._lag.lost_s
 
     def _report(self, exchange: Exchange) -> None:
         log_request(exchange)
         self._metrics.count_request(exchange)
+        self._control.note_finished(exchange)
 
 
 def _bind(stack: AsyncExitStack, name: str, address: Address, unix_mode: int) -> list[socket.socket]:
@@ -190,7 +233,10 @@ def serve(settings: Settings, warnings: Iterable[str]) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 loop.add_signal_handler(number, service.request_stop)
-        return await service.run()
+        status = await service.run()
+        if service.failure:
+            print(f"tailrace: {service.failure}", file=sys.stderr)
+        return status
 
     with Log(settings, sys.stdout.fileno()) as process_log:
         for warning in warnings:

@@ -73,6 +73,12 @@ def _check_findings(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
+def _check_gpus(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", name) for name in names):
+        raise ValueError("each GPU is an index, or a UUID as `nvidia-smi -L` prints it")
+    return names
+
+
 def _text_to(parse: Callable[[str], object]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
 
@@ -103,6 +109,9 @@ class Settings(BaseModel):
 
     listen: Endpoint = _setting("127.0.0.1:8080", "Where clients connect: `host:port` or `unix:PATH`.")
     admin_listen: Endpoint = _setting("127.0.0.1:8081", "The admin port: `host:port` or `unix:PATH`.")
+    admin_token: str | None = _setting(
+        None, "The bearer token for the admin port's status and control routes.", "change-me", secret=True
+    )
 
     model: str | None = _setting(
         None, "Fills `{model}` in the worker's command.", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -118,12 +127,24 @@ class Settings(BaseModel):
         "With a command, it says where that command listens.",
         "http://127.0.0.1:8000",
     )
+    worker_restart_command: Command | None = _setting(
+        None, "Replaces an attached worker that is hung.", "systemctl restart vllm"
+    )
+    ready_command: Command | None = _setting(
+        None,
+        "Must succeed after each start before requests go in, as in loading LoRA adapters again. "
+        "It takes the same placeholders as the worker's command.",
+        "/etc/tailrace/load-adapters {socket}",
+    )
     worker_api_key: Annotated[str, Field(pattern=r"^[ -~]+$")] | None = _setting(
         None,
         "For tailrace's own probes; never added to a client's request. "
         "Without it, the command's `--api-key` is used, else `VLLM_API_KEY`.",
         "token-abc123",
         secret=True,
+    )
+    gpus: Annotated[Words, AfterValidator(_check_gpus)] | None = _setting(
+        None, "The GPUs to watch, as indexes or UUIDs. Without it, `CUDA_VISIBLE_DEVICES`, else all.", "0,1"
     )
     health_path: Annotated[str, AfterValidator(_check_path)] = _setting(
         "/health", "The worker's health route. If it answers 404, `/v1/models` is used."
@@ -173,6 +194,9 @@ class Settings(BaseModel):
         "done_missing,http10_hop",
     )
 
+    worker_stall_timeout_s: Timeout = _setting(
+        "120", "How long requests may wait with no progress anywhere. A hang is declared within twice this."
+    )
     start_timeout_s: Timeout = _setting("1800", "How long one start of the worker may take.")
     start_attempts: Count = _setting("5", "Failed starts in a row before tailrace exits with status 1.")
     drain_delay_s: Duration = _setting(
@@ -276,6 +300,8 @@ def warnings_about(environ: Mapping[str, str], settings: Settings) -> Iterator[s
         if name.upper().startswith(PREFIX) and name not in _FIELDS:
             [nearest] = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, n=1, cutoff=0)
             yield f"{name} is not a setting and is ignored. The nearest is {PREFIX}{nearest}."
+    if settings.worker_restart_command and not settings.attached:
+        yield f"{PREFIX}WORKER_RESTART_COMMAND is ignored, since tailrace runs this worker itself."
     if settings.max_body_bytes > settings.body_budget_bytes * 7 // 8:
         yield (
             f"{PREFIX}MAX_BODY is over seven eighths of {PREFIX}BODY_BUDGET, "

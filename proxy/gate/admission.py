@@ -24,7 +24,7 @@ class Admission:
         self._settings = settings
         self.inflight = 0
         self.draining = False
-        self._ready = False
+        self._worker_ready = self._holding = self._ready = False
         self._ready_changed_at = 0.0
         # Each waiter, with the time that it came. It is resolved with None when it is given a slot.
         self._waiters: OrderedDict[asyncio.Future[Ending | None], float] = OrderedDict()
@@ -34,7 +34,7 @@ class Admission:
         return len(self._waiters)
 
     def check_worker(self) -> None:
-        if not self._ready:
+        if not self._worker_ready:
             raise EndedError(NOT_READY)
 
     def check(self) -> None:
@@ -77,7 +77,16 @@ class Admission:
         self._admit()
 
     def set_ready(self, ready: bool) -> None:
-        if ready != self._ready:
+        self._worker_ready = ready
+        self._update()
+
+    def set_holding(self, holding: bool) -> None:
+        """Keeps requests in the queue, as if the worker were not ready."""
+        self._holding = holding
+        self._update()
+
+    def _update(self) -> None:
+        if (ready := self._worker_ready and not self._holding) != self._ready:
             self._ready = ready
             self._ready_changed_at = time.monotonic()
             self._admit()

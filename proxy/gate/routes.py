@@ -36,6 +36,10 @@ KNOWN_ROUTES = JSON_ROUTES | {
     "/v1/realtime",
     "/version",
 }
+# A plain answer on one of these has been through the engine, though it has no finish reason.
+ENGINE_ROUTES = frozenset(
+    route for route in KNOWN_ROUTES if re.search("embed|score|rerank|pooling|classify|audio", route)
+)
 
 # Starlette's patterns end in `$`, so a path with a newline after it reaches the same handler.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")

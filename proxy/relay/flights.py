@@ -8,16 +8,31 @@ from typing import cast
 import structlog
 
 from proxy.address import Address
-from proxy.exchange import CLIENT_CLOSED, DRAINING, SHUTDOWN, EndedError, Ending, Exchange
-from proxy.gate.admission import Admission
+from proxy.exchange import (
+    BROKEN_ANSWER,
+    CLIENT_CLOSED,
+    DRAINING,
+    NO_ANSWER,
+    SHUTDOWN,
+    WORKER_HUNG,
+    EndedError,
+    Ending,
+    Exchange,
+)
+from proxy.gate.admission import NOT_READY, Admission
 from proxy.gate.bodies import Body, BodyBudget
+from proxy.gate.routes import ENGINE_ROUTES
 from proxy.loop_lag import LoopLag
 from proxy.observe.observer import Verdict
 from proxy.relay.pump import Pump, Rules
 from proxy.relay.sink import Sink, WorkerRequest
+from proxy.tasks import until, within
+from proxy.worker.lifecycle import Failure
 
 log = structlog.get_logger()
 
+_LAST_WORDS_S = 0.25
+_ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": SHUTDOWN}
 _OWN_FAULT = Ending(
     "failed", "upstream_closed", 502, "tailrace failed while relaying. Its log has an internal_error line."
 )
@@ -28,6 +43,7 @@ class Flight:
 
     __slots__ = (
         "_task",
+        "abandoned",
         "body",
         "ending",
         "exchange",
@@ -47,7 +63,20 @@ class Flight:
         self.lag_before_s = 0.0
         self.holds_slot = False
         self.interrupted = False
+        self.abandoned = False
         self._task = cast("asyncio.Task[object]", asyncio.current_task())
+
+    @property
+    def admitted(self) -> bool:
+        return self.pump is not None and self.exchange.reported
+
+    @property
+    def waiting_for(self) -> str:
+        if (pump := self.pump) is None:
+            return "upload" if self.exchange.received_at is None else "queue"
+        if pump.paused_at is not None:
+            return "client"
+        return "first_token" if pump.awaiting_first_token else "worker"
 
     def end(self, ending: Ending) -> None:
         """Ends the request from outside its task. The worker's connection closes at once."""
@@ -55,6 +84,7 @@ class Flight:
             return
         self.interrupted = True
         pump = self.pump
+        self.abandoned = pump is not None and pump.waits_on_worker
         unseen = pump is None or pump.sent_at is None
         self.ending = DRAINING if ending is SHUTDOWN and unseen else ending
         if pump:
@@ -77,14 +107,13 @@ class Flights:
         report: Callable[[Exchange], None],
     ) -> None:
         self._rules = rules
+        self.pulse = rules.pulse
         self._lag = lag
         self._worker = worker
         self._admission = admission
         self._budget = budget
         self._report = report
         self._live: dict[Flight, None] = {}
-        self._idle = asyncio.Event()
-        self._idle.set()
 
     def __iter__(self) -> Iterator[Flight]:
         return iter(list(self._live))
@@ -100,8 +129,28 @@ class Flights:
     def awaiting_first_token(self) -> int:
         return sum(flight.pump.awaiting_first_token for flight in self._live if flight.pump)
 
-    async def idle(self) -> None:
-        await self._idle.wait()
+    def any_admitted(self) -> bool:
+        return any(flight.admitted for flight in self._live)
+
+    def is_waiting(self) -> bool:
+        return any(flight.pump.waits_on_worker for flight in self._live if flight.pump)
+
+    async def end_all(self, failure: Failure) -> None:
+        if failure.reason == "exit":
+            # Its last words, such as vLLM's error events, may still be in the sockets.
+            await within(_LAST_WORDS_S, until(lambda: not self.is_waiting()))
+        for flight in self:
+            pump = flight.pump
+            if pump is None:
+                continue
+            if pump.sent_at is None:
+                flight.end(NOT_READY)
+            elif not pump.at_worker:
+                continue
+            elif failure.reason in _ENDING_BY_FAILURE:
+                flight.end(_ENDING_BY_FAILURE[failure.reason])
+            else:
+                flight.end(BROKEN_ANSWER if pump.observer else NO_ANSWER)
 
     async def fly(
         self, exchange: Exchange, sink: Sink, receive: Callable[[Flight], Awaitable[WorkerRequest]]
@@ -109,7 +158,6 @@ class Flights:
         """`receive` is the front end's part: it screens the request and fills `flight.body`."""
         flight = Flight(exchange, sink, Body(self._budget))
         self._live[flight] = None
-        self._idle.clear()
         try:
             request = await receive(flight)
             exchange.model, exchange.stream = request.asked.model, request.asked.stream
@@ -145,8 +193,6 @@ class Flights:
     def _finish(self, flight: Flight) -> None:
         exchange, pump = flight.exchange, flight.pump
         del self._live[flight]
-        if not self._live:
-            self._idle.set()
         verdict, ending = None, flight.ending
         if pump:
             verdict, ending = pump.conclude(ending, self._lag.lost_s - flight.lag_before_s)
@@ -160,8 +206,20 @@ class Flights:
         if pump and verdict:
             _record(exchange, verdict, pump.sent_at or 0)
         exchange.duration_s = time.monotonic() - exchange.started_at
+        self._note_evidence(flight)
         if exchange.reported:
             self._report(exchange)
+
+    def _note_evidence(self, flight: Flight) -> None:
+        exchange, now = flight.exchange, time.monotonic()
+        if exchange.outcome == "completed":
+            # Routes such as /tokenize are answered without the engine, so they say nothing of it.
+            if exchange.finish_reasons or exchange.route in ENGINE_ROUTES:
+                self.pulse.output_at = now
+        elif flight.abandoned or exchange.reason == "worker_silent":
+            self.pulse.abandoned_at = now
+        elif flight.pump and exchange.reason != "worker_4xx":
+            self.pulse.trouble.set()
 
 
 def _record(exchange: Exchange, verdict: Verdict, sent_at: float) -> None:

@@ -65,14 +65,14 @@ class HttpFront:
         flights: Flights,
         admission: Admission,
         readiness: Callable[[], tuple[int, dict[str, object]]],
+        is_draining: Callable[[], bool],
     ) -> None:
         self._screen = Screen(settings)
         self._client_header = settings.client_header
         self._flights = flights
         self._admission = admission
         self._readiness = readiness
-        self.closing = False
-        """Set during a drain, so that clients take their next request elsewhere."""
+        self._is_draining = is_draining
 
     async def serve(self, connection: Connection, request: web.BaseRequest) -> bool:
         target = _SCHEME_AND_HOST.sub("/", request.raw_path)
@@ -112,11 +112,12 @@ class HttpFront:
         return await sink.leave(unread_input=True)
 
     def _may_keep_alive(self, request: web.BaseRequest) -> bool:
-        # After an unread body or an upgrade, the next byte is not known to begin a request.
+        # After an unread body or an upgrade, the next byte is not known to begin a request. During a
+        # drain, clients should take their next request elsewhere.
         return (
             request.keep_alive
             and request.content.is_eof()
-            and not self.closing
+            and not self._is_draining()
             and "Upgrade" not in request.headers
         )
 

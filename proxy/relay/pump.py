@@ -27,6 +27,7 @@ from proxy.relay.sink import Sink, WorkerRequest
 from proxy.relay.strict import Holdback
 from proxy.relay.upstream import Upstream
 from proxy.settings import Settings
+from proxy.worker.evidence import Pulse
 
 log = structlog.get_logger()
 
@@ -36,6 +37,7 @@ class Rules:
     """What every pump of one process shares."""
 
     policy: Policy
+    pulse: Pulse
     strict: bool
     heartbeat_s: float
     idle_timeout_s: float
@@ -44,8 +46,10 @@ class Rules:
 
     @classmethod
     def of(cls, settings: Settings, policy: Policy) -> Self:
-        max_unobserved_s = min(1, settings.idle_timeout_s / 4)
-        return cls(policy, settings.strict, settings.heartbeat_s, settings.idle_timeout_s, max_unobserved_s)
+        max_unobserved_s = min(1, settings.idle_timeout_s / 4, settings.worker_stall_timeout_s / 8)
+        return cls(
+            policy, Pulse(), settings.strict, settings.heartbeat_s, settings.idle_timeout_s, max_unobserved_s
+        )
 
 
 class Pump:
@@ -100,6 +104,12 @@ class Pump:
     @property
     def at_worker(self) -> bool:
         return self.sent_at is not None and not self._done.done()
+
+    @property
+    def waits_on_worker(self) -> bool:
+        """Whether the worker owes this request output. A WebSocket may rightly be quiet."""
+        request = self._request
+        return self.at_worker and self.paused_at is None and request.needs_slot and not request.websocket
 
     @property
     def awaiting_first_token(self) -> bool:
@@ -245,11 +255,16 @@ class Pump:
             return
         stream = observer.stream
         events = stream.splitter.events if stream else 0
+        outputs = observer.timing.outputs
         observer.feed(payloads, times)
         self._byte_at = times[-1]
         # In a stream that is not being read, any byte may be an event.
         if stream is None or stream.splitter.events != events:
             self._event_at = times[-1]
+            unread = self._is_event_stream and (stream is None or stream.reader.dialect is None)
+            if unread or observer.timing.outputs != outputs:
+                pulse = self._rules.pulse
+                pulse.output_at = max(pulse.output_at, times[-1])
 
     def _write(self, payload: bytes) -> None:
         if payload:

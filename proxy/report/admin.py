@@ -1,24 +1,109 @@
 """The admin port."""
 
-from collections.abc import Callable
+from typing import Protocol
 
+import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from proxy.report.admin_access import Access, refuse
 from proxy.report.metrics import Metrics
 
+Document = dict[str, object]
 
-def admin_app(metrics: Metrics, readiness: Callable[[], tuple[int, dict[str, object]]]) -> web.Application:
-    async def livez(request: web.Request) -> web.Response:
-        return web.json_response({"status": "live"})
 
-    async def readyz(request: web.Request) -> web.Response:
-        status, document = readiness()
-        return web.json_response(document, status=status)
+class ConflictError(Exception):
+    """What was asked cannot be done in this state. Its text says why."""
 
-    async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    app = web.Application()
-    app.add_routes([web.get("/livez", livez), web.get("/readyz", readyz), web.get("/metrics", scrape)])
-    return app
+class Controls(Protocol):
+    def readiness(self) -> tuple[int, Document]: ...
+
+    def worker_liveness(self) -> tuple[int, Document]: ...
+
+    def status(self, client: str | None) -> Document: ...
+
+    def cancel(self, request_id: str) -> int: ...
+
+    async def drain(self, *, wait: bool) -> None: ...
+
+    def resume(self) -> None: ...
+
+    async def restart(self, *, wait: bool) -> None: ...
+
+
+def _json(status: int, document: Document) -> web.Response:
+    body = msgspec.json.encode(document) + b"\n"
+    return web.Response(status=status, body=body, content_type="application/json")
+
+
+def _waits(request: web.Request) -> bool:
+    return request.query.get("wait", "0").lower() not in ("0", "false", "no")
+
+
+class Admin:
+    def __init__(self, control: Controls, metrics: Metrics, access: Access) -> None:
+        self._control = control
+        self._metrics = metrics
+        self._access = access
+
+    def app(self) -> web.Application:
+        app = web.Application()
+        app.add_routes(
+            [
+                web.get("/livez", self._livez),
+                web.get("/readyz", self._readyz),
+                web.get("/workerz", self._workerz),
+                web.get("/metrics", self._scrape),
+                web.get("/status", self._guarded(self._status)),
+                web.post("/requests/{id:.+}/cancel", self._guarded(self._cancel)),
+                web.post("/drain", self._guarded(self._drain)),
+                web.post("/resume", self._guarded(self._resume)),
+                web.post("/restart", self._guarded(self._restart)),
+            ]
+        )
+        return app
+
+    def _guarded(self, handler: Handler) -> Handler:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            if (refusal := self._access.refusal(request)) is not None:
+                return refusal
+            try:
+                return await handler(request)
+            except ConflictError as conflict:
+                return refuse(409, str(conflict))
+
+        return guarded
+
+    async def _livez(self, request: web.Request) -> web.Response:
+        return _json(200, {"status": "live"})
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        return _json(*self._control.readiness())
+
+    async def _workerz(self, request: web.Request) -> web.Response:
+        return _json(*self._control.worker_liveness())
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return _json(200, self._control.status(request.query.get("client")))
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        if cancelled := self._control.cancel(request.match_info["id"]):
+            return _json(200, {"cancelled": cancelled})
+        return refuse(404, "No live request has this id. GET /status lists them.")
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        await self._control.drain(wait=_waits(request))
+        return _json(200, {"status": "drained" if _waits(request) else "draining"})
+
+    async def _resume(self, request: web.Request) -> web.Response:
+        self._control.resume()
+        return _json(200, {"status": "resumed"})
+
+    async def _restart(self, request: web.Request) -> web.Response:
+        await self._control.restart(wait=_waits(request))
+        return _json(200, {"status": "restarted" if _waits(request) else "restarting"})

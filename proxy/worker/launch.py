@@ -3,26 +3,19 @@
 import os
 import re
 import socket
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 from proxy.address import Address, TcpAddress, UnixAddress
 from proxy.settings import Settings
+from proxy.worker.run_folder import RunFolder
 
 
-@contextmanager
-def worker_address(settings: Settings) -> Iterator[Address]:
+def worker_address(settings: Settings, folder: RunFolder | None) -> Address:
     if settings.worker_url:
-        yield settings.worker_url
-    elif settings.has_placeholder("socket"):
-        with tempfile.TemporaryDirectory(prefix="tailrace-") as folder:
-            yield UnixAddress(Path(folder) / "worker.sock")
-    else:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        yield TcpAddress("127.0.0.1", port)
+        return settings.worker_url
+    if folder and settings.has_placeholder("socket"):
+        return UnixAddress(folder.path / "worker.sock")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return TcpAddress("127.0.0.1", probe.getsockname()[1])
 
 
 def api_key(settings: Settings) -> str | None:

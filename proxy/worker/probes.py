@@ -1,14 +1,59 @@
 """tailrace's own requests to the worker. They bypass admission and are not counted."""
 
 import asyncio
-from typing import Self
+import errno
+import re
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal, Self
 
 import aiohttp
 import msgspec
 
 from proxy.address import Address, UnixAddress
+from proxy.worker.evidence import LostTime
 
-HEALTH_TIMEOUT_S = 10
+USER_AGENT = "tailrace-probe"
+_MAX_REPLY_BYTES = 16 * 1024 * 1024
+_LISTING_TIMEOUT_S = 2
+_NOTHING_LISTENS = {errno.ECONNREFUSED, errno.ENOENT}
+_OUR_OWN_LIMIT = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
+_PROGRESS = re.compile(
+    rb"^(?:vllm:(?:generation_tokens_total|prompt_tokens_total|iteration_tokens_total_count)"
+    rb"|sglang:(?:generation|prompt)_tokens_total|llamacpp:n_decode_total)\b.*",
+    re.MULTILINE,
+)
+_ASLEEP = re.compile(rb'^vllm:engine_sleep_state\{[^}]*sleep_state="awake"[^}]*\} 0', re.MULTILINE)
+_PROBE_FAILED = re.compile(rb'"(probe_timeout|probe_failed|engine_dead)"')
+
+
+class Miss(Enum):
+    """No HTTP answer. The value completes "The worker ..."."""
+
+    REFUSED = "refuses connections"
+    SILENT = "gives no answer"
+    BROKEN = "closes the connection without an answer"
+    UNKNOWN = "could not be asked, since tailrace itself was held up or out of sockets"
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    progress: list[bytes]
+    asleep: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Canary:
+    result: Literal["passed", "failed", "asleep", "refused", "unclear"]
+    evidence: str
+    generated: bool = False
+    """Whether it was the one-token completion."""
 
 
 class _Model(msgspec.Struct):
@@ -19,19 +64,29 @@ class _Listing(msgspec.Struct):
     data: list[_Model]
 
 
+def describe(reply: Reply | Miss) -> str:
+    return reply.value if isinstance(reply, Miss) else f"answers {reply.status}"
+
+
+def is_healthy(reply: Reply | Miss) -> bool:
+    # A worker that asks for a key is up.
+    return isinstance(reply, Reply) and (reply.status < 300 or reply.status in (401, 403))
+
+
 class Probes:
-    def __init__(self, address: Address, health_path: str, key: str | None) -> None:
+    def __init__(self, address: Address, health_path: str, key: str | None, lost_s: LostTime) -> None:
         self._health_path = health_path
+        self._lost_s = lost_s
+        self._model: str | None = None
+        self._has_health_generate = True
         connector: aiohttp.BaseConnector
         if isinstance(address, UnixAddress):
             origin, connector = "localhost", aiohttp.UnixConnector(str(address.path), force_close=True)
         else:
             origin, connector = str(address), aiohttp.TCPConnector(force_close=True)
+        headers = {"User-Agent": USER_AGENT} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._session = aiohttp.ClientSession(
-            f"http://{origin}",
-            connector=connector,
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=aiohttp.ClientTimeout(HEALTH_TIMEOUT_S),
+            f"http://{origin}", connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()
         )
 
     async def __aenter__(self) -> Self:
@@ -40,24 +95,83 @@ class Probes:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def is_healthy(self) -> bool:
-        try:
-            status = await self._status(self._health_path)
-            if status == 404:
-                status = await self._status("/v1/models")
-        except (aiohttp.ClientError, TimeoutError):
-            return False
-        # A worker that asks for a key is up.
-        return status < 300 or status in (401, 403)
+    async def health(self, timeout_s: float) -> Reply | Miss:
+        reply = await self._ask(self._health_path, timeout_s)
+        if isinstance(reply, Reply) and reply.status == 404:
+            return await self._ask("/v1/models", timeout_s)
+        return reply
 
     async def models(self) -> list[str] | None:
+        reply = await self._ask("/v1/models", _LISTING_TIMEOUT_S)
         try:
-            async with asyncio.timeout(2), self._session.get("/v1/models", allow_redirects=False) as response:
-                listing = msgspec.json.decode(await response.read(), type=_Listing)
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            listing = msgspec.json.decode(reply.body if isinstance(reply, Reply) else b"", type=_Listing)
+        except (msgspec.DecodeError, ValueError, RecursionError):
             return None
-        return [model.id for model in listing.data]
+        names = [model.id for model in listing.data]
+        self._model = names[0] if names else None
+        return names
 
-    async def _status(self, path: str) -> int:
-        async with self._session.get(path, allow_redirects=False) as response:
-            return response.status
+    async def series(self, timeout_s: float) -> Series | None:
+        reply = await self._ask("/metrics", timeout_s)
+        if isinstance(reply, Miss) or reply.status != 200:
+            return None
+        # Parsing all 67 kB would hold the loop, and only whether these lines changed matters.
+        return Series(sorted(_PROGRESS.findall(reply.body)), bool(_ASLEEP.search(reply.body)))
+
+    async def canary(self, stall_timeout_s: float) -> Canary:
+        if self._has_health_generate:
+            # The worker's own timeout comes first, so that it can say why.
+            timeout_s = stall_timeout_s / 2
+            reply = await self._ask(f"/health_generate?timeout_s={timeout_s:g}", timeout_s * 1.2)
+            if isinstance(reply, Miss) or not 300 <= reply.status < 500:
+                return _judge_health_generate(reply)
+            self._has_health_generate = False
+        return await self.generate(stall_timeout_s)
+
+    async def generate(self, stall_timeout_s: float) -> Canary:
+        """It can queue behind a prefill, so it gets all that a verdict within two timeouts leaves."""
+        body = {"prompt": "Hi", "max_tokens": 1} | ({"model": self._model} if self._model else {})
+        reply = await self._ask("/v1/completions", stall_timeout_s * 0.7, body)
+        evidence = f"asked for one token, the worker {describe(reply)}"
+        if isinstance(reply, Miss):
+            return Canary("failed" if reply is Miss.SILENT else "unclear", evidence, generated=True)
+        if reply.status < 300:
+            return Canary("passed", evidence, generated=True)
+        refused = reply.status < 500 and reply.status != 429
+        return Canary("refused" if refused else "unclear", evidence, generated=True)
+
+    def forget(self) -> None:
+        """The next worker may be another version."""
+        self._has_health_generate = True
+
+    async def _ask(self, target: str, timeout_s: float, json: object = None) -> Reply | Miss:
+        lost_before_s = self._lost_s()
+        method = "GET" if json is None else "POST"
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                self._session.request(method, target, json=json, allow_redirects=False) as response,
+            ):
+                body = bytearray()
+                while len(body) < _MAX_REPLY_BYTES and (piece := await response.content.readany()):
+                    body += piece
+                return Reply(response.status, bytes(body))
+        except TimeoutError:
+            return Miss.UNKNOWN if self._lost_s() - lost_before_s > timeout_s / 4 else Miss.SILENT
+        except aiohttp.ClientConnectorError as error:
+            if error.errno in _OUR_OWN_LIMIT:
+                return Miss.UNKNOWN
+            return Miss.REFUSED if error.errno in _NOTHING_LISTENS else Miss.SILENT
+        except aiohttp.ClientError:
+            return Miss.BROKEN
+
+
+def _judge_health_generate(reply: Reply | Miss) -> Canary:
+    evidence = f"at /health_generate, the worker {describe(reply)}"
+    if isinstance(reply, Miss):
+        return Canary("failed" if reply is Miss.SILENT else "unclear", evidence)
+    if reply.status < 300:
+        return Canary("passed", evidence)
+    if reply.status == 503 and (cause := _PROBE_FAILED.search(reply.body)):
+        return Canary("failed", f"{evidence} ({cause[1].decode()})")
+    return Canary("asleep" if b"sleep" in reply.body else "unclear", evidence)

@@ -1,22 +1,28 @@
 """The one loop that starts, watches and stops the worker."""
 
 import asyncio
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from time import monotonic
 
 import structlog
 
-from proxy.address import Address, UnixAddress, remove_stale_socket
-from proxy.settings import Settings
-from proxy.worker.launch import api_key, fill_in
+from proxy.address import Address
+from proxy.settings import PREFIX, Settings
+from proxy.tasks import first, until, within
+from proxy.worker.child import run_hook
+from proxy.worker.evidence import LostTime, Traffic
+from proxy.worker.gpus import Gpus
+from proxy.worker.hang import HangWatch
+from proxy.worker.health import HealthWatch
+from proxy.worker.kinds import Worker
+from proxy.worker.launch import fill_in
+from proxy.worker.lifecycle import Backoff, Failure, Lifecycle
 from proxy.worker.probes import Probes
-from proxy.worker.process import WorkerProcess
 
 log = structlog.get_logger()
 
-_STARTING_PERIOD_S = 0.1
-_READY_PERIOD_S = 2
+_HEALTHY_SPELL_S = 60
+_FIRST_CANARY_S = 2
+_OPERATOR = Failure("operator", "An operator asked for a restart.")
 
 
 class CannotStartError(Exception):
@@ -25,74 +31,167 @@ class CannotStartError(Exception):
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, address: Address, models: set[str], on_ready: Callable[[bool], None]
+        self,
+        settings: Settings,
+        address: Address,
+        worker: Worker,
+        life: Lifecycle,
+        probes: Probes,
+        gpus: Gpus,
+        traffic: Traffic,
+        models: set[str],
+        lost_s: LostTime,
     ) -> None:
         self._settings = settings
-        self._address = address
-        self._on_ready = on_ready
-        self._models = models
-        self.state = "stopped"
+        self._ready_command = fill_in(settings.ready_command or (), settings.model, address)
+        self.worker = worker
+        self._life = life
+        self._probes = probes
+        self._gpus = gpus
+        self._traffic = traffic
+        self._lost_s = lost_s
+        self._health = HealthWatch(settings, probes, life, traffic.pulse, models)
+        self._hang: HangWatch | None = None
+        self._backoff = Backoff(min(_HEALTHY_SPELL_S, settings.worker_stall_timeout_s))
+        self._ready_at: float | None = None
+        self._failed_starts = 0
+        self._restart_wanted = asyncio.Event()
+        self._resume_wanted = asyncio.Event()
+
+    def restart(self) -> None:
+        """The worker is out of service when this returns."""
+        if self._life.serving:
+            self._life.move("fail", _OPERATOR.evidence, _OPERATOR.reason)
+        self._restart_wanted.set()
+
+    def resume(self) -> None:
+        self._resume_wanted.set()
 
     async def run(self) -> None:
-        """Runs until cancelled, and stops the worker on the way out."""
-        async with Probes(self._address, self._settings.health_path, api_key(self._settings)) as probes:
-            try:
-                await (self._watch_attached(probes) if self._settings.attached else self._keep_up(probes))
-            finally:
-                self._enter("stopped")
-
-    async def _watch_attached(self, probes: Probes) -> None:
-        self._enter("starting")
-        while True:
-            healthy = await probes.is_healthy()
-            if healthy:
-                await self._read_models(probes)
-            self._enter("ready" if healthy else "starting")
-            await asyncio.sleep(_READY_PERIOD_S if healthy else _STARTING_PERIOD_S)
-
-    async def _keep_up(self, probes: Probes) -> None:
-        failed_starts = 0
-        while True:
-            failed_starts = 0 if await self._run_once(probes) else failed_starts + 1
-            if failed_starts >= self._settings.start_attempts:
-                raise CannotStartError(f"The worker failed to start {failed_starts} times in a row.")
-            self._enter("backoff")
-            await asyncio.sleep(failed_starts)
-
-    async def _run_once(self, probes: Probes) -> bool:
-        """Returns whether the worker became ready."""
-        self._enter("starting")
-        if isinstance(self._address, UnixAddress):
-            remove_stale_socket(self._address.path)
-        command = fill_in(self._settings.worker_command, self._settings.model, self._address)
+        """Runs until cancelled, or until the worker cannot be started. Either way it is stopped first."""
         try:
-            process = await WorkerProcess.start(command)
-        except OSError as error:
-            raise CannotStartError(f"Cannot run {command[0]}: {error.strerror}.") from None
-        try:
-            deadline = time.monotonic() + self._settings.start_timeout_s
-            while not await probes.is_healthy():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(process.exited.wait(), _STARTING_PERIOD_S)
-                if process.exited.is_set() or time.monotonic() > deadline:
-                    return False
-            while not process.exited.is_set():
-                await self._read_models(probes)
-                self._enter("ready")
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(process.exited.wait(), 30)
-            return True
+            while True:
+                await self._replace(await self._live())
         finally:
-            self._enter("stopping", exit_status=process.status)
-            await process.stop(self._settings.stop_timeout_s)
+            self._life.move("shut_down", "tailrace is stopping.")
+            if obstacle := await self.worker.stop(None, None):
+                log.error("worker_left_behind", message=obstacle)
+            self._life.move("halt", "tailrace has let go of the worker.")
 
-    async def _read_models(self, probes: Probes) -> None:
-        if (listed := await probes.models()) is not None:
-            self._models.clear()
-            self._models.update(listed)
+    async def _live(self) -> Failure:
+        self._ready_at = self._hang = None
+        self._restart_wanted.clear()
+        self._life.hung = False
+        attached = self._settings.attached
+        self._life.move("start", "Waiting for the attached worker." if attached else "Starting the worker.")
+        await self._gpus.refresh()
+        if loss := self._gpus.loss():
+            return Failure("gpu_lost", loss)
+        return await self.worker.launch() or await first(
+            self.worker.until_exited(), self._until_gpu_lost(), self._until_restart_wanted(), self._serve()
+        )
 
-    def _enter(self, state: str, **evidence: object) -> None:
-        if state != self.state:
-            self.state = state
-            self._on_ready(state == "ready")
-            log.info("worker_state", state=state, **evidence)
+    async def _serve(self) -> Failure:
+        settings, began_at = self._settings, monotonic()
+        try:
+            # An attached worker's start is for its own supervisor to give up on.
+            async with asyncio.timeout(None if settings.attached else settings.start_timeout_s):
+                if failure := await self._prepare():
+                    return failure
+        except TimeoutError:
+            return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
+        self._ready_at, self._failed_starts = monotonic(), 0
+        self._life.move("answer", f"The worker was ready after {self._ready_at - began_at:.1f} s.")
+        self._hang = HangWatch(
+            settings.worker_stall_timeout_s, self._probes, self._life, self._traffic, self._lost_s
+        )
+        return await first(self._hang.until_hung(), self._health.until_failed())
+
+    async def _prepare(self) -> Failure | None:
+        await self._health.until_healthy()
+        if failure := await self.worker.check_identity():
+            return failure
+        if self._ready_command and (
+            problem := await run_hook(
+                "READY_COMMAND", self._ready_command, self._settings.start_timeout_s, self.worker.environ
+            )
+        ):
+            return Failure("start_failed", problem)
+        await self._health.read_models()
+        await within(_FIRST_CANARY_S, self._try_canary())
+        return None
+
+    async def _try_canary(self) -> None:
+        self._probes.forget()
+        canary = await self._probes.canary(self._settings.worker_stall_timeout_s)
+        if canary.result == "refused":
+            log.warning(
+                "canary_refused",
+                message=f"A hung engine will go unnoticed: {canary.evidence}, which proves nothing. "
+                f"If the worker needs a key, set {PREFIX}WORKER_API_KEY.",
+            )
+
+    async def _until_gpu_lost(self) -> Failure:
+        while not (loss := self._gpus.loss()):  # noqa: ASYNC110  # a thread writes the readings
+            await asyncio.sleep(0.25)
+        return Failure("gpu_lost", loss)
+
+    async def _until_restart_wanted(self) -> Failure:
+        await self._restart_wanted.wait()
+        return _OPERATOR
+
+    async def _replace(self, failure: Failure) -> None:
+        life = self._life
+        served_s = 0 if self._ready_at is None else monotonic() - self._ready_at
+        if self._ready_at is None and failure.reason == "exit":
+            failure = Failure("start_failed", failure.evidence)
+        self._restart_wanted.clear()
+        life.hung = failure.reason == "hung"
+        life.move("fail", failure.evidence, failure.reason)
+        # An attached worker that has closed its port may still be finishing its streams.
+        if not self._settings.attached or failure.reason in ("hung", "gpu_lost", "operator"):
+            await self._traffic.end_all(failure)
+        obstacle = await self.worker.stop(failure, self._hang.failed_canary if self._hang else None)
+        life.hung &= self._settings.attached and obstacle is not None
+        await self._gpus.refresh()
+        loss = self._gpus.loss()
+        if failure.reason == "start_failed" and not loss:
+            await self._count_failed_start(failure)
+
+        wait_s = 0.0
+        if failure.reason not in ("operator", "leftovers"):
+            wait_s = self._backoff.after_failure(served_s)
+        if cause := loss or obstacle:
+            life.move("block", cause, "gpu_lost" if loss else "hung" if life.hung else "not_stopped")
+            life.move("unblock", await first(self._until_clear(), self._until_resumed()))
+        else:
+            life.move("rest", f"{failure.evidence} The next start is in {wait_s:g} s.", failure.reason)
+            # Looking for an attached worker costs nothing, unless it is our own command that fails.
+            if not self._settings.attached or failure.reason == "start_failed":
+                await within(wait_s, self._restart_wanted.wait())
+        if failure.reason in life.restarts:
+            life.restarts[failure.reason] += 1
+
+    async def _count_failed_start(self, failure: Failure) -> None:
+        self._failed_starts += 1
+        diagnosis, lines = await self.worker.post_mortem()
+        known = {"cause": diagnosis.cause, "fix": diagnosis.fix} if diagnosis else {}
+        if self._failed_starts < self._settings.start_attempts:
+            log.warning("start_failed", attempt=self._failed_starts, evidence=failure.evidence, **known)
+            return
+        log.error(
+            "cannot_start", attempts=self._failed_starts, evidence=failure.evidence, **known, last_lines=lines
+        )
+        raise CannotStartError(" ".join(["The worker cannot be started.", failure.evidence, *known.values()]))
+
+    async def _until_clear(self) -> str:
+        await self.worker.until_unblocked()
+        await until(lambda: not self._gpus.loss())
+        return "The cause has cleared."
+
+    async def _until_resumed(self) -> str:
+        self._resume_wanted.clear()
+        await self._resume_wanted.wait()
+        self.worker.overlook_obstacle()
+        self._gpus.excuse_losses()
+        return "An operator resumed."

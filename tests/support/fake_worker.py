@@ -7,6 +7,7 @@ from pathlib import Path
 
 import h11
 
+from proxy.worker.probes import USER_AGENT
 from tests.support import wire
 from tests.support.streams import MODEL
 from tests.support.waiting import until, within
@@ -126,15 +127,17 @@ class FakeWorker:
 
     A test takes each request with `await worker.next_call()` and answers it by hand, or sets `script`:
     bytes to send, or a coroutine function that is given the Call. `probes` holds scripts for GET paths
-    that tailrace asks by itself; those stay out of `calls`. Delete an entry to handle it in the test.
+    that tailrace asks by itself; those stay out of `calls`. tailrace's other probes get `other_probes`.
     """
 
     def __init__(self, path=None):
         models = {"object": "list", "data": [{"id": MODEL, "object": "model"}]}
         self.probes = {
             "/health": wire.response(b"", ()),
+            "/health_generate": wire.response(b"", ()),
             "/v1/models": wire.response(json.dumps(models).encode()),
         }
+        self.other_probes = wire.response(status="404 Not Found")
         self.script = None
         self.reads_bodies = True
         self.connections = []
@@ -179,6 +182,8 @@ class FakeWorker:
 
     def dispatch(self, call):
         script = self.probes.get(call.target) if call.method == "GET" else None
+        if script is None and call.header("User-Agent") == USER_AGENT:
+            script = self.probes.get(call.target.partition("?")[0], self.other_probes)
         if script is None:
             self.calls.append(call)
             script = self.script

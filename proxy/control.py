@@ -1,0 +1,150 @@
+"""What the probes, the status route and the operator's routes ask of the running parts."""
+
+from collections import Counter, deque
+from dataclasses import asdict
+from time import monotonic, time
+
+from proxy.drain import Drain
+from proxy.exchange import OPERATOR, Exchange
+from proxy.relay.flights import Flight, Flights
+from proxy.report.admin import ConflictError, Document
+from proxy.report.log import request_fields
+from proxy.settings import PREFIX, Settings
+from proxy.tasks import until
+from proxy.worker.gpus import Gpus
+from proxy.worker.lifecycle import Lifecycle
+from proxy.worker.supervisor import Supervisor
+
+MAX_LISTED = 500
+_RECENT = 50
+
+
+class Control:
+    def __init__(
+        self,
+        settings: Settings,
+        life: Lifecycle,
+        supervisor: Supervisor,
+        drain: Drain,
+        flights: Flights,
+        gpus: Gpus,
+    ) -> None:
+        self._settings = settings
+        self._life = life
+        self._supervisor = supervisor
+        self._drain = drain
+        self._flights = flights
+        self._gpus = gpus
+        self._failures: deque[tuple[float, Exchange]] = deque(maxlen=_RECENT)
+
+    def readiness(self) -> tuple[int, Document]:
+        worker = self._life.current
+        if self._drain.causes:
+            cause = f"tailrace is draining ({', '.join(sorted(self._drain.causes))})."
+            return 503, {"status": "draining", "worker": worker.state, "cause": cause}
+        if self._life.serving:
+            return 200, {"status": "ready", "worker": worker.state}
+        return 503, {
+            "status": worker.state,
+            "worker": worker.state,
+            "reason": worker.reason,
+            "cause": worker.evidence,
+        }
+
+    def worker_liveness(self) -> tuple[int, Document]:
+        worker = self._life.current
+        if self._life.hung:
+            return 503, {"status": "hung", "worker": worker.state, "cause": worker.evidence}
+        return 200, {"status": "ok", "worker": worker.state}
+
+    def status(self, client: str | None) -> Document:
+        life, now = self._life, monotonic()
+        flights = [flight for flight in self._flights if flight.exchange.reported]
+        callers = Counter(_caller(flight.exchange) for flight in flights)
+        listed = flights if client is None else [f for f in flights if _caller(f.exchange) == client]
+        return {
+            "ready": self.readiness()[0] == 200,
+            "draining": sorted(self._drain.causes),
+            "drain_phase": self._drain.phase,
+            "worker": asdict(life.current)
+            | {
+                "attached": self._settings.attached,
+                "pid": self._supervisor.worker.pid,
+                "hung": life.hung,
+                "restarts": dict(life.restarts),
+                "history": [asdict(change) for change in reversed(life.history)],
+            },
+            "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in self._gpus.readings],
+            "live": len(flights),
+            "callers": [{"client": name, "live": count} for name, count in callers.most_common(MAX_LISTED)],
+            "requests": [_describe(flight, now) for flight in listed[:MAX_LISTED]],
+            "recent_failures": [{"at": at} | request_fields(done) for at, done in reversed(self._failures)],
+        }
+
+    def note_finished(self, exchange: Exchange) -> None:
+        if exchange.findings or (exchange.outcome != "completed" and exchange.reason != "client_closed"):
+            self._failures.append((time(), exchange))
+
+    def cancel(self, request_id: str) -> int:
+        """Clients choose their ids, so several requests may share one."""
+        flights = [flight for flight in self._flights if flight.exchange.request_id == request_id]
+        for flight in flights:
+            flight.end(OPERATOR)
+        return len(flights)
+
+    async def drain(self, *, wait: bool) -> None:
+        self._drain.begin("operator")
+        if wait:
+            await until(lambda: self._drain.phase in ("drained", "serving"))
+            if self._drain.phase == "serving":
+                raise ConflictError("Someone resumed before the drain was done.")
+
+    def resume(self) -> None:
+        self._refuse_during_shutdown()
+        self._drain.lift("operator")
+        self._supervisor.resume()
+
+    async def restart(self, *, wait: bool) -> None:
+        self._refuse_during_shutdown()
+        if self._settings.attached and not self._settings.worker_restart_command:
+            raise ConflictError(
+                f"The worker is attached. Set {PREFIX}WORKER_RESTART_COMMAND to restart it from here."
+            )
+        if self._life.state == "blocked":
+            raise ConflictError(f"{self._life.current.evidence} POST /resume starts the worker regardless.")
+        self._drain.begin("restart")
+        if wait:
+            life = self._life
+            await until(lambda: "restart" not in self._drain.causes or "shutdown" in self._drain.causes)
+            await until(lambda: life.state in ("ready", "blocked", "stopped"))
+            if not life.serving:
+                raise ConflictError(life.current.evidence)
+
+    def advance(self, now: float) -> None:
+        drain = self._drain
+        drain.advance(now)
+        if "restart" in drain.causes and drain.phase == "drained" and "shutdown" not in drain.causes:
+            self._supervisor.restart()
+            drain.lift("restart")
+
+    def _refuse_during_shutdown(self) -> None:
+        if "shutdown" in self._drain.causes:
+            raise ConflictError("tailrace is shutting down.")
+
+
+def _caller(exchange: Exchange) -> str | None:
+    return exchange.client or exchange.peer
+
+
+def _describe(flight: Flight, now: float) -> Document:
+    exchange = flight.exchange
+    return {
+        "request_id": exchange.request_id,
+        "client": _caller(exchange),
+        "protocol": exchange.protocol,
+        "path": exchange.path,
+        "model": exchange.model,
+        "age_s": round(now - exchange.started_at, 3),
+        "waiting_for": flight.waiting_for,
+        "bytes_out": exchange.bytes_out,
+    }

@@ -1,0 +1,76 @@
+"""Takes tailrace out of service without cutting what is open: for a signal, an operator or a restart."""
+
+from time import monotonic
+from typing import Literal
+
+import structlog
+
+from proxy.exchange import DRAINING, SHUTDOWN
+from proxy.gate.admission import Admission
+from proxy.relay.flights import Flights
+from proxy.settings import Settings
+
+log = structlog.get_logger()
+
+Cause = Literal["shutdown", "operator", "restart"]
+Phase = Literal["serving", "announced", "closed", "drained"]
+
+
+class Drain:
+    """It has no task of its own: `advance` is called on every tick."""
+
+    def __init__(self, settings: Settings, admission: Admission, flights: Flights) -> None:
+        self._settings = settings
+        self._admission = admission
+        self._flights = flights
+        self._due_at = 0.0
+        self._hurried = False
+        self.causes: set[Cause] = set()
+        self.phase: Phase = "serving"
+
+    def begin(self, cause: Cause) -> None:
+        if cause not in self.causes:
+            self.causes.add(cause)
+            log.info("draining", cause=cause, open_requests=len(self._flights))
+        if self.phase == "serving":
+            self.phase, self._due_at = "announced", monotonic() + self._settings.drain_delay_s
+        self._set_gate()
+        self.advance(monotonic())
+
+    def lift(self, cause: Cause) -> None:
+        if cause not in self.causes:
+            return
+        self.causes.remove(cause)
+        if not self.causes:
+            self.phase = "serving"
+            log.info("resumed", cause=cause)
+        self._set_gate()
+
+    def hurry(self) -> None:
+        self._hurried = True
+        self.advance(monotonic())
+
+    def advance(self, now: float) -> None:
+        if self.phase == "announced" and (now >= self._due_at or self._hurried):
+            self.phase, self._due_at = "closed", now + self._settings.drain_timeout_s
+            self._set_gate()
+        if self.phase != "closed":
+            return
+        if now >= self._due_at or self._hurried:
+            for flight in self._flights:
+                if flight.admitted:
+                    flight.end(SHUTDOWN)
+        if not self._flights.any_admitted():
+            self.phase = "drained"
+            log.info("drained")
+
+    def _set_gate(self) -> None:
+        closed = self.phase in ("closed", "drained")
+        # The worker will be back after a restart, so requests that may wait for it do.
+        holds = self.causes == {"restart"} and self._settings.hold_timeout_s > 0
+        self._admission.set_draining(closed and not holds)
+        self._admission.set_holding(closed and holds)
+        if closed and not holds:
+            for flight in self._flights:
+                if flight.exchange.reported and not flight.admitted:
+                    flight.end(DRAINING)

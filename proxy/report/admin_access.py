@@ -1,0 +1,60 @@
+"""Who may use the admin routes that show requests or change something."""
+
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from proxy.address import Address, UnixAddress
+from proxy.settings import PREFIX
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _host_of(request: web.Request) -> str | None:
+    try:
+        return urlsplit(f"//{request.host}").hostname
+    except ValueError:
+        return None
+
+
+def refuse(status: int, message: str) -> web.Response:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return web.json_response({"error": {"message": message}}, status=status, headers=headers)
+
+
+class Access:
+    def __init__(self, token: str | None, bound: list[Address]) -> None:
+        self._token = token
+        self._on_unix = all(isinstance(address, UnixAddress) for address in bound)
+        self._local = all(isinstance(address, UnixAddress) or _is_loopback(address.host) for address in bound)
+
+    def refusal(self, request: web.Request) -> web.Response | None:
+        origin = request.headers.get("Origin")
+        foreign_origin = origin is not None and origin.partition("://")[2].lower() != request.host.lower()
+        foreign_site = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+        follows_a_link = request.method == "GET" and request.headers.get("Sec-Fetch-Dest") == "document"
+        if foreign_origin or (foreign_site and not follows_a_link):
+            return refuse(403, "A web page on another origin may not use the admin port.")
+        if self._token:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            matches = secrets.compare_digest(given.strip().encode(errors="replace"), self._token.encode())
+            if scheme.lower() == "bearer" and matches:
+                return None
+            return refuse(
+                401, f"Send the header Authorization: Bearer with the value of {PREFIX}ADMIN_TOKEN."
+            )
+        if not self._local:
+            return refuse(
+                403, f"The admin port is open to the network, so this route needs {PREFIX}ADMIN_TOKEN."
+            )
+        # A page whose own name has been pointed at 127.0.0.1 is its own origin, and only Host shows it.
+        if not self._on_unix and not _is_loopback(_host_of(request)):
+            return refuse(403, f"Use localhost or 127.0.0.1 as the host name, or set {PREFIX}ADMIN_TOKEN.")
+        return None

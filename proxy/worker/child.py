@@ -1,0 +1,100 @@
+"""One command that tailrace runs, in a session of its own, with its output going to the log."""
+
+import asyncio
+import io
+import os
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO, ClassVar, cast
+
+import structlog
+
+from proxy.settings import PREFIX
+from proxy.tasks import until, within
+
+log = structlog.get_logger()
+
+MAX_LINE_CHARACTERS = 16 * 1024
+_KEPT_LINES = 400  # vLLM prints two long tracebacks after the line that names the cause
+_OURS_ALONE = {
+    f"{PREFIX}ADMIN_TOKEN",
+    "LISTEN_FDNAMES",
+    "LISTEN_FDS",
+    "LISTEN_PID",
+    "NOTIFY_SOCKET",
+    "WATCHDOG_PID",
+    "WATCHDOG_USEC",
+}
+
+
+class Child:
+    awaited_pids: ClassVar[set[int]] = set()
+    """Those whose exit status is wanted, and which the reaper of orphans must leave alone."""
+
+    def __init__(self, command: list[str], log_event: str, environ: Mapping[str, str]) -> None:
+        inherited = {name: value for name, value in os.environ.items() if name not in _OURS_ALONE}
+        self._process = subprocess.Popen(
+            command,
+            # Through a pipe, Python would hold its last words back until it is too late.
+            env={"PYTHONUNBUFFERED": "1", **inherited, **environ},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self.awaited_pids.add(self.pid)
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        # A thread, so that a flood of lines cannot hold the loop.
+        self._reader = threading.Thread(target=self._read, args=[log_event], name=log_event, daemon=True)
+        self._reader.start()
+
+    def poll(self) -> int | None:
+        status = self._process.poll()
+        if status is not None:
+            self.awaited_pids.discard(self.pid)
+        return status
+
+    async def exited(self) -> str:
+        """Waits, then says how: "exited with status 0"."""
+        await until(lambda: self.poll() is not None)
+        status = self._process.returncode
+        return f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+
+    async def last_lines(self) -> list[str]:
+        await within(1, until(lambda: not self._reader.is_alive()))
+        return list(self._lines.copy())
+
+    async def kill_group(self) -> None:
+        if self.poll() is None:
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+            await within(1, self.exited())
+
+    def _read(self, log_event: str) -> None:
+        # Universal newlines also end a line at the CR with which a progress bar redraws itself.
+        with io.TextIOWrapper(cast(IO[bytes], self._process.stdout), "utf-8", "backslashreplace") as output:
+            while line := output.readline(MAX_LINE_CHARACTERS):
+                if line := line.removesuffix("\n"):
+                    self._lines.append(line)
+                    log.info(log_event, line=line)
+
+
+async def run_hook(name: str, command: list[str], timeout_s: float, environ: Mapping[str, str]) -> str | None:
+    """Runs a setting's command to its end. Returns what went wrong, if anything."""
+    try:
+        child = Child(command, f"{name.lower()}_output", environ)
+    except OSError as error:
+        return f"{PREFIX}{name} cannot be run: {error.strerror}."
+    try:
+        async with asyncio.timeout(timeout_s):
+            ending = await child.exited()
+    except TimeoutError:
+        return f"{PREFIX}{name} did not end within {timeout_s:g} s."
+    finally:
+        await child.kill_group()
+    return None if child.poll() == 0 else f"{PREFIX}{name} {ending}."

@@ -1,0 +1,35 @@
+"""All that the supervisor knows of requests. The relay writes it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from proxy.worker.lifecycle import Failure
+
+
+class Pulse:
+    """Times are from `time.monotonic`."""
+
+    __slots__ = ("abandoned_at", "output_at", "trouble")
+
+    def __init__(self) -> None:
+        self.output_at = float("-inf")
+        """When the worker last generated something. Heads, comments and errors do not count."""
+        self.abandoned_at = float("-inf")
+        """When a request last ended from our side while it was waiting on the worker."""
+        self.trouble = asyncio.Event()
+        """Asks for a health probe now. A client can cause this, so it decides nothing."""
+
+
+class Traffic(Protocol):
+    pulse: Pulse
+
+    def is_waiting(self) -> bool:
+        """Whether any request is waiting on the worker, and not on its own client."""
+
+    async def end_all(self, failure: Failure) -> None:
+        """Closes every connection to the worker."""
+
+
+LostTime = Callable[[], float]
+"""The seconds that tailrace itself has been held up, in total."""

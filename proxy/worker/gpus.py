@@ -1,0 +1,115 @@
+"""The GPUs as the event loop sees them: the last readings of a thread that alone touches NVML."""
+
+import os
+import threading
+from dataclasses import dataclass
+from time import monotonic
+from typing import Literal, Self
+
+import structlog
+
+from proxy.tasks import until, within
+from proxy.worker import nvml
+
+log = structlog.get_logger()
+
+_PERIOD_S = 1
+_PATIENCE_S = 5
+_MEMORY_MARGIN_BYTES = 256 * 1024 * 1024
+
+
+def _visible_devices() -> tuple[str, ...] | None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return None
+    return tuple(
+        name for name in listed.replace(",", " ").split() if name not in ("-1", "none", "NoDevFiles")
+    )
+
+
+class Gpus:
+    def __init__(self, wanted: tuple[str, ...] | None) -> None:
+        self._wanted = wanted or _visible_devices()
+        self._cards: list[nvml.Card] = []
+        self._read_at = float("-inf")
+        self._wake = threading.Event()
+        self._closing = False
+        self._excused: set[str] = set()
+        # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
+        self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
+        self.readings: list[nvml.Reading] = []
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing = True
+        self._wake.set()
+
+    @property
+    def pids(self) -> set[int]:
+        return {pid for reading in self.readings for pid in reading.pids}
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(reading.memory_used_bytes or 0 for reading in self.readings)
+
+    def loss(self) -> str | None:
+        lost = {reading.index for reading in self.readings if reading.lost}
+        self._excused &= lost
+        if not (lost := lost - self._excused):
+            return None
+        return f"GPU {', '.join(sorted(lost))} is lost. It needs a reset, or the machine a reboot."
+
+    def excuse_losses(self) -> None:
+        self._excused = {reading.index for reading in self.readings if reading.lost}
+        for card in self._cards:
+            card.fell_off = False
+
+    async def refresh(self) -> None:
+        asked_at = monotonic()
+        self._wake.set()
+        await within(_PATIENCE_S, until(lambda: self._read_at > asked_at))
+
+    def _run(self) -> None:
+        try:
+            self._cards = nvml.open_cards(self._wanted)
+            log.info("gpu_watch", gpus=[card.uuid or card.index for card in self._cards])
+            while self._cards and not self._closing:
+                self._wake.clear()
+                began_at = monotonic()
+                self.readings = [card.read() for card in self._cards]
+                self._read_at = began_at
+                self._wake.wait(_PERIOD_S)
+        except nvml.UnavailableError as error:
+            log.info("gpu_unavailable", message=f"No GPU is watched: {error}.")
+        except Exception:
+            log.exception("internal_error")
+        finally:
+            self._read_at = float("inf")
+
+
+@dataclass
+class GpuClaim:
+    """What one life of the worker has on the GPUs, told apart from what was there before it."""
+
+    gpus: Gpus
+    pids_before: set[int]
+    used_before_bytes: int | None
+    """None for processes that were running before this tailrace was."""
+
+    def __post_init__(self) -> None:
+        self._our_pids: set[int] = set()
+
+    def note(self, tree_pids: set[int]) -> None:
+        self._our_pids |= (tree_pids & self.gpus.pids) - self.pids_before
+
+    def held(self) -> Literal["surely", "perhaps"] | None:
+        if self._our_pids:
+            return "surely" if self._our_pids & self.gpus.pids else None
+        if self.used_before_bytes is None:
+            return None
+        # In a container NVML gives the host's pids, or none. What is new may then also be a neighbour's.
+        grown = self.gpus.used_bytes > self.used_before_bytes + _MEMORY_MARGIN_BYTES
+        return "perhaps" if grown or self.gpus.pids - self.pids_before else None

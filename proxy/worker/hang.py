@@ -1,0 +1,136 @@
+"""Tells a hung engine from a slow one: silent requests, still series, and a canary that fails."""
+
+import asyncio
+from time import monotonic
+
+from proxy.tasks import first
+from proxy.worker.evidence import LostTime, Traffic
+from proxy.worker.lifecycle import Failure, Lifecycle
+from proxy.worker.probes import Canary, Probes, Series
+
+# A scheduler that spins without producing still passes /health_generate.
+LIVELOCK_TIMEOUTS = 5
+
+
+class StallClock:
+    """How long the worker has owed output. It takes times as arguments and reads none."""
+
+    def __init__(self, now: float) -> None:
+        self._since: float | None = None
+        self._settled_at = now
+        self._wanted_at = float("-inf")
+
+    def silent_s(self, now: float) -> float:
+        return 0 if self._since is None else now - self._since
+
+    def wanted_within(self, span_s: float, now: float) -> bool:
+        return now - self._wanted_at <= span_s
+
+    def note_progress(self, at: float) -> None:
+        self._settled_at = max(self._settled_at, at)
+        if self._since is not None and self._since < at:
+            self._since = at if self._wanted_at > at else None
+
+    def note_demand(self, at: float) -> None:
+        """A client that gives up leaves the clock running, or impatient clients would hide a hang."""
+        self._wanted_at = max(self._wanted_at, at)
+        if self._since is None and at > self._settled_at:
+            self._since = at
+
+    def excuse(self, seconds: float, now: float) -> None:
+        if self._since is not None:
+            self._since = min(self._since + seconds, now)
+
+
+class HangWatch:
+    """Watches one life of the worker."""
+
+    def __init__(
+        self, stall_s: float, probes: Probes, life: Lifecycle, traffic: Traffic, lost_s: LostTime
+    ) -> None:
+        self._stall_s = stall_s
+        self._probes = probes
+        self._life = life
+        self._traffic = traffic
+        self._lost_s = lost_s
+        self._excused_s = lost_s()
+        self._clock = StallClock(monotonic())
+        self._series: Series | None = None
+        self._series_at = self._canary_at = float("-inf")
+        self.failed_canary: Canary | None = None
+
+    async def until_hung(self) -> Failure:
+        return await first(self._judge(), self._keep_time())
+
+    async def _keep_time(self) -> Failure:
+        """Goes on while a probe is out, so that what happens meanwhile is not missed."""
+        while True:
+            await self._tick()
+            if self._silent_s() < self._stall_s:
+                self._life.trust("stall", "The worker makes progress, or is idle.")
+
+    async def _tick(self) -> None:
+        await asyncio.sleep(min(1, self._stall_s / 25))
+
+    def _silent_s(self) -> float:
+        now, lost_s, pulse = monotonic(), self._lost_s(), self._traffic.pulse
+        self._clock.excuse(lost_s - self._excused_s, now)
+        self._excused_s = lost_s
+        self._clock.note_progress(pulse.output_at)
+        self._clock.note_demand(now if self._traffic.is_waiting() else pulse.abandoned_at)
+        return self._clock.silent_s(now)
+
+    async def _judge(self) -> Failure:
+        stall_s = self._stall_s
+        while True:
+            await self._tick()
+            silent_s, now = self._silent_s(), monotonic()
+            canary_is_due = silent_s >= stall_s and now - self._canary_at >= stall_s / 2
+            if canary_is_due or (silent_s >= stall_s / 4 and now - self._series_at >= stall_s / 4):
+                await self._read_series()
+            if canary_is_due and self._silent_s() >= stall_s and (failure := await self._send_canary()):
+                return failure
+
+    async def _read_series(self) -> None:
+        earlier, earlier_at = self._series, self._series_at
+        self._series_at = monotonic()
+        series = await self._probes.series(min(5, self._stall_s / 10))
+        if series is None:
+            return
+        self._series = series
+        if series.asleep:
+            self._clock.note_progress(monotonic())
+        elif earlier and series.progress != earlier.progress:
+            # They moved at some time since the last reading. Taking the earliest keeps the verdict prompt.
+            self._clock.note_progress(earlier_at)
+
+    async def _send_canary(self) -> Failure | None:
+        stall_s, clock = self._stall_s, self._clock
+        self._canary_at = monotonic()
+        series = (
+            "its progress series stand still"
+            if self._series and self._series.progress
+            else "it shows no series"
+        )
+        if clock.wanted_within(stall_s / 2, self._canary_at):
+            self._life.doubt(
+                "stall", f"Requests have had no output for {self._silent_s():.1f} s, and {series}."
+            )
+        canary = await self._probes.canary(stall_s)
+        if (
+            canary.result == "passed"
+            and not canary.generated
+            and self._silent_s() >= LIVELOCK_TIMEOUTS * stall_s
+        ):
+            canary = await self._probes.generate(stall_s)
+        if canary.result == "failed":
+            await self._read_series()
+        silent_s = self._silent_s()
+        wanted = clock.wanted_within(stall_s, monotonic())
+        if canary.result != "failed":
+            if canary.result == "asleep" or (canary.result == "passed" and canary.generated) or not wanted:
+                clock.note_progress(monotonic())
+        elif wanted and silent_s >= stall_s:
+            self.failed_canary = canary
+            return Failure("hung", f"No output for {silent_s:.1f} s; {series}; {canary.evidence}.")
+        return None

@@ -1,0 +1,80 @@
+"""Watches the worker's health route, and keeps its list of models fresh."""
+
+import asyncio
+from time import monotonic
+
+from proxy.settings import Settings
+from proxy.tasks import within
+from proxy.worker.evidence import Pulse
+from proxy.worker.lifecycle import Failure, Lifecycle
+from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy
+
+_PERIOD_S = 1
+_MIN_PERIOD_S = 0.1
+_MAX_TIMEOUT_S = 10
+_ERROR_PATIENCE_S = 10
+_FAILURES = 3
+_MODELS_PERIOD_S = 30
+
+
+class HealthWatch:
+    def __init__(
+        self, settings: Settings, probes: Probes, life: Lifecycle, pulse: Pulse, models: set[str]
+    ) -> None:
+        self._attached = settings.attached
+        self._stall_s = settings.worker_stall_timeout_s
+        self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
+        self._probes = probes
+        self._life = life
+        self._pulse = pulse
+        self._models = models
+
+    async def until_healthy(self) -> None:
+        wait_s = 0.02
+        while not is_healthy(await self._probes.health(_MAX_TIMEOUT_S)):
+            await asyncio.sleep(wait_s)
+            wait_s = min(wait_s * 1.5, 0.25)
+
+    async def read_models(self) -> None:
+        if (listed := await self._probes.models()) is not None:
+            self._models.clear()
+            self._models.update(listed)
+
+    async def until_failed(self) -> Failure:
+        failures, failing_since = 0, 0.0
+        models_read_at = monotonic()
+        while True:
+            await self._rest()
+            asked_at = monotonic()
+            reply = await self._probes.health(self._timeout_s)
+            # A busy worker may be slow to answer, and what it generates says more than that does.
+            busy = reply is Miss.SILENT and self._pulse.output_at > asked_at - self._timeout_s
+            if is_healthy(reply) or busy or reply is Miss.UNKNOWN:
+                failures = 0
+                self._life.trust("health", "The health probe no longer fails.")
+            else:
+                failing_since = failing_since if failures else asked_at
+                failures += 1
+                if failure := self._judge(reply, failures, monotonic() - failing_since):
+                    return failure
+            if not failures and asked_at - models_read_at > _MODELS_PERIOD_S:
+                models_read_at = asked_at
+                await self.read_models()
+
+    def _judge(self, reply: Reply | Miss, failures: int, failing_s: float) -> Failure | None:
+        evidence = f"The worker {describe(reply)} at its health route"
+        if self._attached and reply is Miss.REFUSED:
+            return Failure("exit", "The worker refuses connections.")
+        silent = reply is Miss.SILENT
+        patience_s = self._stall_s if silent else min(_ERROR_PATIENCE_S, self._stall_s)
+        if failures >= _FAILURES and failing_s >= patience_s:
+            return Failure("hung" if silent else "unhealthy", f"{evidence}, and has for {failing_s:.1f} s.")
+        self._life.doubt("health", f"{evidence}.")
+        return None
+
+    async def _rest(self) -> None:
+        period_s = min(_PERIOD_S, self._stall_s / 4)
+        # However many requests fail, they cannot turn into a flood of probes.
+        await asyncio.sleep(min(_MIN_PERIOD_S, period_s))
+        await within(period_s - _MIN_PERIOD_S, self._pulse.trouble.wait())
+        self._pulse.trouble.clear()

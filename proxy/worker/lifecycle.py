@@ -1,0 +1,111 @@
+"""The worker's states and every move between them. No processes and no waiting."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import structlog
+
+log = structlog.get_logger()
+
+State = Literal["starting", "ready", "suspect", "stopping", "backoff", "blocked", "stopped"]
+Move = Literal["start", "answer", "doubt", "clear", "fail", "rest", "block", "unblock", "shut_down", "halt"]
+Reason = Literal["exit", "hung", "unhealthy", "start_failed", "gpu_lost", "operator", "leftovers"]
+STATES: tuple[State, ...] = get_args(State)
+
+TRANSITIONS: dict[State, dict[Move, State]] = {
+    "stopped": {"start": "starting"},
+    "starting": {"answer": "ready", "fail": "stopping", "shut_down": "stopping"},
+    "ready": {"doubt": "suspect", "fail": "stopping", "shut_down": "stopping"},
+    "suspect": {"clear": "ready", "fail": "stopping", "shut_down": "stopping"},
+    "stopping": {
+        "fail": "stopping",
+        "rest": "backoff",
+        "block": "blocked",
+        "shut_down": "stopping",
+        "halt": "stopped",
+    },
+    "backoff": {"start": "starting", "shut_down": "stopping"},
+    "blocked": {"unblock": "backoff", "shut_down": "stopping"},
+}
+_MAX_BACKOFF_S = 60
+_HISTORY = 100
+
+
+class IllegalMoveError(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a worker must go. `evidence` is shown on the admin port, so it never quotes the worker."""
+
+    reason: Reason
+    evidence: str
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    state: State
+    at: float
+    """Seconds since the epoch."""
+    reason: str | None
+    evidence: str
+
+
+class Lifecycle:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._doubts: dict[str, str] = {}
+        self.current = Change("stopped", time.time(), None, "The worker has not been started yet.")
+        self.history: deque[Change] = deque(maxlen=_HISTORY)
+        self.restarts = Counter[str]({reason: 0 for reason in get_args(Reason) if reason != "leftovers"})
+        self.hung = False
+
+    @property
+    def state(self) -> State:
+        return self.current.state
+
+    @property
+    def serving(self) -> bool:
+        return self.state in ("ready", "suspect")
+
+    def move(self, move: Move, evidence: str, reason: str | None = None) -> None:
+        previous = self.state
+        state = TRANSITIONS[previous].get(move)
+        if state is None:
+            raise IllegalMoveError(f"{move} from {previous}")
+        if state == previous:
+            return
+        if state != "suspect":
+            self._doubts.clear()
+        self.current = Change(state, time.time(), reason, evidence)
+        self.history.append(self.current)
+        self._on_change()
+        write = log.warning if move in ("doubt", "fail", "block") and reason != "operator" else log.info
+        write("worker_state", state=state, previous=previous, reason=reason, evidence=evidence)
+
+    def doubt(self, watcher: str, evidence: str) -> None:
+        """The worker is suspect for as long as any watcher doubts it."""
+        self._doubts[watcher] = evidence
+        if self.state == "ready":
+            self.move("doubt", evidence, watcher)
+
+    def trust(self, watcher: str, evidence: str) -> None:
+        if self._doubts.pop(watcher, None) and not self._doubts and self.state == "suspect":
+            self.move("clear", evidence)
+
+
+class Backoff:
+    """0, 1, 2, 4 ... seconds between restarts, starting over after a spell of health."""
+
+    def __init__(self, healthy_spell_s: float) -> None:
+        self._healthy_spell_s = healthy_spell_s
+        self._next_s = 0
+
+    def after_failure(self, served_s: float) -> float:
+        wait_s = 0 if served_s >= self._healthy_spell_s else self._next_s
+        self._next_s = min(max(1, wait_s * 2), _MAX_BACKOFF_S)
+        return wait_s

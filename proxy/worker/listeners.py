@@ -1,0 +1,54 @@
+"""Who listens at the worker's address. These calls block, so run them in a thread."""
+
+import socket
+import struct
+from contextlib import suppress
+
+import psutil
+
+from proxy.address import Address, TcpAddress, UnixAddress
+
+_CONNECT_TIMEOUT_S = 1
+
+
+def _connect(address: Address) -> socket.socket:
+    if isinstance(address, TcpAddress):
+        return socket.create_connection((address.host, address.port), _CONNECT_TIMEOUT_S)
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(_CONNECT_TIMEOUT_S)
+        connection.connect(str(address.path))
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def is_taken(address: Address) -> bool:
+    with suppress(OSError), _connect(address):
+        return True
+    return False
+
+
+def stranger_listens(address: Address, our_pids: set[int]) -> bool:
+    """False unless it is certain: a worker that runs as another user hides its sockets from us."""
+    with suppress(OSError, psutil.Error), _connect(address) as connection:
+        if isinstance(address, UnixAddress):
+            pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            return pid not in our_pids and psutil.pid_exists(pid)
+        reached = (connection.getpeername()[0], "0.0.0.0", "::")
+        owners = {
+            entry.pid
+            for entry in psutil.net_connections("tcp")
+            if entry.status == psutil.CONN_LISTEN
+            and entry.laddr[1:] == (address.port,)
+            and entry.laddr
+            and entry.laddr.ip in reached
+        }
+        if None in owners:
+            for pid in our_pids:
+                with suppress(psutil.NoSuchProcess):
+                    psutil.Process(pid).num_fds()  # raises if the hidden owner might be this one
+        # With SO_REUSEPORT, which vLLM sets, ours and a stranger's can share the port.
+        return bool(owners - our_pids)
+    return False

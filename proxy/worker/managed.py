@@ -1,0 +1,144 @@
+"""A worker that tailrace runs itself."""
+
+import asyncio
+import signal
+from asyncio import to_thread
+
+import structlog
+
+from proxy.address import Address, UnixAddress, remove_stale_socket
+from proxy.settings import Settings
+from proxy.tasks import first, within
+from proxy.values import show_command
+from proxy.worker import listeners
+from proxy.worker.child import Child
+from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND, Diagnosis, diagnose
+from proxy.worker.gpus import GpuClaim, Gpus
+from proxy.worker.launch import fill_in
+from proxy.worker.lifecycle import Failure
+from proxy.worker.probes import Canary
+from proxy.worker.tree import ProcessTree
+
+log = structlog.get_logger()
+
+_POLL_S = 0.05
+_RECORD_PERIOD_S = 2
+_HURRIED_STOP_S = 1
+_KILL_TIMEOUT_S = 5
+_LAST_LINES = 30
+
+
+class ManagedWorker:
+    def __init__(
+        self, settings: Settings, address: Address, tree: ProcessTree, gpus: Gpus, hurry: asyncio.Event
+    ) -> None:
+        self._command = fill_in(settings.worker_command, settings.model, address)
+        self._stop_timeout_s = settings.stop_timeout_s
+        self._address = address
+        self._tree = tree
+        self._gpus = gpus
+        self._hurry = hurry
+        self._claim = GpuClaim(gpus, set(), None)
+        self._child: Child | None = None
+        self._diagnosis: Diagnosis | None = None
+        self.pid: int | None = None
+        self.environ = tree.environ
+
+    async def launch(self) -> Failure | None:
+        self._child = self._diagnosis = None
+        if pids := await self._survey():
+            return Failure("leftovers", f"An earlier tailrace left processes behind: {_listed(pids)}.")
+        if await to_thread(listeners.is_taken, self._address):
+            return self._stranger()
+        self._remove_socket()
+        self._claim = GpuClaim(self._gpus, self._gpus.pids, self._gpus.used_bytes)
+        try:
+            self._child = Child(self._command, "worker_output", self.environ)
+        except OSError as error:
+            self._diagnosis = NO_SUCH_COMMAND
+            return Failure("start_failed", f"Cannot run {show_command(self._command[:1])}: {error.strerror}.")
+        self.pid = self._child.pid
+        log.info("worker_launched", pid=self.pid, command=show_command(self._command))
+        return None
+
+    async def until_exited(self) -> Failure:
+        if self._child is None:
+            raise RuntimeError("not launched")
+        # Status 0 is a failure too: it is what vLLM gives when its engine dies.
+        return Failure("exit", f"The worker {await first(self._child.exited(), self._keep_record())}.")
+
+    async def check_identity(self) -> Failure | None:
+        await self._gpus.refresh()
+        if await to_thread(listeners.stranger_listens, self._address, await self._survey()):
+            return self._stranger()
+        return None
+
+    async def stop(self, failure: Failure | None, canary: Canary | None) -> str | None:
+        await self._survey()
+        # SIGCONT, since a stopped process would sit on the SIGTERM.
+        await to_thread(self._tree.signal, signal.SIGTERM, signal.SIGCONT)
+        await within(self._stop_timeout_s, first(self._until_gone(), self._out_of_patience()))
+        if not await within(_KILL_TIMEOUT_S, self._until_gone(signal.SIGKILL)):
+            pids = _listed(await self._survey())
+            return f"These processes outlive SIGKILL, and may hold the GPU: {pids}."
+        self.pid = None
+        self._remove_socket()
+        if failure is None or await within(
+            max(self._stop_timeout_s, _KILL_TIMEOUT_S), self._until_released()
+        ):
+            return None
+        if self._claim.held() == "surely":
+            return "The old worker's processes are gone, but the driver still holds their GPU memory."
+        log.warning("gpu_memory_held", message="The GPU holds more than before the last start. Going on.")
+        return None
+
+    async def until_unblocked(self) -> None:
+        await self._until_gone(signal.SIGKILL, period_s=0.5)
+        while self._claim.held() == "surely":  # noqa: ASYNC110  # NVML announces nothing
+            await asyncio.sleep(0.5)
+
+    def overlook_obstacle(self) -> None:
+        self._tree.spare_survivors()
+
+    async def post_mortem(self) -> tuple[Diagnosis | None, list[str]]:
+        lines = await self._child.last_lines() if self._child else []
+        return self._diagnosis or await to_thread(diagnose, lines), lines[-_LAST_LINES:]
+
+    def _stranger(self) -> Failure:
+        self._diagnosis = ADDRESS_IN_USE
+        return Failure("start_failed", f"Something other than our worker listens at {self._address}.")
+
+    def _remove_socket(self) -> None:
+        if isinstance(self._address, UnixAddress):
+            remove_stale_socket(self._address.path)
+
+    async def _survey(self) -> set[int]:
+        pids = await to_thread(self._tree.refresh)
+        self._claim.note(pids)
+        return pids
+
+    async def _keep_record(self) -> str:
+        while True:
+            await self._survey()
+            await asyncio.sleep(_RECORD_PERIOD_S)
+
+    async def _out_of_patience(self) -> None:
+        await self._hurry.wait()
+        await asyncio.sleep(_HURRIED_STOP_S)
+
+    async def _until_gone(self, *signals: signal.Signals, period_s: float = _POLL_S) -> None:
+        # One scan can miss a process that forks and exits meanwhile, so two in a row must be empty.
+        while await to_thread(self._tree.signal, *signals) or await self._survey():  # noqa: ASYNC110  # polled
+            await asyncio.sleep(period_s)
+        if self._child:
+            self._child.poll()
+
+    async def _until_released(self) -> None:
+        await self._gpus.refresh()
+        while self._claim.held():
+            await asyncio.sleep(_POLL_S)
+            await self._gpus.refresh()
+
+
+def _listed(pids: set[int]) -> str:
+    return ", ".join(map(str, sorted(pids)[:20]))

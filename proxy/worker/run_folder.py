@@ -1,0 +1,102 @@
+"""This instance's private folder: the worker's socket, and a record of its processes.
+
+A live tailrace holds a lock on its folder. The kernel drops that lock however tailrace dies, so a folder
+that can be locked is a dead instance's, and what it records is ours to clear.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from proxy.address import MAX_SOCKET_PATH_BYTES
+from proxy.settings import SettingsError
+
+_RECORD = "processes.json"
+
+
+@dataclass
+class Record:
+    boot_id: str
+    marks: set[str] = field(default_factory=set)
+    """Values of the variable that a worker's processes inherit."""
+    processes: set[tuple[int, int]] = field(default_factory=set)
+    """Pids with their start times, since a pid alone may be a stranger's by now."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    inherited: Record
+
+    def save(self, record: Record) -> None:
+        draft = self.path / f"{_RECORD}.new"
+        draft.write_bytes(msgspec.json.encode(record))
+        draft.replace(self.path / _RECORD)
+
+    def discard_record(self) -> None:
+        (self.path / _RECORD).unlink(missing_ok=True)
+
+
+def _shared_folder() -> Path:
+    runtime = os.environ.get("RUNTIME_DIRECTORY", "").partition(":")[0]
+    name = f"tailrace-{os.geteuid()}"
+    folder = Path(runtime or tempfile.gettempdir(), name)
+    if len(os.fsencode(folder / "12345678" / "worker.sock")) > MAX_SOCKET_PATH_BYTES:
+        folder = Path("/tmp", name)
+    fix = "Set TMPDIR to a folder that this user can write to."
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise SettingsError(f"Cannot make {folder}: {error.strerror}. {fix}") from None
+    status = folder.lstat()
+    # Whoever can write here chooses which processes we kill.
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise SettingsError(f"{folder} is open to other users. Remove it, or: {fix}")
+    return folder
+
+
+@contextmanager
+def _locked(folder: Path, flags: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _inherit(shared: Path, folder: RunFolder) -> None:
+    for other in shared.iterdir():
+        with suppress(OSError), _locked(other, fcntl.LOCK_NB):
+            with suppress(OSError, msgspec.DecodeError):
+                left = msgspec.json.decode((other / _RECORD).read_bytes(), type=Record)
+                if left.boot_id == folder.inherited.boot_id:
+                    folder.inherited.marks |= left.marks
+                    folder.inherited.processes |= left.processes
+                    folder.save(folder.inherited)
+            shutil.rmtree(other)
+
+
+@contextmanager
+def run_folder() -> Iterator[RunFolder]:
+    shared = _shared_folder()
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with ExitStack() as held:
+        # Between its making and its locking, a folder would pass for a dead instance's.
+        with _locked(shared, 0):
+            folder = RunFolder(Path(tempfile.mkdtemp(prefix="", dir=shared)), Record(boot_id))
+            held.enter_context(_locked(folder.path, 0))
+            _inherit(shared, folder)
+        try:
+            yield folder
+        finally:
+            # A record that is still there names a process that would not die.
+            if not (folder.path / _RECORD).exists():
+                shutil.rmtree(folder.path, ignore_errors=True)
