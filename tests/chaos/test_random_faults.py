@@ -1,0 +1,98 @@
+"""200 seeded faults among healthy requests. Set TEST_CHAOS_SEED to draw others."""
+
+import os
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from tests.chaos.agreement import assert_agrees
+from tests.chaos.plans import NO_ANSWER, draw
+from tests.chaos.stage import Stage
+
+SEED = os.environ.get("TEST_CHAOS_SEED", "1")
+WAVES, FAULTS_PER_WAVE, HEALTHY_PER_WAVE = 2, 20, 5
+EVERYDAY = [
+    *["cut"] * 5,
+    *("garbage_head", "garbage_framing", "garbage_event", "inband_error", "unfinished", "error_status"),
+    *("leave", "leave_at_the_end", "cancel", "cancel_in_a_race"),
+]
+NOT_READY = ("rejected", "not_ready")
+
+
+@dataclass
+class Scene:
+    """Each has only the short deadlines that it needs, so a busy machine cannot set off the others."""
+
+    settings: dict
+    faults: list
+    """In every wave; the rest are drawn from the everyday ones."""
+    outage: str | None = None
+    side_effects: tuple = ()
+    """Verdicts that any request may get here, depending on timing. They too must agree with the client."""
+
+
+SCENES = {
+    "everyday": Scene({}, EVERYDAY),
+    "deadlines": Scene(
+        {"IDLE_TIMEOUT": "400ms", "CLIENT_STALL_TIMEOUT": "400ms"},
+        ["silence"] * 4 + ["stall"] * 2,
+        side_effects=(("timed_out", "worker_silent"),),
+    ),
+    "hang": Scene(
+        {"WORKER_STALL_TIMEOUT": "400ms"},
+        ["hang"] * 5 + ["during_hang"] * 2,
+        "hang",
+        (("timed_out", "worker_hung"), NOT_READY),
+    ),
+    "drain": Scene(
+        {"DRAIN_TIMEOUT": "50ms"},
+        ["drain"] * 5 + ["during_drain"] * 2,
+        "drain",
+        (("cancelled", "shutdown"), ("rejected", "draining")),
+    ),
+    "crash": Scene({}, ["crash"] * 4 + ["during_crash"] * 3, "crash", (NOT_READY, NO_ANSWER)),
+}
+
+
+# Only TCP has resets, and only a Unix socket's address is sure to be free again after a crash.
+@pytest.mark.parametrize(
+    ("name", "worker"), [(name, "unix" if name == "crash" else "tcp") for name in SCENES], indirect=["worker"]
+)
+async def test_each_request_has_one_verdict_and_it_agrees_with_what_its_client_received(start, worker, name):
+    scene, rng = SCENES[name], random.Random(f"{SEED}-{name}")
+    tailrace = await start(**scene.settings)
+    stage = Stage(tailrace)
+    for wave in range(WAVES):
+        faults = scene.faults + rng.choices(EVERYDAY, k=FAULTS_PER_WAVE - len(scene.faults))
+        faults += ["none"] * HEALTHY_PER_WAVE
+        await stage.play([draw(rng, f"{wave}-{n}", fault) for n, fault in enumerate(faults)], scene.outage)
+    await tailrace.wait_idle()
+    counted = Counter()
+    for sample in await tailrace.samples():
+        if sample.name == "tailrace_requests_total":
+            labels = sample.labels
+            counted[labels["route"], labels["outcome"], labels["reason"]] += sample.value
+    # The log keeps its order, so no second verdict is still on its way behind this line.
+    tailrace.service.request_stop()
+    await tailrace.wait_log(event="worker_state", state="stopped")
+    await tailrace.task
+
+    lines = tailrace.log.find(event="request")
+    assert sorted(line["request_id"] for line in lines) == sorted(stage.plans)
+    assert counted == Counter((line["path"], line["outcome"], line["reason"] or "") for line in lines)
+    times_at_worker = Counter(call.header("X-Request-Id") for call in worker.calls)
+    took_effect = set()
+    for line in lines:
+        plan, response = stage.plans[line["request_id"]], stage.responses[line["request_id"]]
+        verdict = line["outcome"], line["reason"]
+        try:
+            assert_agrees(plan, response, line, times_at_worker[plan.request_id])
+            assert verdict in {*plan.expected, *scene.side_effects}
+        except AssertionError as error:
+            error.add_note(f"seed {SEED}: {plan}\n{line}\n{response.ending}: {response.body[-400:]}")
+            raise
+        if verdict in plan.expected:
+            took_effect.add(plan.fault)
+    assert took_effect >= set(scene.faults)
