@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.vllm import START_TIMEOUT_S, connected, real_vllm
+from tests.real.vllm import DRAIN_TIMEOUT_S, STALL_TIMEOUT_S, START_TIMEOUT_S, connected, real_vllm
 
 
 @pytest.fixture(scope="session")
 def shared_vllm():
-    with real_vllm() as running:
+    with real_vllm(WORKER_STALL_TIMEOUT=STALL_TIMEOUT_S, DRAIN_TIMEOUT=DRAIN_TIMEOUT_S) as running:
         yield running
 
 
@@ -24,8 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.xdist_group("real-vllm"))
-            # Whichever test comes first also waits for the start.
-            item.add_marker(pytest.mark.timeout(START_TIMEOUT_S + 120))
+            # The first test waits for a start, and a fault's test for another.
+            item.add_marker(pytest.mark.timeout(2 * START_TIMEOUT_S + 120))
             # openai-python marks the completions API as deprecated; vLLM's users still call it.
             item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
     items.sort(key=lambda item: "vllm_to_stop" in getattr(item, "fixturenames", ()))
@@ -33,5 +33,5 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def vllm_to_stop(vllm):
-    """The shared vLLM, for the one test that ends it. That test runs last, which saves a second start."""
+    """The shared vLLM, for tests that harm it. They run last, in the order written, which saves starts."""
     return vllm

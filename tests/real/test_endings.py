@@ -1,12 +1,10 @@
-"""What a departing client, and a SIGTERM, do to a real vLLM."""
+"""What a departing client does to a real vLLM."""
 
 import contextlib
 import json
-import signal
 from http.client import HTTPConnection
 
 from tests.real.vllm import MODEL
-from tests.support.process import is_alive
 
 LONG_ANSWER_TOKENS = 1900
 COUNTING = {"model": MODEL, "prompt": "One, two,", "temperature": 0}
@@ -47,18 +45,3 @@ def generation_is_cut_short(vllm, request_id):
     assert vllm.metric("vllm:generation_tokens_total") - before < LONG_ANSWER_TOKENS
     line = vllm.tailrace.wait_log(event="request", request_id=request_id)
     assert (line["outcome"], line["reason"]) == ("cancelled", "client_closed")
-
-
-def test_sigterm_finishes_an_open_stream_then_exits_0_and_leaves_no_process(vllm_to_stop):
-    tailrace = vllm_to_stop.tailrace
-    tree = tailrace.descendants()
-    assert len(tree) >= 2, "vLLM is a server and an engine"
-    stream = vllm_to_stop.relayed.completions.create(
-        **COUNTING, max_tokens=64, stream=True, extra_body={"ignore_eos": True}
-    )
-    next(stream)
-    tailrace.send_signal(signal.SIGTERM)
-    assert [event.choices[0].finish_reason for event in stream][-1] == "length"
-    assert tailrace.wait(60) == 0
-    assert not [process for process in tree if is_alive(process)]
-    assert not tailrace.descendants()

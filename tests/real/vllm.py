@@ -16,6 +16,9 @@ from tests.support.process import TailraceProcess
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_TIMEOUT_S = 480
+# Several times the longest prefill of these tests on two busy cores.
+STALL_TIMEOUT_S = 20
+DRAIN_TIMEOUT_S = 20
 FLAGS = [
     "--disable-uvicorn-access-log",
     "--enable-auto-tool-choice",
