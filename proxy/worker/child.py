@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from time import monotonic
 from typing import IO, ClassVar, cast
 
 import structlog
@@ -20,6 +21,10 @@ log = structlog.get_logger()
 
 MAX_LINE_CHARACTERS = 16 * 1024
 _KEPT_LINES = 400  # vLLM prints two long tracebacks after the line that names the cause
+_KEPT_CHARACTERS = 1000
+_BURST_CHARACTERS = 1024 * 1024
+_CHARACTERS_PER_S = 512 * 1024
+_LINE_OVERHEAD_CHARACTERS = 100
 _OURS_ALONE = {
     f"{PREFIX}ADMIN_TOKEN",
     "LISTEN_FDNAMES",
@@ -31,23 +36,57 @@ _OURS_ALONE = {
 }
 
 
+class _Ration:
+    """Keeps a flood of output from crowding tailrace's own lines out of the log."""
+
+    def __init__(self, log_event: str) -> None:
+        self._log_event = log_event
+        self._left = float(_BURST_CHARACTERS)
+        self._filled_at = monotonic()
+        self._skipped = 0
+
+    def write(self, line: str) -> None:
+        if (now := monotonic()) - self._filled_at >= 1:
+            self._left = min(self._left + (now - self._filled_at) * _CHARACTERS_PER_S, _BURST_CHARACTERS)
+            self._filled_at = now
+            self.report_skipped()
+        if self._left > 0:
+            self._left -= len(line) + _LINE_OVERHEAD_CHARACTERS
+            log.info(self._log_event, line=line)
+        else:
+            self._skipped += 1
+
+    def report_skipped(self) -> None:
+        if self._skipped:
+            log.warning(f"{self._log_event}_skipped", lines=self._skipped)
+            self._skipped = 0
+
+
 class Child:
-    awaited_pids: ClassVar[set[int]] = set()
-    """Those whose exit status is wanted, and which the reaper of orphans must leave alone."""
+    _awaited_pids: ClassVar[set[int]] = set()
+    # A command that is reaped before its pid is noted would seem to have exited with status 0.
+    _spawning = threading.Lock()
+
+    @classmethod
+    def reap_unless_awaited(cls, pid: int) -> None:
+        with cls._spawning, suppress(ChildProcessError):
+            if pid not in cls._awaited_pids:
+                os.waitpid(pid, os.WNOHANG)
 
     def __init__(self, command: list[str], log_event: str, environ: Mapping[str, str]) -> None:
-        inherited = {name: value for name, value in os.environ.items() if name not in _OURS_ALONE}
-        self._process = subprocess.Popen(
-            command,
-            # Through a pipe, Python would hold its last words back until it is too late.
-            env={"PYTHONUNBUFFERED": "1", **inherited, **environ},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        self.pid = self._process.pid
-        self.awaited_pids.add(self.pid)
+        inherited = {name: value for name, value in os.environ.items() if name.upper() not in _OURS_ALONE}
+        with self._spawning:
+            self._process = subprocess.Popen(
+                command,
+                # Through a pipe, Python would hold its last words back until it is too late.
+                env={"PYTHONUNBUFFERED": "1", **inherited, **environ},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            self.pid = self._process.pid
+            self._awaited_pids.add(self.pid)
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         # A thread, so that a flood of lines cannot hold the loop.
         self._reader = threading.Thread(target=self._read, args=[log_event], name=log_event, daemon=True)
@@ -56,8 +95,11 @@ class Child:
     def poll(self) -> int | None:
         status = self._process.poll()
         if status is not None:
-            self.awaited_pids.discard(self.pid)
+            self.disown()
         return status
+
+    def disown(self) -> None:
+        self._awaited_pids.discard(self.pid)
 
     async def exited(self) -> str:
         """Waits, then says how: "exited with status 0"."""
@@ -76,12 +118,14 @@ class Child:
             await within(1, self.exited())
 
     def _read(self, log_event: str) -> None:
+        ration = _Ration(log_event)
         # Universal newlines also end a line at the CR with which a progress bar redraws itself.
         with io.TextIOWrapper(cast(IO[bytes], self._process.stdout), "utf-8", "backslashreplace") as output:
             while line := output.readline(MAX_LINE_CHARACTERS):
                 if line := line.removesuffix("\n"):
-                    self._lines.append(line)
-                    log.info(log_event, line=line)
+                    self._lines.append(line[:_KEPT_CHARACTERS])
+                    ration.write(line)
+        ration.report_skipped()
 
 
 async def run_hook(name: str, command: list[str], timeout_s: float, environ: Mapping[str, str]) -> str | None:

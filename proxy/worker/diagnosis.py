@@ -21,7 +21,8 @@ ADDRESS_IN_USE = Diagnosis(
 _SIGNS = [
     (
         r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|No available memory for the cache"
-        r"|Free memory on device .* is less than|larger than the available KV cache memory",
+        r"|Free memory on device .* is less than|larger than the available KV cache memory"
+        r"|tokens that can be stored in KV cache",
         Diagnosis(
             "The GPU is out of memory.",
             "Check `nvidia-smi` for other processes. Then lower --max-model-len or --max-num-seqs, "
@@ -36,7 +37,8 @@ _SIGNS = [
         ),
     ),
     (
-        r"GatedRepoError|gated repo|Access to model .* is restricted",
+        # The error for a missing model also speaks of "a private or gated repo".
+        r"GatedRepoError|access (?:a )?gated repo|Access to model .* is restricted",
         Diagnosis(
             "The model is gated.",
             "Accept its licence on Hugging Face, and set HF_TOKEN in tailrace's environment.",
@@ -52,7 +54,6 @@ _SIGNS = [
         ),
     ),
     (r"Address already in use|EADDRINUSE", ADDRESS_IN_USE),
-    (r": (?:command )?not found$|^env: .*No such file or directory", NO_SUCH_COMMAND),
     (
         r"Found no NVIDIA driver|No CUDA GPUs are available|Failed to infer device type",
         Diagnosis(
@@ -60,11 +61,16 @@ _SIGNS = [
             "Check that `nvidia-smi` works for the user that tailrace runs as, and CUDA_VISIBLE_DEVICES.",
         ),
     ),
+    # Last, since a worker that does run may print this about a tool that it can do without.
+    (
+        r": (?:command )?not found$|^\S*(?:env|sh): .*No such file or directory$"
+        r"|python[\d.]*: (?:No module named|can't open file|Error while finding module)",
+        NO_SUCH_COMMAND,
+    ),
 ]
 _PATTERNS = [(re.compile(pattern, re.IGNORECASE), diagnosis) for pattern, diagnosis in _SIGNS]
 
 
 def diagnose(lines: list[str]) -> Diagnosis | None:
     """The first sign in the table wins: a gated model, for one, is also reported as not found."""
-    starts = [line[:1000] for line in lines]
-    return next((found for sign, found in _PATTERNS if any(map(sign.search, starts))), None)
+    return next((found for sign, found in _PATTERNS if any(map(sign.search, lines))), None)

@@ -3,6 +3,7 @@
 import os
 import threading
 from dataclasses import dataclass
+from itertools import takewhile
 from time import monotonic
 from typing import Literal, Self
 
@@ -22,9 +23,9 @@ def _visible_devices() -> tuple[str, ...] | None:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return None
-    return tuple(
-        name for name in listed.replace(",", " ").split() if name not in ("-1", "none", "NoDevFiles")
-    )
+    # CUDA reads the list up to the first entry that names no device, such as -1.
+    names = listed.replace(",", " ").split()
+    return tuple(takewhile(lambda name: name.isdecimal() or name.startswith(("GPU-", "MIG-")), names))
 
 
 class Gpus:
@@ -37,7 +38,8 @@ class Gpus:
         self._excused: set[str] = set()
         # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
         self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
-        self.readings: list[nvml.Reading] = []
+        self._readings: list[nvml.Reading] = []
+        self._asking_since = float("inf")
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -48,46 +50,61 @@ class Gpus:
         self._wake.set()
 
     @property
-    def pids(self) -> set[int]:
-        return {pid for reading in self.readings for pid in reading.pids}
+    def silent(self) -> bool:
+        """Whether a call hangs in the driver."""
+        return monotonic() - self._asking_since > _PATIENCE_S
 
     @property
-    def used_bytes(self) -> int:
-        return sum(reading.memory_used_bytes or 0 for reading in self.readings)
+    def readings(self) -> list[nvml.Reading]:
+        """Empty while the driver is silent, so that old values never pass for current ones."""
+        return [] if self.silent else self._readings
+
+    @property
+    def pids(self) -> set[int]:
+        return {pid for reading in self._readings for pid in reading.pids}
+
+    @property
+    def used_bytes(self) -> int | None:
+        readings = self._readings
+        return sum(reading.memory_used_bytes or 0 for reading in readings) if readings else None
 
     def loss(self) -> str | None:
-        lost = {reading.index for reading in self.readings if reading.lost}
+        lost = {reading.index for reading in self._readings if reading.lost}
         self._excused &= lost
         if not (lost := lost - self._excused):
             return None
         return f"GPU {', '.join(sorted(lost))} is lost. It needs a reset, or the machine a reboot."
 
     def excuse_losses(self) -> None:
-        self._excused = {reading.index for reading in self.readings if reading.lost}
+        self._excused = {reading.index for reading in self._readings if reading.lost}
         for card in self._cards:
             card.fell_off = False
 
     async def refresh(self) -> None:
         asked_at = monotonic()
         self._wake.set()
-        await within(_PATIENCE_S, until(lambda: self._read_at > asked_at))
+        await within(2 * _PATIENCE_S, until(lambda: self._read_at > asked_at or self.silent))
+        if self.silent:
+            log.warning("gpu_silent", message="The GPU driver does not answer. Check `nvidia-smi`.")
 
     def _run(self) -> None:
         try:
+            self._asking_since = monotonic()
             self._cards = nvml.open_cards(self._wanted)
             log.info("gpu_watch", gpus=[card.uuid or card.index for card in self._cards])
             while self._cards and not self._closing:
                 self._wake.clear()
-                began_at = monotonic()
-                self.readings = [card.read() for card in self._cards]
-                self._read_at = began_at
+                began_at = self._asking_since = monotonic()
+                self._readings = [card.read() for card in self._cards]
+                self._read_at, self._asking_since = began_at, float("inf")
                 self._wake.wait(_PERIOD_S)
         except nvml.UnavailableError as error:
             log.info("gpu_unavailable", message=f"No GPU is watched: {error}.")
         except Exception:
+            self._readings = []
             log.exception("internal_error")
         finally:
-            self._read_at = float("inf")
+            self._read_at = self._asking_since = float("inf")
 
 
 @dataclass
@@ -97,7 +114,7 @@ class GpuClaim:
     gpus: Gpus
     pids_before: set[int]
     used_before_bytes: int | None
-    """None for processes that were running before this tailrace was."""
+    """None for processes that were running before this tailrace was, or with no reading to compare."""
 
     def __post_init__(self) -> None:
         self._our_pids: set[int] = set()
@@ -107,9 +124,11 @@ class GpuClaim:
 
     def held(self) -> Literal["surely", "perhaps"] | None:
         if self._our_pids:
-            return "surely" if self._our_pids & self.gpus.pids else None
+            if not self._our_pids & self.gpus.pids:
+                return None
+            return "perhaps" if self.gpus.silent else "surely"
         if self.used_before_bytes is None:
             return None
         # In a container NVML gives the host's pids, or none. What is new may then also be a neighbour's.
-        grown = self.gpus.used_bytes > self.used_before_bytes + _MEMORY_MARGIN_BYTES
+        grown = (self.gpus.used_bytes or 0) > self.used_before_bytes + _MEMORY_MARGIN_BYTES
         return "perhaps" if grown or self.gpus.pids - self.pids_before else None

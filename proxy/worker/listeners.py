@@ -1,5 +1,6 @@
 """Who listens at the worker's address. These calls block, so run them in a thread."""
 
+import os
 import socket
 import struct
 from contextlib import suppress
@@ -35,7 +36,8 @@ def stranger_listens(address: Address, our_pids: set[int]) -> bool:
     with suppress(OSError, psutil.Error), _connect(address) as connection:
         if isinstance(address, UnixAddress):
             pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            return pid not in our_pids and psutil.pid_exists(pid)
+            # 0 is a process of another container. Some sandboxes answer with the asker's own pid.
+            return pid == 0 or (pid not in {*our_pids, os.getpid()} and psutil.pid_exists(pid))
         reached = (connection.getpeername()[0], "0.0.0.0", "::")
         owners = {
             entry.pid

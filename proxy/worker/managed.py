@@ -1,8 +1,10 @@
 """A worker that tailrace runs itself."""
 
 import asyncio
+import errno
 import signal
 from asyncio import to_thread
+from contextlib import suppress
 
 import structlog
 
@@ -26,6 +28,7 @@ _RECORD_PERIOD_S = 2
 _HURRIED_STOP_S = 1
 _KILL_TIMEOUT_S = 5
 _LAST_LINES = 30
+_NOT_RUNNABLE = {errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC}
 
 
 class ManagedWorker:
@@ -55,7 +58,7 @@ class ManagedWorker:
         try:
             self._child = Child(self._command, "worker_output", self.environ)
         except OSError as error:
-            self._diagnosis = NO_SUCH_COMMAND
+            self._diagnosis = NO_SUCH_COMMAND if error.errno in _NOT_RUNNABLE else None
             return Failure("start_failed", f"Cannot run {show_command(self._command[:1])}: {error.strerror}.")
         self.pid = self._child.pid
         log.info("worker_launched", pid=self.pid, command=show_command(self._command))
@@ -89,7 +92,7 @@ class ManagedWorker:
             return None
         if self._claim.held() == "surely":
             return "The old worker's processes are gone, but the driver still holds their GPU memory."
-        log.warning("gpu_memory_held", message="The GPU holds more than before the last start. Going on.")
+        log.warning("gpu_memory_held", message="The old worker's GPU memory was not seen to come back.")
         return None
 
     async def until_unblocked(self) -> None:
@@ -99,6 +102,10 @@ class ManagedWorker:
 
     def overlook_obstacle(self) -> None:
         self._tree.spare_survivors()
+        self._claim = GpuClaim(self._gpus, set(), None)
+        self.pid = None
+        if self._child:
+            self._child.disown()
 
     async def post_mortem(self) -> tuple[Diagnosis | None, list[str]]:
         lines = await self._child.last_lines() if self._child else []
@@ -110,7 +117,9 @@ class ManagedWorker:
 
     def _remove_socket(self) -> None:
         if isinstance(self._address, UnixAddress):
-            remove_stale_socket(self._address.path)
+            # The worker's own failure to bind will say more than ours to remove.
+            with suppress(OSError):
+                remove_stale_socket(self._address.path)
 
     async def _survey(self) -> set[int]:
         pids = await to_thread(self._tree.refresh)
@@ -137,7 +146,8 @@ class ManagedWorker:
         await self._gpus.refresh()
         while self._claim.held():
             await asyncio.sleep(_POLL_S)
-            await self._gpus.refresh()
+            if not self._gpus.silent:
+                await self._gpus.refresh()
 
 
 def _listed(pids: set[int]) -> str:

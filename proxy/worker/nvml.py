@@ -51,8 +51,9 @@ class Card:
         self._events: Any = None
         self._xids = Counter[int]()
         self.fell_off = False
-        self._handle = self._ask(find_handle)
-        self.uuid: str = self._ask(pynvml.nvmlDeviceGetUUID, self._handle) or "" if self._handle else ""
+        self._handle: Any = None
+        self.uuid = ""
+        self._identify()
 
     def listen_for_xids(self) -> None:
         with suppress(pynvml.NVMLError):
@@ -63,12 +64,19 @@ class Card:
     def read(self) -> Reading:
         self._lost = False
         self._read_xids()
+        self._identify()
         reading = Reading(self.index, self.uuid, xids=dict(self._xids))
-        handle = self._handle = self._handle or self._ask(self._find_handle)
-        if handle:
-            self._measure(handle, reading)
+        if self._handle:
+            self._measure(self._handle, reading)
         reading.lost = self._lost or self.fell_off
+        # Once the driver itself calls the card lost, it will also show when the card is back.
+        self.fell_off &= not self._lost
         return reading
+
+    def _identify(self) -> None:
+        self._handle = self._handle or self._ask(self._find_handle)
+        if self._handle and not self.uuid:
+            self.uuid = self._ask(pynvml.nvmlDeviceGetUUID, self._handle) or ""
 
     def _measure(self, handle: Any, reading: Reading) -> None:
         ask = self._ask

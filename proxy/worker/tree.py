@@ -73,14 +73,13 @@ class ProcessTree:
             living = set()
             while pending:
                 stat = pending.pop()
+                if stat.dead and stat.parent == os.getpid():
+                    Child.reap_unless_awaited(stat.pid)
                 if stat.pid == os.getpid() or stat.identity in self._spared:
                     continue
                 pending += children.pop(stat.pid, [])
                 if not stat.dead:
                     living.add(stat.identity)
-                elif stat.parent == os.getpid() and stat.pid not in Child.awaited_pids:
-                    with suppress(ChildProcessError):
-                        os.waitpid(stat.pid, os.WNOHANG)
             self._known = living
             if not living:
                 self._old_marks = set()

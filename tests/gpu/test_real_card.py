@@ -1,0 +1,59 @@
+"""Against a real card. These skip without one, even under REQUIRE_TOOLS."""
+
+import importlib.util
+import shlex
+import sys
+
+import pytest
+
+from proxy.worker import nvml
+from tests.support.process import is_alive
+from tests.worker.managed_rig import STUB, eventually, launched, managed, samples
+
+HELD_BYTES = 2**30
+# Like vLLM's engine, it outlives the server. It also ignores SIGTERM.
+ENGINE = f"""
+import signal, time, torch
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+held = torch.ones({HELD_BYTES}, dtype=torch.uint8, device="cuda")
+torch.cuda.synchronize()
+print("holding")
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def card():
+    try:
+        cards = nvml.open_cards(None)
+    except nvml.UnavailableError as error:
+        pytest.skip(f"no NVIDIA driver: {error}")
+    if not cards or not importlib.util.find_spec("torch"):
+        pytest.skip("needs a GPU and torch")
+    return cards[0]
+
+
+@pytest.mark.timeout(240)
+def test_the_memory_of_an_orphaned_engine_is_free_before_the_next_start(card, socket_dir):
+    def used_bytes():
+        return card.read().memory_used_bytes
+
+    before = used_bytes()
+    script = f'{shlex.join([sys.executable, "-c", ENGINE])} & exec {STUB} --uds "$0"'
+    with managed(socket_dir, script, env={"CUDA_VISIBLE_DEVICES": card.uuid}, STOP_TIMEOUT=1) as tailrace:
+        tailrace.wait_ready()
+        tailrace.wait_log(90, event="worker_output", line="holding")
+        key = ("memory_used_bytes", card.index, card.uuid)
+        eventually(lambda: samples(tailrace, "tailrace_gpu_")[key] >= before + HELD_BYTES)
+        reading = card.read()
+        assert 0 < reading.temperature_celsius < 110
+        assert 0 <= reading.utilization_ratio <= 1
+
+        [engine] = launched(tailrace).children()
+        launched(tailrace).kill()
+        tailrace.wait_log(30, 2, event="worker_launched")
+        assert not is_alive(engine)
+        assert used_bytes() < before + HELD_BYTES
+        tailrace.wait_log(90, 2, event="worker_output", line="holding")
+        assert not tailrace.log.find(event="gpu_memory_held")
+    eventually(lambda: used_bytes() < before + HELD_BYTES)
