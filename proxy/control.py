@@ -11,6 +11,7 @@ from proxy.report.admin import ConflictError, Document
 from proxy.report.log import request_fields
 from proxy.settings import PREFIX, Settings
 from proxy.tasks import until
+from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
 from proxy.worker.lifecycle import Lifecycle
 from proxy.worker.supervisor import Supervisor
@@ -116,9 +117,13 @@ class Control:
         if wait:
             life = self._life
             await until(lambda: "restart" not in self._drain.causes or "shutdown" in self._drain.causes)
-            await until(lambda: life.state in ("ready", "blocked", "stopped"))
+            self._refuse_during_shutdown()
+            await until(lambda: life.serving or life.state in ("blocked", "stopped"))
             if not life.serving:
                 raise ConflictError(life.current.evidence)
+            worker = self._supervisor.worker
+            if isinstance(worker, AttachedWorker) and worker.restart_problem:
+                raise ConflictError(worker.restart_problem)
 
     def advance(self, now: float) -> None:
         drain = self._drain

@@ -60,7 +60,8 @@ class Drain:
             for flight in self._flights:
                 if flight.admitted:
                     flight.end(SHUTDOWN)
-        if not self._flights.any_admitted():
+        # A request that has just been given a slot has no connection to the worker yet.
+        if not self._flights.any_admitted() and not self._admission.inflight:
             self.phase = "drained"
             log.info("drained")
 

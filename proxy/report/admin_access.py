@@ -17,9 +17,9 @@ def _is_loopback(host: str | None) -> bool:
         return False
 
 
-def _host_of(request: web.Request) -> str | None:
+def _name_in(host: str) -> str | None:
     try:
-        return urlsplit(f"//{request.host}").hostname
+        return urlsplit(f"//{host}").hostname
     except ValueError:
         return None
 
@@ -36,8 +36,10 @@ class Access:
         self._local = all(isinstance(address, UnixAddress) or _is_loopback(address.host) for address in bound)
 
     def refusal(self, request: web.Request) -> web.Response | None:
+        # Browsers always send Host, and without one `request.host` may look a name up on the loop.
+        host = request.headers.get("Host", "localhost")
         origin = request.headers.get("Origin")
-        foreign_origin = origin is not None and origin.partition("://")[2].lower() != request.host.lower()
+        foreign_origin = origin is not None and origin.partition("://")[2].lower() != host.lower()
         foreign_site = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
         follows_a_link = request.method == "GET" and request.headers.get("Sec-Fetch-Dest") == "document"
         if foreign_origin or (foreign_site and not follows_a_link):
@@ -55,6 +57,6 @@ class Access:
                 403, f"The admin port is open to the network, so this route needs {PREFIX}ADMIN_TOKEN."
             )
         # A page whose own name has been pointed at 127.0.0.1 is its own origin, and only Host shows it.
-        if not self._on_unix and not _is_loopback(_host_of(request)):
+        if not self._on_unix and not _is_loopback(_name_in(host)):
             return refuse(403, f"Use localhost or 127.0.0.1 as the host name, or set {PREFIX}ADMIN_TOKEN.")
         return None

@@ -10,8 +10,8 @@ from proxy.tasks import first, within
 from proxy.worker.child import run_hook
 from proxy.worker.diagnosis import Diagnosis
 from proxy.worker.launch import fill_in
-from proxy.worker.lifecycle import Failure
-from proxy.worker.probes import Canary, Miss, Probes
+from proxy.worker.lifecycle import Failure, Lifecycle
+from proxy.worker.probes import Canary, Miss, Probes, is_healthy
 
 log = structlog.get_logger()
 
@@ -20,13 +20,16 @@ _RETRY_COMMAND_S = 30
 
 
 class AttachedWorker:
-    def __init__(self, settings: Settings, address: Address, probes: Probes) -> None:
+    def __init__(self, settings: Settings, address: Address, probes: Probes, life: Lifecycle) -> None:
         self._settings = settings
         self._restart_command = fill_in(settings.worker_restart_command or (), settings.model, address)
         self._probes = probes
         self._hung = False
         self._needs_a_token = False
-        self._retry_after_s = 0.0
+        self._life = life
+        self._poll_s = min(_POLL_S, settings.worker_stall_timeout_s / 4)
+        self.restart_problem: str | None = None
+        """What went wrong with the last run of the restart command."""
         self.pid: int | None = None
         self.environ: dict[str, str] = {}
 
@@ -48,7 +51,7 @@ class AttachedWorker:
         self._needs_a_token = canary is not None and canary.generated
         if not self._restart_command:
             advice = "Restart it, or set TAILRACE_WORKER_RESTART_COMMAND."
-        elif problem := await self._run_restart_command():
+        elif problem := await self._restart():
             advice = problem
         else:
             advice = "TAILRACE_WORKER_RESTART_COMMAND ran, and it has not changed yet."
@@ -56,7 +59,15 @@ class AttachedWorker:
         return f"The attached worker is hung. {advice}" if self._hung else None
 
     async def until_unblocked(self) -> None:
-        await first(self._until_recovered(), self._keep_restarting())
+        if not self._restart_command:
+            await self._until_recovered()
+        while self._hung:
+            # After a success, the worker may be loading its model behind an open socket.
+            retry_s = self._settings.start_timeout_s
+            if self.restart_problem:
+                retry_s = min(_RETRY_COMMAND_S, self._settings.worker_stall_timeout_s)
+            if not await within(retry_s, self._until_recovered()):
+                await self._restart()
 
     def overlook_obstacle(self) -> None:
         self._hung = False
@@ -64,34 +75,38 @@ class AttachedWorker:
     async def post_mortem(self) -> tuple[Diagnosis | None, list[str]]:
         return None, []
 
-    async def _run_restart_command(self) -> str | None:
-        timeout_s = self._settings.start_timeout_s
-        problem = await run_hook("WORKER_RESTART_COMMAND", self._restart_command, timeout_s, {})
-        if problem:
-            log.warning("restart_command_failed", message=problem)
-        # After a success, the worker may be loading its model behind an open socket.
-        self._retry_after_s = (
-            min(_RETRY_COMMAND_S, self._settings.worker_stall_timeout_s) if problem else timeout_s
-        )
-        return problem
-
-    async def _keep_restarting(self) -> None:
-        while self._restart_command:
-            await asyncio.sleep(self._retry_after_s)
-            await self._run_restart_command()
-        await self.until_exited()
+    async def _restart(self) -> str | None:
+        """The command runs to its end even if the worker goes meanwhile: it may yet have to start it."""
+        async with asyncio.TaskGroup() as group:
+            watch = group.create_task(self._until_recovered(), name="attached worker's recovery")
+            self.restart_problem = await run_hook(
+                "WORKER_RESTART_COMMAND", self._restart_command, self._settings.start_timeout_s, {}
+            )
+            watch.cancel()
+        if self.restart_problem:
+            log.warning("restart_command_failed", message=self.restart_problem)
+        return self.restart_problem
 
     async def _until_recovered(self) -> None:
         if self._hung:
             await first(self._until_refusing(), self._until_answering())
             self._hung = False
+            self._life.hung = False
 
     async def _until_refusing(self) -> None:
         while await self._probes.health(1) is not Miss.REFUSED:  # noqa: ASYNC110  # it announces nothing
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(self._poll_s)
 
     async def _until_answering(self) -> None:
         """Its health route stayed green all along, so only the canary that it failed can clear it."""
         ask = self._probes.generate if self._needs_a_token else self._probes.canary
-        while (await ask(self._settings.worker_stall_timeout_s)).result in ("failed", "unclear"):  # noqa: ASYNC110  # as above
-            await asyncio.sleep(_POLL_S)
+        while True:
+            result = (await ask(self._settings.worker_stall_timeout_s)).result
+            if result not in ("failed", "unclear") or (result == "unclear" and await self._is_loading()):
+                return
+            await asyncio.sleep(self._poll_s)
+
+    async def _is_loading(self) -> bool:
+        """A successor may answer 503 while it loads, and a port forwarder accepts and then closes."""
+        reply = await self._probes.health(1)
+        return not is_healthy(reply) and reply not in (Miss.SILENT, Miss.UNKNOWN)
