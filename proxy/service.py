@@ -101,7 +101,7 @@ class Service:
             tree = stack.enter_context(closing(ProcessTree(folder)))
             worker = ManagedWorker(settings, address, tree, self._gpus, self._hurry)
         else:
-            worker = AttachedWorker(settings, address, probes)
+            worker = AttachedWorker(settings, address, probes, self._life)
         rules = Rules.of(settings, Policy(settings.ignore_findings, on_gap=metrics.gaps.add))
         flights = self._flights = Flights(
             address, rules, self._admission, self._budget, self._lag, self._report
