@@ -52,6 +52,15 @@ class Control:
             "cause": worker.evidence,
         }
 
+    def summary(self) -> str:
+        """One line for `systemctl status`."""
+        worker = self._life.current
+        if self._drain.causes and self._life.serving:
+            return f"Draining: {len(self._flights)} open, for at most {self._settings.drain_timeout_s:g} s."
+        if worker.state == "ready":
+            return f"Ready. Open requests: {len(self._flights)}."
+        return f"Worker {worker.state} for {time() - worker.at:.0f} s. {worker.evidence}"
+
     def worker_liveness(self) -> tuple[int, Document]:
         worker = self._life.current
         if self._life.hung:

@@ -7,13 +7,13 @@ import socket
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing
 
 import structlog
 import uvloop
 from aiohttp import web
 
-from proxy.address import BACKLOG, Address, UnixAddress, address_of, listen
+from proxy.address import BACKLOG, Address, address_of
 from proxy.control import Control
 from proxy.drain import Drain
 from proxy.exchange import Exchange
@@ -21,6 +21,7 @@ from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
 from proxy.loop_lag import TICK_S, LoopLag
 from proxy.observe.observer import Policy
+from proxy.ports import Ports, open_ports
 from proxy.relay.flights import Flights
 from proxy.relay.http_front import HttpFront
 from proxy.relay.listener import Listener
@@ -29,9 +30,10 @@ from proxy.report.admin import Admin
 from proxy.report.admin_access import Access
 from proxy.report.log import Log, log_loop_error, log_request
 from proxy.report.metrics import Metrics
+from proxy.report.systemd import Notifier
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
-from proxy.settings import PREFIX, Settings, SettingsError
-from proxy.tasks import first, until
+from proxy.settings import Settings
+from proxy.tasks import first, forever, until, within
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
 from proxy.worker.kinds import Worker
@@ -46,6 +48,7 @@ from proxy.worker.tree import ProcessTree
 log = structlog.get_logger()
 
 _LAST_WORDS_S = 1
+_FIRST_PROBE_S = 3
 
 
 class Service:
@@ -73,21 +76,22 @@ class Service:
     async def run(self) -> int:
         """Serves until stopped, and returns the exit status."""
         async with AsyncExitStack() as stack:
-            # Anyone who can reach a loopback port can use it; a socket's folder can narrow that.
-            sockets = _bind(stack, "LISTEN", self._settings.listen, 0o666)
-            admin_sockets = _bind(stack, "ADMIN_LISTEN", self._settings.admin_listen, 0o660)
+            ports = open_ports(stack, self._settings)
+            self._notifier = stack.enter_context(closing(Notifier()))
             worker = await self._build(stack)
-            await self._open_admin_port(stack, admin_sockets)
-            await self._open_main_port(stack, sockets)
+            await self._open_admin_port(stack, ports.admin)
+            stack.push_async_callback(self._listener.close, _LAST_WORDS_S)
             log.info(
                 "listening",
-                address=str(address_of(sockets[0])),
-                admin_address=str(address_of(admin_sockets[0])),
+                address=str(address_of(ports.main[0])),
+                admin_address=str(address_of(ports.admin[0])),
                 worker_address=str(worker),
             )
             stack.enter_context(self._gpus)
             self._pass_on_signals()
-            return await first(self._supervise(), self._keep_time())
+            status = await first(self._supervise(), self._accept(ports), self._keep_time())
+            self._notifier.say(self.failure or "Stopped.")
+            return status
 
     async def _build(self, stack: AsyncExitStack) -> Address:
         settings, metrics = self._settings, self._metrics
@@ -146,12 +150,22 @@ class Service:
         for listening in sockets:
             await web.SockSite(runner, listening).start()
 
-    async def _open_main_port(self, stack: AsyncExitStack, sockets: list[socket.socket]) -> None:
-        stack.push_async_callback(self._listener.close, _LAST_WORDS_S)
-        loop = asyncio.get_running_loop()
-        for listening in sockets:
-            server = await loop.create_server(self._listener, sock=listening, backlog=BACKLOG)
-            stack.callback(server.close)
+    async def _accept(self, ports: Ports) -> int:
+        """Runs until cancelled."""
+        settings, loop = self._settings, asyncio.get_running_loop()
+        if ports.activated and settings.attached:
+            # What queued during our restart should not be refused just before the first probe's answer.
+            await within(_FIRST_PROBE_S, until(lambda: self._life.serving))
+        with ExitStack() as servers:
+            for listening in ports.main:
+                server = await loop.create_server(self._listener, sock=listening, backlog=BACKLOG)
+                servers.callback(server.close)
+            if ports.activated and settings.hold_timeout_s:
+                # Where requests may wait, those that come during our shutdown wait for the next tailrace.
+                await self._stop.wait()
+                await until(lambda: self._admission.draining)
+                servers.close()
+            await forever()
 
     async def _supervise(self) -> int:
         """The supervisor stops the worker when the end of the drain cancels it."""
@@ -180,6 +194,9 @@ class Service:
             self._metrics.gaps.fold()
             now = time.monotonic()
             self._control.advance(now)
+            if self._notifier.enabled:
+                ready, stopping = self._life.serving, self._stop.is_set()
+                self._notifier.update(now, self._control.summary(), ready=ready, stopping=stopping)
             # After a pause of our own, what waits in the sockets is read before any deadline is.
             put_off = lag_s > period_s and not put_off
             if not put_off and now - swept_at > period_s * 0.9:
@@ -201,22 +218,6 @@ class Service:
         log_request(exchange)
         self._metrics.count_request(exchange)
         self._control.note_finished(exchange)
-
-
-def _bind(stack: AsyncExitStack, name: str, address: Address, unix_mode: int) -> list[socket.socket]:
-    try:
-        sockets = listen(address, unix_mode)
-    except OSError as error:
-        cause = (error.strerror or "").partition(" (")[0]
-        raise SettingsError(
-            f"{PREFIX}{name}: cannot listen on {address}: {cause}. "
-            f"Free that address or choose another, as in {PREFIX}{name}=127.0.0.1:9080"
-        ) from None
-    for listening in sockets:
-        stack.enter_context(listening)
-    if isinstance(address, UnixAddress):
-        stack.callback(address.path.unlink, missing_ok=True)
-    return sockets
 
 
 def serve(settings: Settings, warnings: Iterable[str]) -> int:

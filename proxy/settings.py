@@ -107,7 +107,9 @@ class Settings(BaseModel):
         alias_generator=lambda name: PREFIX + name.removesuffix("_s").removesuffix("_bytes").upper(),
     )
 
-    listen: Endpoint = _setting("127.0.0.1:8080", "Where clients connect: `host:port` or `unix:PATH`.")
+    listen: Endpoint = _setting(
+        "127.0.0.1:8080", "Where clients connect: `host:port` or `unix:PATH`. Sockets from systemd win."
+    )
     admin_listen: Endpoint = _setting("127.0.0.1:8081", "The admin port: `host:port` or `unix:PATH`.")
     admin_token: str | None = _setting(
         None, "The bearer token for the admin port's status and control routes.", "change-me", secret=True

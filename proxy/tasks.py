@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 _POLL_S = 0.05
@@ -17,6 +17,11 @@ async def first(*racers: Coroutine[Any, Any, T]) -> T:
         for task in pending:
             task.cancel()
     return next(task for task in tasks if task in done).result()
+
+
+async def forever() -> NoReturn:
+    while True:
+        await asyncio.Event().wait()
 
 
 async def until(holds: Callable[[], object]) -> None:

@@ -6,7 +6,7 @@ import structlog
 
 from proxy.address import Address
 from proxy.settings import Settings
-from proxy.tasks import first, within
+from proxy.tasks import first, forever, within
 from proxy.worker.child import run_hook
 from proxy.worker.diagnosis import Diagnosis
 from proxy.worker.launch import fill_in
@@ -38,8 +38,7 @@ class AttachedWorker:
 
     async def until_exited(self) -> Failure:
         """Only the health probe can tell."""
-        never: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
-        return await never
+        await forever()
 
     async def check_identity(self) -> Failure | None:
         return None
