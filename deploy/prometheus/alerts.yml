@@ -1,0 +1,139 @@
+# docs/runbook.md has a section for each alert. Check a change with: promtool test rules alerts.test.yml
+groups:
+  - name: tailrace
+    rules:
+      # A series is born at its first request, and increase() misses what it is born with. So a new one
+      # counts in full, unless it only looks new because an old process was not being scraped.
+      - record: tailrace:requests:increase5m
+        expr: |
+          (tailrace_requests_total unless tailrace_requests_total offset 5m)
+            and on (job, instance) (tailrace_worker_hung offset 5m or time() - process_start_time_seconds < 300)
+          or increase(tailrace_requests_total[5m])
+
+      # Polling would water the shares down.
+      - record: tailrace:relayed_requests:increase5m
+        expr: tailrace:requests:increase5m{outcome!="rejected", route!~"/metrics|/version|/v1/models"}
+
+      # inband_4xx is the caller's mistake, which vLLM reports inside a 200.
+      - record: tailrace:failed_requests:increase5m
+        expr: |
+          tailrace:relayed_requests:increase5m{outcome="failed", reason!="inband_4xx"}
+          or tailrace:relayed_requests:increase5m{reason=~"worker_5xx|worker_silent|worker_hung"}
+
+      - alert: TailraceDown
+        expr: up{job="tailrace"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: tailrace cannot be scraped.
+          runbook: docs/runbook.md#tailracedown
+
+      - alert: TailraceFailedShare
+        expr: |
+          sum by (job, instance) (tailrace:failed_requests:increase5m)
+          / sum by (job, instance) (tailrace:relayed_requests:increase5m) > 0.05
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The worker fails over 5% of requests.
+          runbook: docs/runbook.md#tailracefailedshare
+
+      - alert: TailraceTruncatedShare
+        expr: |
+          sum by (job, instance) (tailrace:relayed_requests:increase5m{outcome="truncated"})
+          / sum by (job, instance) (tailrace:relayed_requests:increase5m) > 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of answers are cut short.
+          runbook: docs/runbook.md#tailracetruncatedshare
+
+      # A quick restart can fall between two scrapes of the gauge.
+      - alert: TailraceWorkerHung
+        expr: |
+          max by (job, instance) (tailrace_worker_hung) > 0
+          or max by (job, instance) (increase(tailrace_worker_restarts_total{reason="hung"}[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The worker is hung, or was in the last 10 minutes.
+          runbook: docs/runbook.md#tailraceworkerhung
+
+      # increase() extrapolates, so two restarts read as a little over 2.
+      - alert: TailraceWorkerLooping
+        expr: sum by (job, instance) (increase(tailrace_worker_restarts_total{reason!="operator"}[30m])) > 2.5
+        labels: {severity: critical}
+        annotations:
+          summary: The worker was restarted three times or more in 30 minutes.
+          runbook: docs/runbook.md#tailraceworkerlooping
+
+      - alert: TailraceWorkerNotReady
+        expr: sum by (job, instance) (tailrace_worker_state{state=~"ready|suspect"}) == 0
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: The worker has been out of service for 30 minutes.
+          runbook: docs/runbook.md#tailraceworkernotready
+
+      - alert: TailraceNewFinding
+        expr: |
+          sum by (job, finding) (increase(tailrace_findings_total[1h])) > 0
+          unless sum by (job, finding) (increase(tailrace_findings_total[1d] offset 1h)) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Answers have a fault that was not seen in the day before.
+          runbook: docs/runbook.md#tailracenewfinding
+
+      - alert: TailraceSlowFirstToken
+        expr: |
+          histogram_quantile(0.95,
+            sum by (job, instance, le) (rate(tailrace_time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One stream in 20 waits over 5 s for its first token.
+          runbook: docs/runbook.md#tailraceslowfirsttoken
+
+      - alert: TailraceQueueing
+        expr: |
+          histogram_quantile(0.95, sum by (job, instance, le) (rate(tailrace_queue_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in 20 waits over 1 s for a slot.
+          runbook: docs/runbook.md#tailracequeueing
+
+      - alert: TailraceShedding
+        expr: |
+          sum by (job, instance) (tailrace:requests:increase5m{reason=~"overloaded|queue_timeout|worker_overloaded"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests keep being turned away for lack of room.
+          runbook: docs/runbook.md#tailraceshedding
+
+      - alert: TailraceGpuLost
+        expr: tailrace_gpu_lost > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The driver has lost a GPU.
+          runbook: docs/runbook.md#tailracegpulost
+
+      # The second half catches the first error, with which its series is born.
+      # The Xids left out are those that a program can cause on a sound card.
+      - alert: TailraceGpuXid
+        expr: |
+          increase(tailrace_gpu_xid_errors_total{xid!~"13|31|43|45|68|109"}[15m]) > 0
+          or (tailrace_gpu_xid_errors_total{xid!~"13|31|43|45|68|109"}
+            unless last_over_time(tailrace_gpu_xid_errors_total[1h] offset 15m))
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU reported a hardware or driver error.
+          runbook: docs/runbook.md#tailracegpuxid
+
+      # The driver keeps this count, so the alert lasts until the card is reset.
+      - alert: TailraceGpuEcc
+        expr: tailrace_gpu_ecc_errors_total{kind="uncorrected"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A GPU has memory errors that it could not correct.
+          runbook: docs/runbook.md#tailracegpuecc
