@@ -1,0 +1,59 @@
+import pytest
+
+from tests.system.asking import (
+    assert_serves,
+    completion,
+    requests_that_must_succeed,
+    stream_that_must_finish,
+)
+from tests.system.container import eventually
+from tests.system.manual import commands
+
+# The first test also waits for the boot and the installation.
+pytestmark = pytest.mark.timeout(180)
+
+
+def attach(host):
+    for block in commands("Attach to vLLM in its own unit"):
+        host.run(block)
+
+
+def test_a_hung_vllm_is_restarted_through_polkit(host):
+    host.append("/etc/tailrace/attached.env", "TAILRACE_WORKER_STALL_TIMEOUT=2")
+    attach(host)
+    tailrace, vllm = host.show("tailrace-attached@0", "MainPID"), host.show("vllm", "MainPID")
+    host.run("curl --fail -X POST http://127.0.0.1:8000/stub/hang")
+    assert host.attempt(completion(8100))[0] != 0
+    eventually(lambda: host.show("vllm", "MainPID") not in (vllm, "0"), "a new vLLM")
+    eventually(lambda: host.attempt("curl --fail http://127.0.0.1:8200/readyz")[0] == 0, "readiness")
+    assert_serves(host, 8100)
+    assert host.show("tailrace-attached@0", "MainPID") == tailrace
+
+
+def test_the_polkit_rule_allows_nothing_else(host):
+    attach(host)
+    for user, order in [("tailrace", "stop vllm"), ("tailrace", "restart nginx"), ("vllm", "restart vllm")]:
+        status, output = host.attempt(f"runuser -u {user} -- systemctl --no-ask-password {order}")
+        assert status != 0
+        assert "authentication required" in output or "Access denied" in output
+
+
+def test_an_upgrade_loses_no_request_and_keeps_the_model_loaded(host):
+    attach(host)
+    host.run(*commands("4. Put nginx in front"))
+    vllm, old_release = host.show("vllm", "MainPID"), host.run("readlink /opt/tailrace/current")
+    host.run(commands("1. Install tailrace")[1])
+    new_release = host.run("readlink /opt/tailrace/current")
+    with requests_that_must_succeed(host, 8800), stream_that_must_finish(host, 8800, seconds=6):
+        host.run(*commands("Upgrade without losing a request"))
+    assert host.show("tailrace-attached@0", "ActiveState") == "inactive"
+    (tailrace,) = host.processes("/opt/tailrace/current/bin/tailrace")
+    assert new_release != old_release
+    assert tailrace.cmdline()[0].startswith(f"{new_release}/")
+    assert host.show("vllm", "MainPID") == vllm
+
+
+def test_vllm_outlives_the_drain_when_both_stop(host):
+    attach(host)
+    with stream_that_must_finish(host, 8100, seconds=2):
+        host.run("systemctl stop vllm tailrace-attached@0")
