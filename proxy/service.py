@@ -1,6 +1,7 @@
 """Builds the parts, starts them in order and stops them in reverse."""
 
 import asyncio
+import os
 import resource
 import signal
 import socket
@@ -242,4 +243,11 @@ def serve(settings: Settings, warnings: Iterable[str]) -> int:
     with Log(settings, sys.stdout.fileno()) as process_log:
         for warning in warnings:
             log.warning("setting_warning", message=warning)
-        return uvloop.run(main(process_log))
+        try:
+            return uvloop.run(main(process_log))
+        except SettingsError:
+            raise
+        except Exception:
+            # Not Python's 1, which tells systemd that the worker cannot start and a restart is pointless.
+            log.exception("internal_error")
+            return os.EX_SOFTWARE

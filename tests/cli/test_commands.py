@@ -68,3 +68,11 @@ def test_the_limit_on_open_files_is_raised(socket_dir):
         finally:
             tailrace.terminate()
     assert soft == hard > 256
+
+
+def test_a_fault_of_our_own_is_not_mistaken_for_a_worker_that_cannot_start(socket_dir):
+    broken = "import proxy.cli, proxy.service; proxy.service.Service.run = None; exit(proxy.cli.main([]))"
+    environ = os.environ | settings_environ({"WORKER_URL": f"unix:{socket_dir}/w"})
+    ran = subprocess.run([sys.executable, "-c", broken], cwd=ROOT, env=environ, capture_output=True)
+    assert ran.returncode == os.EX_SOFTWARE
+    assert b"internal_error" in ran.stdout
