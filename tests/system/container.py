@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -100,18 +99,20 @@ def _end(nspawn):
 
 @contextmanager
 def booted(root):
+    name = f"tailrace-test-{os.getpid()}"
     command = [
         program("systemd-nspawn"),
         *("--boot", "--quiet", "--register=no", "--keep-unit", "--console=pipe", "--link-journal=no"),
         *("--private-network", "--volatile=overlay", "--hostname=localhost"),
-        *(f"--machine=tailrace-{os.getpid()}", f"--directory={root}", f"--bind-ro={CHECKOUT}:/src"),
+        *(f"--machine={name}", f"--directory={root}", f"--bind-ro={CHECKOUT}:/src"),
     ]
     with ExitStack() as stack:
         # With --keep-unit, nspawn takes over the cgroup that it starts in.
         for parent in _own_cgroups():
-            cgroup = Path(tempfile.mkdtemp(prefix="tailrace-test-", dir=parent))
+            # One name for both hierarchies, or nspawn copies one's folder into the other.
+            cgroup = parent / name
+            cgroup.mkdir()
             stack.callback(_remove_cgroup, cgroup)
-            cgroup.chmod(0o755)
             command = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', cgroup / "cgroup.procs", *command]
         nspawn = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_ENVIRONMENT)
         stack.callback(_end, nspawn)

@@ -44,7 +44,7 @@ def test_an_upgrade_loses_no_request_and_keeps_the_model_loaded(host):
     vllm, old_release = host.show("vllm", "MainPID"), host.run("readlink /opt/tailrace/current")
     host.run(commands("1. Install tailrace")[1])
     new_release = host.run("readlink /opt/tailrace/current")
-    with requests_that_must_succeed(host, 8800), stream_that_must_finish(host, 8800, seconds=6):
+    with requests_that_must_succeed(host, 80), stream_that_must_finish(host, 80, seconds=6):
         host.run(*commands("Upgrade without losing a request"))
     assert host.show("tailrace-attached@0", "ActiveState") == "inactive"
     (tailrace,) = host.processes("/opt/tailrace/current/bin/tailrace")
@@ -53,7 +53,9 @@ def test_an_upgrade_loses_no_request_and_keeps_the_model_loaded(host):
     assert host.show("vllm", "MainPID") == vllm
 
 
-def test_vllm_outlives_the_drain_when_both_stop(host):
+def test_vllm_outlives_the_drain_at_shutdown(host):
     attach(host)
     with stream_that_must_finish(host, 8100, seconds=2):
-        host.run("systemctl stop vllm tailrace-attached@0")
+        # Like shutdown.target, and unlike `systemctl stop`, this stops both in one transaction.
+        host.run("systemd-run --property='Conflicts=vllm.service tailrace-attached@0.service' true")
+    eventually(lambda: host.show("vllm", "ActiveState") == "inactive", "vLLM's stop")

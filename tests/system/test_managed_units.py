@@ -1,6 +1,6 @@
 import pytest
 
-from tests.system.asking import assert_serves, requests_that_must_succeed, stream_that_must_finish
+from tests.system.asking import assert_serves, completion, requests_that_must_succeed, stream_that_must_finish
 from tests.system.container import eventually
 from tests.system.manual import commands
 
@@ -21,7 +21,7 @@ def wait_for_restart(host, unit):
 def test_the_manual_ends_with_a_worker_behind_nginx(host):
     host.run(commands("3. Start it")[1])
     assert '"id": "stub"' in host.run(*commands("4. Put nginx in front"))
-    assert_serves(host, 8800)
+    assert_serves(host, 80)
     (worker,) = host.processes(VLLM)
     assert worker.uids().effective == int(host.run("id -u tailrace")) != 0
 
@@ -101,6 +101,13 @@ def test_with_the_socket_unit_a_restart_refuses_no_request(host):
     with requests_that_must_succeed(host, 8080), stream_that_must_finish(host, 8080, seconds=2):
         host.run("systemctl restart tailrace")
     assert host.show("tailrace", "MainPID") != before
+
+
+def test_a_waiting_connection_does_not_start_a_misconfigured_unit_for_ever(host):
+    host.append(SETTINGS, "TAILRACE_DRAIN_TIMEOUT=soon")
+    host.run("systemctl start tailrace.socket")
+    assert host.attempt(completion(8080))[0] != 0
+    eventually(lambda: host.show("tailrace.socket", "ActiveState") == "failed", "systemd to give up")
 
 
 def test_each_instance_has_its_own_gpu_ports_and_settings(host):
