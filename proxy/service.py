@@ -33,7 +33,7 @@ from proxy.report.log import Log, log_loop_error, log_request
 from proxy.report.metrics import Metrics
 from proxy.report.systemd import Notifier
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
-from proxy.settings import Settings
+from proxy.settings import Settings, SettingsError
 from proxy.tasks import first, forever, until, within
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
