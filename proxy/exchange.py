@@ -30,6 +30,9 @@ def refusal(status: int, reason: str, message: str) -> EndedError:
 CLIENT_CLOSED = Ending("cancelled", "client_closed", 499, "The client closed its connection.")
 CLIENT_STALL = Ending("timed_out", "client_stall", 504, "The client stopped reading.")
 DRAINING = Ending("rejected", "draining", 503, "tailrace is draining. Retry, or use another replica.")
+NOT_ACCEPTED = Ending(
+    "rejected", "not_ready", 503, "The worker did not accept the connection. Retry shortly."
+)
 SHUTDOWN = Ending(
     "cancelled", "shutdown", 502, "tailrace stopped before the answer was complete. Send the request again."
 )

@@ -1,6 +1,7 @@
 """Builds the parts, starts them in order and stops them in reverse."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -15,6 +16,7 @@ import uvloop
 from aiohttp import web
 
 from proxy.address import BACKLOG, Address, address_of
+from proxy.collector import Collector
 from proxy.control import Control
 from proxy.drain import Drain
 from proxy.exchange import Exchange
@@ -23,13 +25,13 @@ from proxy.gate.bodies import BodyBudget
 from proxy.loop_lag import TICK_S, LoopLag
 from proxy.observe.observer import Policy
 from proxy.ports import Ports, open_ports
-from proxy.relay.flights import Flights
+from proxy.relay.flights import Flight, Flights
 from proxy.relay.http_front import HttpFront
-from proxy.relay.listener import Listener
+from proxy.relay.listener import Connection, Listener
 from proxy.relay.pump import Rules
 from proxy.report.admin import Admin
 from proxy.report.admin_access import Access
-from proxy.report.log import Log, log_loop_error, log_request
+from proxy.report.log import Log, log_loop_error
 from proxy.report.metrics import Metrics
 from proxy.report.systemd import Notifier
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
@@ -50,6 +52,7 @@ log = structlog.get_logger()
 
 _LAST_WORDS_S = 1
 _FIRST_PROBE_S = 3
+_SWEEP_SLICE = 64
 
 
 class Service:
@@ -79,6 +82,7 @@ class Service:
         async with AsyncExitStack() as stack:
             ports = open_ports(stack, self._settings)
             self._notifier = stack.enter_context(closing(Notifier()))
+            self._collector = stack.enter_context(closing(Collector()))
             worker = await self._build(stack)
             await self._open_admin_port(stack, ports.admin)
             stack.push_async_callback(self._listener.close, _LAST_WORDS_S)
@@ -107,7 +111,7 @@ class Service:
             worker = ManagedWorker(settings, address, tree, self._gpus, self._hurry)
         else:
             worker = AttachedWorker(settings, address, probes, self._life)
-        rules = Rules.of(settings, Policy(settings.ignore_findings, on_gap=metrics.gaps.add))
+        rules = Rules.of(settings, Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend))
         flights = self._flights = Flights(
             address, rules, self._admission, self._budget, self._lag, self._report
         )
@@ -191,8 +195,7 @@ class Service:
         put_off = False
         while True:
             lag_s = await self._lag.tick()
-            self._metrics.loop_lag.observe(lag_s)
-            self._metrics.gaps.fold()
+            self._metrics.loop_lag.pending.append(lag_s)
             now = time.monotonic()
             self._control.advance(now)
             if self._notifier.enabled:
@@ -203,8 +206,9 @@ class Service:
             if not put_off and now - swept_at > period_s * 0.9:
                 swept_at = now
                 self._admission.sweep(now)
-                self._flights.sweep(now)
-                self._listener.sweep(now)
+                self._metrics.fold()
+                self._collector.advance(now, len(self._listener.open))
+                await _sweep([*self._flights, *self._listener.open])
 
     def _pass_on_signals(self) -> None:
         if self._drain and self._stop.is_set():
@@ -216,9 +220,18 @@ class Service:
         return self._lag.lost_s
 
     def _report(self, exchange: Exchange) -> None:
-        log_request(exchange)
+        self._log.request(exchange)
         self._metrics.count_request(exchange)
         self._control.note_finished(exchange)
+
+
+async def _sweep(holders: list[Flight | Connection]) -> None:
+    """Reads every deadline, in slices, so that ten thousand of them do not hold the streams up."""
+    for start in range(0, len(holders), _SWEEP_SLICE):
+        now = time.monotonic()
+        for holder in holders[start : start + _SWEEP_SLICE]:
+            holder.sweep(now)
+        await asyncio.sleep(0)
 
 
 def serve(settings: Settings, warnings: Iterable[str]) -> int:
@@ -235,6 +248,8 @@ def serve(settings: Settings, warnings: Iterable[str]) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 loop.add_signal_handler(number, service.request_stop)
+        # What is loaded by now lives for ever, and need not be walked again.
+        gc.freeze()
         status = await service.run()
         if service.failure:
             print(f"tailrace: {service.failure}", file=sys.stderr)

@@ -33,6 +33,10 @@ class Admission:
     def queued(self) -> int:
         return len(self._waiters)
 
+    @property
+    def would_queue(self) -> bool:
+        return not self._ready or bool(self._waiters) or self.inflight >= self._settings.max_inflight
+
     def check_worker(self) -> None:
         if not self._worker_ready:
             raise EndedError(NOT_READY)
@@ -49,7 +53,7 @@ class Admission:
         self.check()
         if self._ready and not needs_slot:
             return False
-        if self._ready and not self._waiters and self.inflight < self._settings.max_inflight:
+        if not self.would_queue:
             self.inflight += 1
             return True
         if len(self._waiters) >= self._settings.max_queue:

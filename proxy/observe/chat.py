@@ -171,6 +171,10 @@ class CompletionsReader(Reader):
             findings.fire(LOGPROBS_MISSING)
         super().end(streamed=streamed, saw_done=saw_done)
 
+    def close(self) -> None:
+        super().close()
+        self._choices.clear()
+
     def _unfinished(self) -> list[int]:
         return [index for index, choice in self._choices.items() if choice.reason is None]
 

@@ -124,6 +124,10 @@ class MessagesReader(Reader):
             self.findings.fire(TOOL_ARGS_INVALID, place=self._bad_arguments_at)
         super().end(streamed=streamed, saw_done=saw_done)
 
+    def close(self) -> None:
+        super().close()
+        self._open_blocks.clear()
+
     def _read_block(self, block: _Block) -> bool:
         if block.type == "tool_use" and not (block.id and block.name):
             self.findings.fire(TOOL_HEADER_MISSING)

@@ -52,8 +52,8 @@ class Policy:
 
     ignored: Collection[str] = ()
     budget: Budget = field(default_factory=Budget)
-    on_gap: Callable[[float], object] = float
-    """Is given each gap between two output events."""
+    on_gaps: Callable[[Sequence[float]], object] = len
+    """Is given the gaps between output events."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class Observer:
         self._findings = findings = Findings(policy.ignored)
         self._allowance = Allowance(policy.budget)
         self._reader = READERS[asked.dialect](asked, findings, self._allowance)
-        self.timing = Timing(findings, sent_at, policy.on_gap)
+        self.timing = Timing(findings, sent_at, policy.on_gaps)
         self.failure: Exception | None = None
         self.stream: EventStream | None = None
         """None unless events are being read."""
@@ -183,7 +183,7 @@ class Observer:
             outcome, reason = cut.outcome, cut.reason
         elif self.unfinished:
             outcome, reason = "truncated", "unfinished"
-        return Verdict(
+        verdict = Verdict(
             outcome,
             reason,
             reader.dialect,
@@ -197,6 +197,8 @@ class Observer:
             max_gap_s=timing.max_gap_s if timing.outputs > 1 else None,
             per_token_s=timing.per_token_s((reader.output_tokens or 0) / reader.width),
         )
+        reader.close()
+        return verdict
 
     def _detach(self, error: Exception) -> None:
         self.failure = error

@@ -165,6 +165,10 @@ class Reader:
         if self._usage and (problem := self._usage_problem(self._usage[0])):
             self.findings.fire(USAGE_INCONSISTENT, problem, self._usage[1])
 
+    def close(self) -> None:
+        """Drops what points back at the reader, which would wait for the garbage collector."""
+        self.piece = None
+
     def fail(self, data: bytes) -> None:
         if self.error is None:
             self.error = read_error(data)

@@ -10,6 +10,8 @@ from proxy.observe.reader import Piece
 _MAX_PATTERN_BYTES = 1024
 # Anything longer goes to the splitter, which applies the size limit and the budget.
 _MAX_EVENT_BYTES = 4096
+_MAX_RUN_BYTES = 32 * 1024
+_decode_strings = msgspec.json.Decoder(list[str]).decode
 _decode_string = msgspec.json.Decoder(str).decode
 
 
@@ -28,6 +30,20 @@ class Repeat:
             return _decode_string(data[start - 1 : end + 1])
         except (msgspec.DecodeError, ValueError):
             return None
+
+    def matches_all(self, data: bytes, count: int) -> bool:
+        """Whether `data` is this event `count` times over, each with some text. No Python runs per event."""
+        start, end = len(self.before), -len(self.after)
+        if data[:start] != self.before or data[end:] != self.after or len(data) > _MAX_RUN_BYTES:
+            return False
+        # No JSON string holds a line feed, so a text cannot swallow one of these separators.
+        texts = data[start - 1 : end + 1].replace(self.after + self.before, b'"\n,"')
+        try:
+            decoded = _decode_strings(b"[%b]" % texts)
+        except (msgspec.DecodeError, ValueError):
+            return False
+        separators = (len(data) + end - start + 2 - len(texts)) // (start - end - 4)
+        return len(decoded) == count == separators + 1 and all(decoded)
 
 
 def learn(data: bytes, piece: Piece) -> Repeat | None:

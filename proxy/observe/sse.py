@@ -108,9 +108,9 @@ class Splitter:
                 self._end_block(sink)
             self._line_at = self.offset
 
-    def pass_over(self, size: int) -> None:
-        """Counts a whole event that the caller has read by itself."""
-        self.events += 1
+    def pass_over(self, size: int, events: int = 1) -> None:
+        """Counts whole events that the caller has read by itself."""
+        self.events += events
         self.offset = self._line_at = self.offset + size
 
     def end(self, sink: EventSink, is_whole: Callable[[bytes], bool]) -> bool:

@@ -62,6 +62,14 @@ class EventStream:
 
     def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
         splitter, findings = self.splitter, self.reader.findings
+        known = self._repeat
+        if known and not known.on_text and len(payloads) > 1:
+            run = b"".join(payloads)
+            if known.matches_all(run, len(payloads)) and self._timing.output_all(times):
+                findings.event = splitter.events + len(payloads)
+                findings.offset = splitter.offset + run.rindex(known.after + known.before) + len(known.after)
+                splitter.pass_over(len(run), len(payloads))
+                return
         for data, now in zip(payloads, times, strict=True):
             known = self._repeat
             if known and (text := known.text_of(data)):

@@ -1,6 +1,7 @@
 """When a stream's output came."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 from proxy.observe.findings import Findings, Rule
 
@@ -32,7 +33,7 @@ class Timing:
         "_findings",
         "_first_place",
         "_last_at",
-        "_on_gap",
+        "_on_gaps",
         "_silence_place",
         "_span_s",
         "_was_paused",
@@ -41,9 +42,11 @@ class Timing:
         "wait_s",
     )
 
-    def __init__(self, findings: Findings, sent_at: float, on_gap: Callable[[float], object]) -> None:
+    def __init__(
+        self, findings: Findings, sent_at: float, on_gaps: Callable[[Sequence[float]], object]
+    ) -> None:
         self._findings = findings
-        self._on_gap = on_gap
+        self._on_gaps = on_gaps
         self._last_at = sent_at
         self._span_s = 0.0
         self._was_paused = False
@@ -60,11 +63,24 @@ class Timing:
             self.wait_s, self._first_place = gap, self._findings.place
             return
         self._span_s += gap
-        self._on_gap(gap)
+        self._on_gaps((gap,))
         if gap > self.max_gap_s:
             if self.max_gap_s <= _SILENCE_S < gap:
                 self._silence_place = self._findings.place
             self.max_gap_s = gap
+
+    def output_all(self, times: Sequence[float]) -> bool:
+        """As `output` for each, unless one is first or after a long silence: those need their places."""
+        gaps = list(map(operator.sub, times, (self._last_at, *times)))
+        longest_s = max(gaps)
+        if self.wait_s is None or longest_s > _SILENCE_S:
+            return False
+        self._span_s = sum(gaps, self._span_s)
+        self._last_at = times[-1]
+        self.outputs += len(gaps)
+        self.max_gap_s = max(self.max_gap_s, longest_s)
+        self._on_gaps(gaps)
+        return True
 
     def resumed(self, paused_s: float, now: float) -> None:
         self._was_paused = True

@@ -13,6 +13,7 @@ from proxy.exchange import (
     CLIENT_CLOSED,
     DRAINING,
     NO_ANSWER,
+    NOT_ACCEPTED,
     SHUTDOWN,
     WORKER_HUNG,
     EndedError,
@@ -25,12 +26,14 @@ from proxy.gate.routes import ENGINE_ROUTES
 from proxy.loop_lag import LoopLag
 from proxy.observe.observer import Verdict
 from proxy.relay.pump import Pump, Rules
-from proxy.relay.sink import Sink, WorkerRequest
+from proxy.relay.request import WorkerRequest
+from proxy.relay.sink import Sink
 from proxy.tasks import until, within
 from proxy.worker.lifecycle import Failure
 
 log = structlog.get_logger()
 
+CONNECT_TIMEOUT_S = 10
 _LAST_WORDS_S = 0.25
 _ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": SHUTDOWN}
 _OWN_FAULT = Ending(
@@ -51,6 +54,7 @@ class Flight:
         "interrupted",
         "lag_before_s",
         "pump",
+        "request",
         "sink",
     )
 
@@ -58,6 +62,7 @@ class Flight:
         self.exchange = exchange
         self.sink = sink
         self.body = body
+        self.request: WorkerRequest | None = None
         self.pump: Pump | None = None
         self.ending: Ending | None = None
         self.lag_before_s = 0.0
@@ -91,6 +96,14 @@ class Flight:
             pump.close()
         self._task.cancel()
 
+    def sweep(self, now: float) -> None:
+        if (pump := self.pump) is None:
+            return
+        if pump.sent_at is not None:
+            pump.sweep(now)
+        elif now - pump.made_at > CONNECT_TIMEOUT_S:
+            self.end(NOT_ACCEPTED)
+
     def set_client_reading(self, reading: bool) -> None:
         if self.pump:
             self.pump.set_client_reading(reading)
@@ -120,11 +133,6 @@ class Flights:
 
     def __len__(self) -> int:
         return len(self._live)
-
-    def sweep(self, now: float) -> None:
-        for flight in self._live:
-            if flight.pump:
-                flight.pump.sweep(now)
 
     def awaiting_first_token(self) -> int:
         return sum(flight.pump.awaiting_first_token for flight in self._live if flight.pump)
@@ -159,8 +167,7 @@ class Flights:
         flight = Flight(exchange, sink, Body(self._budget))
         self._live[flight] = None
         try:
-            request = await receive(flight)
-            exchange.model, exchange.stream = request.asked.model, request.asked.stream
+            request = flight.request = await receive(flight)
             await self._admit(flight, request)
             flight.lag_before_s = self._lag.lost_s
             flight.pump = Pump(self._rules, exchange, request, flight.body, sink)
@@ -185,6 +192,8 @@ class Flights:
         if not exchange.reported:
             self._admission.check_worker()
             return
+        if self._admission.would_queue:
+            request.read(exchange, flight.body.data)  # so that the status page has its model
         try:
             flight.holds_slot = await self._admission.enter(needs_slot=request.needs_slot)
         finally:
@@ -193,6 +202,8 @@ class Flights:
     def _finish(self, flight: Flight) -> None:
         exchange, pump = flight.exchange, flight.pump
         del self._live[flight]
+        if flight.request:
+            flight.request.read(exchange, flight.body.data)
         verdict, ending = None, flight.ending
         if pump:
             verdict, ending = pump.conclude(ending, self._lag.lost_s - flight.lag_before_s)

@@ -12,12 +12,11 @@ from proxy.exchange import CLIENT_CLOSED, EndedError, Ending, Exchange, refusal
 from proxy.gate.admission import Admission
 from proxy.gate.routes import route_of
 from proxy.gate.screen import Screen
-from proxy.observe.asked import read_request
 from proxy.relay import headers
 from proxy.relay.flights import Flight, Flights
 from proxy.relay.http_sink import HttpSink
 from proxy.relay.listener import MAX_HEAD_BYTES, Connection, head_too_large
-from proxy.relay.sink import WorkerRequest
+from proxy.relay.request import WorkerRequest
 from proxy.settings import Settings
 
 MAX_LOGGED_CHARACTERS = 256
@@ -44,14 +43,14 @@ def _check_syntax(request: web.BaseRequest, target: str) -> None:
     """What aiohttp's parser lets through, but the worker might read in another way than we do."""
     if len(target) + sum(len(name) + len(value) + 4 for name, value in request.raw_headers) > MAX_HEAD_BYTES:
         raise head_too_large()
-    coding = headers.value_of(request.raw_headers, b"transfer-encoding")
+    coding = request.headers.get("Transfer-Encoding")
     if request.version not in (HttpVersion10, HttpVersion11):
         message = "tailrace speaks HTTP/1.1 and HTTP/1.0 only. Use one of them."
     elif request.method == "CONNECT":
         message = "tailrace is not a forward proxy. Send it the request itself, not CONNECT."
     elif "#" in target:
         message = "The request target has a fragment. Leave it out, or write # as %23."
-    elif coding is not None and (coding.lower() != b"chunked" or request.version == HttpVersion10):
+    elif coding is not None and (coding.lower() != "chunked" or request.version == HttpVersion10):
         message = "The body's length is ambiguous. Send a Content-Length, or chunked alone over HTTP/1.1."
     else:
         return
@@ -75,7 +74,9 @@ class HttpFront:
         self._is_draining = is_draining
 
     async def serve(self, connection: Connection, request: web.BaseRequest) -> bool:
-        target = _SCHEME_AND_HOST.sub("/", request.raw_path)
+        target = request.raw_path
+        if not target.startswith("/"):
+            target = _SCHEME_AND_HOST.sub("/", target)
         path = target.partition("?")[0].partition("#")[0]
         exchange = Exchange(
             request_id=headers.request_id_from(request.headers.get("X-Request-Id")),
@@ -155,18 +156,16 @@ class HttpFront:
             body.add(request.content.read_nowait())
 
         websocket = _wants_websocket(request)
-        head = headers.head_for_worker(
-            request.method,
-            target.encode(errors="surrogateescape"),
-            request.raw_headers,
-            exchange.request_id,
-            len(body.data) if request.body_exists else None,
-            websocket=websocket,
-        )
-        # A GET on a dialect's route lists what is stored, unless it asks for a stream.
         generates = request.method == "POST" or bool(_STREAM_IN_QUERY.search(target))
-        asked = read_request(exchange.route if generates else "other", target.partition("?")[2], body.data)
         needs_slot = (
             generates or websocket or "text/event-stream" in request.headers.get("Accept", "").lower()
         )
-        return WorkerRequest(request.method, head, needs_slot, asked, websocket)
+        return WorkerRequest(
+            request.method,
+            target.encode(errors="surrogateescape"),
+            request.raw_headers,
+            request.body_exists,
+            generates,
+            needs_slot,
+            websocket,
+        )

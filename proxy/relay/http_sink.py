@@ -1,5 +1,6 @@
 """Writes one answer, the worker's or ours, to an HTTP/1.1 or HTTP/1.0 client."""
 
+import functools
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
@@ -7,8 +8,12 @@ from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, Exchange
 from proxy.relay import headers
 from proxy.relay.errors import error_body, error_event
 from proxy.relay.listener import Connection
-from proxy.relay.response_reader import Head
+from proxy.relay.response_head import Head
 from proxy.relay.upstream import frame, unframe
+
+
+def _write_unframed(connection: Connection, chunk: bytes) -> None:
+    connection.write(unframe(chunk))
 
 
 class HttpSink:
@@ -31,24 +36,22 @@ class HttpSink:
         self.http10 = http10
         self.keep_alive = False
         self._chunked = False
-        self.write_chunk: Callable[[bytes], object] = self._write_unframed
+        self.write_chunk: Callable[[bytes], object] = functools.partial(_write_unframed, connection)
 
     def start(self, head: Head) -> None:
-        status = head.status_code
-        fields = headers.headers_for_client(head.headers.raw_items(), self._exchange.request_id)
+        status, ours = head.status, b""
         if status == 101:
-            fields += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-            self._started = True
+            ours = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
         elif status < 200:
             if status == 100 or self.http10:
                 return
         else:
-            self._started = True
-            has_body = self._exchange.method != "HEAD" and status not in (204, 304)
-            if has_body and headers.value_of(fields, b"content-length") is None:
-                self._frame_open_ended_body(fields)
-            fields += self._connection_header()
-        self._connection.write(headers.serialize(b"HTTP/1.1 %d %b" % (status, head.reason), fields))
+            if not head.has_length and self._exchange.method != "HEAD" and status not in (204, 304):
+                ours = self._frame_open_ended_body()
+            ours += self._connection_header()
+        self._started = status == 101 or status >= 200
+        request_id = self._exchange.request_id.encode()
+        self._connection.write(b"".join((head.before_id, request_id, head.after_id, ours, b"\r\n")))
 
     def write(self, payload: bytes) -> None:
         self._connection.write(frame(payload) if self._chunked else payload)
@@ -83,9 +86,9 @@ class HttpSink:
             (b"Content-Length", b"%d" % len(body)),
             (b"X-Request-Id", self._exchange.request_id.encode()),
             *([(b"Retry-After", b"1")] if status == 503 else []),
-            *self._connection_header(),
         ]
         head = headers.serialize(f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), fields)
+        head = head[:-2] + self._connection_header() + b"\r\n"
         self._connection.write(head if self._exchange.method == "HEAD" else head + body)
 
     async def leave(self, *, unread_input: bool) -> bool:
@@ -107,24 +110,21 @@ class HttpSink:
         else:
             self._connection.wire.pause_reading()
 
-    def _frame_open_ended_body(self, fields: list[tuple[bytes, bytes]]) -> None:
+    def _frame_open_ended_body(self) -> bytes:
         if self.http10:
             # Only the close ends this body. Until it is whole any close is a reset, even if we are killed.
             self.keep_alive = False
             self._set_resets(True)
-        else:
-            self._chunked = True
-            self.write_chunk = self._connection.wire.write
-            fields.append((b"Transfer-Encoding", b"chunked"))
-
-    def _write_unframed(self, chunk: bytes) -> None:
-        self._connection.write(unframe(chunk))
+            return b""
+        self._chunked = True
+        self.write_chunk = self._connection.wire.write
+        return b"Transfer-Encoding: chunked\r\n"
 
     def _set_resets(self, resets: bool) -> None:
         self._resets = resets
         self._connection.set_reset_on_close(resets)
 
-    def _connection_header(self) -> list[tuple[bytes, bytes]]:
+    def _connection_header(self) -> bytes:
         if not self.keep_alive:
-            return [(b"Connection", b"close")]
-        return [(b"Connection", b"keep-alive")] if self.http10 else []
+            return b"Connection: close\r\n"
+        return b"Connection: keep-alive\r\n" if self.http10 else b""

@@ -85,6 +85,9 @@ class _AlreadySent(web.StreamResponse):
         pass
 
 
+_SENT = {keep_alive: _AlreadySent(keep_alive=keep_alive) for keep_alive in (False, True)}
+
+
 class Connection(web.RequestHandler):
     def __init__(self, listener: "Listener") -> None:
         super().__init__(
@@ -153,10 +156,11 @@ class Connection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         self._listener.open.discard(self)
         self.gone = True
-        self._divert = None
+        self._divert = self._stalled_at = self.body = None
         if self.occupant:
             self.occupant.end(CLIENT_CLOSED)
         super().connection_lost(exc)
+        self._messages.clear()
 
     def pause_writing(self) -> None:
         self._stalled_at, self._stalled_bytes = time.monotonic(), self._backlog_bytes()
@@ -216,6 +220,8 @@ class Connection(web.RequestHandler):
             to_worker(early)
 
     def sweep(self, now: float) -> None:
+        if self.wire.is_closing() and self._stalled_at is None:
+            return
         if self._stalled_at is not None:
             if (backlog := self._backlog_bytes()) != self._stalled_bytes:
                 self._stalled_at, self._stalled_bytes = now, backlog
@@ -254,7 +260,7 @@ class Connection(web.RequestHandler):
             self.wire.abort()
             self.logger.exception("The handler failed")
             keep_alive = False
-        return _AlreadySent(keep_alive=keep_alive and not self.gone and not self._lost_input)
+        return _SENT[keep_alive and not self.gone and not self._lost_input]
 
     def _make_error_handler(
         self, err_info: _ErrInfo
@@ -348,10 +354,6 @@ class Listener(web.Server):
         if message.url.absolute:
             message = message._replace(url=message.url.relative())
         return super()._make_request(message, payload, protocol, *others)
-
-    def sweep(self, now: float) -> None:
-        for connection in list(self.open):
-            connection.sweep(now)
 
     async def close(self, grace_s: float) -> None:
         """Lets last words reach the clients, then closes every connection and awaits its task."""

@@ -21,9 +21,10 @@ from proxy.exchange import (
 )
 from proxy.gate.bodies import Body
 from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
-from proxy.relay import headers
-from proxy.relay.response_reader import Head, ResponseReader, is_chunked
-from proxy.relay.sink import Sink, WorkerRequest
+from proxy.relay.request import WorkerRequest
+from proxy.relay.response_head import Head
+from proxy.relay.response_reader import ResponseReader
+from proxy.relay.sink import Sink
 from proxy.relay.strict import Holdback
 from proxy.relay.upstream import Upstream
 from proxy.settings import Settings
@@ -69,6 +70,7 @@ class Pump:
         "_sink",
         "_upstream",
         "_whole",
+        "made_at",
         "observer",
         "paused_at",
         "sent_at",
@@ -90,6 +92,7 @@ class Pump:
         self._delivered: bool | None = None
         self._byte_at = self._event_at = 0.0
         self.observer: Observer | None = None
+        self.made_at = monotonic()
         self.paused_at: float | None = None
         self.sent_at: float | None = None
         """From then on, the worker may have seen the request."""
@@ -119,9 +122,6 @@ class Pump:
 
     async def run(self, address: Address) -> None:
         await self._upstream.connect(address)
-        self.sent_at = monotonic()
-        if self._upstream.send(self._request.head, self._body.data):
-            self._body.release()
         if ending := await self._done:
             raise EndedError(ending)
         await self._sink.flushed()
@@ -181,25 +181,31 @@ class Pump:
                 self.observer.timing.resumed(paused_s, now)
             self._upstream.resume()
 
+    def on_connected(self) -> None:
+        self.sent_at = monotonic()
+        body, request = self._body, self._request
+        taken = self._upstream.send(request.head(self._exchange.request_id, len(body.data)), body.data)
+        # Only now, so that the worker is already at work while we read what was asked.
+        request.read(self._exchange, body.data)
+        if taken:
+            body.release()
+
     def on_head(self, head: Head) -> None:
         self._sink.start(head)
-        status, exchange = head.status_code, self._exchange
+        status, exchange = head.status, self._exchange
         if status == 101:
             self.tunnelling = True
             self._sink.open_tunnel(self._send_to_worker)
         elif status < 200:
             return
-        fields = head.headers.raw_items()
         exchange.status = status
         self._byte_at = self._event_at = monotonic()
-        self._is_event_stream = headers.is_event_stream(fields)
+        self._is_event_stream = head.event_stream
         exchange.stream = exchange.stream or self._is_event_stream
-        self._open_ended = is_chunked(head) or headers.value_of(fields, b"content-length") is None
-        self._ends_by_closing = self._open_ended and not is_chunked(head)
+        self._open_ended = not head.has_length
+        self._ends_by_closing = self._open_ended and not head.chunked
         has_body = self._request.method != "HEAD" and status != 204
-        answer = Answer(
-            status, self._is_event_stream and has_body, headers.is_compressed(fields), self._sink.http10
-        )
+        answer = Answer(status, self._is_event_stream and has_body, head.compressed, self._sink.http10)
         observer = self.observer = Observer(
             self._rules.policy, self._request.asked, answer, self.sent_at or 0
         )

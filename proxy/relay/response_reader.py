@@ -6,37 +6,63 @@ from collections.abc import Iterator
 
 import h11
 
+from proxy.relay.response_head import Head
+
 MAX_HEAD_BYTES = 64 * 1024
 CRLF = b"\r\n"
 
-Head = h11.InformationalResponse | h11.Response
 Part = Head | bytes | h11.EndOfMessage
 
 _SIZE_LINE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 _START_OF_SIZE_LINE = re.compile(rb"[1-9a-fA-F][0-9a-fA-F]{0,7}\r?")
-_END_OF_REQUEST = h11.EndOfMessage()
+_LAST_CHUNK = b"0\r\n\r\n"
+_END = h11.EndOfMessage()
+_MAX_REMEMBERED_HEAD_BYTES = 1024
 
 
-@functools.cache
-def _stand_in(method: str, upgrade: bool) -> h11.Request:
-    """All that h11 must know of the request. The real head is written by us, as h11 would reorder it."""
+def _connection(method: str, upgrade: bool) -> h11.Connection:
+    """It is told all that it must know of the request. We write the real head, as h11 would reorder it."""
+    connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
     headers = [("Host", "worker"), ("Upgrade", "websocket")] if upgrade else [("Host", "worker")]
-    return h11.Request(method=method, target="/", headers=headers)
+    connection.send(h11.Request(method=method, target="/", headers=headers))
+    connection.send(_END)
+    return connection
+
+
+@functools.lru_cache(maxsize=64)
+def _chunked_head(data: bytes) -> Head | None:
+    """h11's reading of a stream's head. A worker sends the same bytes until its Date changes."""
+    connection = _connection("POST", upgrade=False)
+    connection.receive_data(data)
+    event = connection.next_event()
+    if not isinstance(event, h11.Response) or event.status_code != 200 or connection.trailing_data[0]:
+        return None
+    return head if (head := Head.of(event)).chunked else None
 
 
 class ResponseReader:
-    """h11 reads everything but whole chunks with a plain size line, which cost 11 µs each through it.
+    """h11 reads everything but whole chunks with a plain size line (11 µs each) and heads it has just read.
 
     h11 is only bypassed from one chunk boundary to another, so it never notices. At the first thing
-    that is not such a chunk (an extension, the last chunk, garbage) it takes over for good.
+    that is not such a chunk (an extension, a trailer, garbage) it takes over for good.
     """
 
-    __slots__ = ("_awaiting_head", "_h11", "_held", "_owed_bytes", "_tracking", "between_chunks")
+    __slots__ = (
+        "_awaiting_head",
+        "_h11",
+        "_held",
+        "_method",
+        "_owed_bytes",
+        "_skipped_head",
+        "_tracking",
+        "_upgrade",
+        "between_chunks",
+    )
 
     def __init__(self, method: str, *, upgrade: bool) -> None:
-        self._h11 = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
-        self._h11.send(_stand_in(method, upgrade))
-        self._h11.send(_END_OF_REQUEST)
+        self._method, self._upgrade = method, upgrade
+        self._h11: h11.Connection | None = None
+        self._skipped_head = b""
         self._awaiting_head = True
         self._tracking = False
         self._owed_bytes = 0  # the rest of a chunk that h11 has begun
@@ -51,12 +77,23 @@ class ResponseReader:
             return
         while data and self._awaiting_head:
             head, blank_line, data = data.partition(b"\r\n\r\n")
-            yield from self._through_h11(head + blank_line)
+            if blank_line and (known := self._recall(head + blank_line)):
+                self._awaiting_head, self._tracking = False, True
+                yield known
+            else:
+                yield from self._through_h11(head + blank_line)
         if data and self._tracking:
             yield from self._chunks(data)
         elif data:
             yield from self._through_h11(data)
         self.between_chunks = self._tracking and not self._owed_bytes and not self._held
+
+    def _recall(self, data: bytes) -> Head | None:
+        if self._h11 or self._method != "POST" or len(data) > _MAX_REMEMBERED_HEAD_BYTES:
+            return None
+        known = _chunked_head(data) if b"chunked" in data else None
+        self._skipped_head = data if known else b""
+        return known
 
     def _chunks(self, data: bytes) -> Iterator[Part]:
         if self._held:
@@ -72,13 +109,21 @@ class ResponseReader:
                 break
             yield data[size_line.end() : end]
             at = end + len(CRLF)
-        if _START_OF_SIZE_LINE.fullmatch(data, at):
+        if not self._owed_bytes and len(data) - at == len(_LAST_CHUNK) and data.endswith(_LAST_CHUNK):
+            self._tracking = False
+            yield _END
+        elif _START_OF_SIZE_LINE.fullmatch(data, at):
             self._held = data[at:]
         elif at < len(data):
             self._tracking = self._owed_bytes > 0
             yield from self._through_h11(data[at:])
 
     def _through_h11(self, data: bytes) -> Iterator[Part]:
+        if self._h11 is None:
+            self._h11 = _connection(self._method, self._upgrade)
+            if self._skipped_head:
+                self._h11.receive_data(self._skipped_head)
+                self._h11.next_event()
         if self._h11.their_state is h11.SWITCHED_PROTOCOL:
             yield data or h11.EndOfMessage()
             return
@@ -92,17 +137,13 @@ class ResponseReader:
                 return
             elif isinstance(event, h11.Response):
                 self._awaiting_head = False
-                self._tracking = is_chunked(event) and not self._h11.trailing_data[0]
-                yield event
+                head = Head.of(event)
+                self._tracking = head.chunked and not self._h11.trailing_data[0]
+                yield head
             elif isinstance(event, h11.InformationalResponse):
-                yield event
+                yield Head.of(event)
                 if event.status_code == 101:
                     self._awaiting_head = False
                     yield self._h11.trailing_data[0]
             else:
                 raise h11.RemoteProtocolError("closed before a response")
-
-
-def is_chunked(head: Head) -> bool:
-    # h11 has refused every other transfer coding.
-    return any(name == b"transfer-encoding" for name, _ in head.headers)

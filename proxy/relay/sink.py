@@ -1,21 +1,10 @@
 """What the relay needs from a front end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from proxy.exchange import Ending
-from proxy.observe.asked import Asked
-from proxy.relay.response_reader import Head
-
-
-@dataclass(slots=True)
-class WorkerRequest:
-    method: str
-    head: bytes
-    needs_slot: bool
-    asked: Asked
-    websocket: bool = False
+from proxy.relay.response_head import Head
 
 
 class Sink(Protocol):

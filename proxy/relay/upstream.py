@@ -12,10 +12,10 @@ from typing import Protocol, cast
 import h11
 
 from proxy.address import Address, UnixAddress
-from proxy.exchange import refusal
-from proxy.relay.response_reader import CRLF, Head, ResponseReader
+from proxy.exchange import NOT_ACCEPTED, EndedError, refusal
+from proxy.relay.response_head import Head
+from proxy.relay.response_reader import CRLF, ResponseReader
 
-CONNECT_TIMEOUT_S = 10
 READ_BYTES = 64 * 1024
 # One buffer serves every connection: each read is copied out before the next begins. Its size bounds
 # what a stalled client costs.
@@ -33,6 +33,8 @@ _OUT_OF_ROOM = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.E
 
 
 class Receiver(Protocol):
+    def on_connected(self) -> None: ...
+
     def on_head(self, head: Head) -> None: ...
 
     def on_body(self, payload: bytes) -> None: ...
@@ -88,13 +90,13 @@ class Upstream(asyncio.BufferedProtocol):
             self.catch_up()
 
     async def connect(self, address: Address) -> None:
+        """The caller bounds the wait."""
         loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                if isinstance(address, UnixAddress):
-                    await loop.create_unix_connection(lambda: self, str(address.path))
-                else:
-                    await loop.create_connection(lambda: self, address.host, address.port)
+            if isinstance(address, UnixAddress):
+                await loop.create_unix_connection(lambda: self, str(address.path))
+            else:
+                await loop.create_connection(lambda: self, address.host, address.port)
         except OSError as error:
             if error.errno in _OUT_OF_ROOM:
                 cause = errno.errorcode[error.errno]
@@ -104,9 +106,7 @@ class Upstream(asyncio.BufferedProtocol):
                     f"No more connections to the worker can be opened ({cause}). "
                     "Retry shortly, or raise the limit on open files.",
                 ) from None
-            raise refusal(
-                503, "not_ready", "The worker did not accept the connection. Retry shortly."
-            ) from None
+            raise EndedError(NOT_ACCEPTED) from None
 
     def send(self, *pieces: bytes | bytearray) -> bool:
         """Returns whether the kernel took it all. If not, `on_worker_reading` says when it has."""
@@ -138,6 +138,8 @@ class Upstream(asyncio.BufferedProtocol):
         self._transport.set_write_buffer_limits(high=0)
         if self._receiver is None:
             self.close()
+        else:
+            self._receiver.on_connected()
 
     def buffer_updated(self, nbytes: int) -> None:
         data = _BUFFER[:nbytes]

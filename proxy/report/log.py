@@ -1,13 +1,17 @@
 """The log: its format, and the one line of each request."""
 
 import asyncio
+import json
 import logging
+import operator
 import os
 import sys
 import traceback
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
@@ -18,6 +22,7 @@ from proxy.settings import Settings
 log = structlog.get_logger()
 
 MAX_LOGGED_CHOICES = 256
+_encode = msgspec.json.Encoder(enc_hook=repr).encode
 _PLAIN_FIELDS = (
     "request_id",
     "protocol",
@@ -44,8 +49,11 @@ _PLAIN_FIELDS = (
 _SECONDS_FIELDS = ("queue_s", "ttft_s", "max_gap_s", "client_stall_s", "duration_s")
 
 
+_read_plain_fields = operator.attrgetter(*_PLAIN_FIELDS)
+
+
 def request_fields(exchange: Exchange) -> dict[str, object]:
-    fields = {name: getattr(exchange, name) for name in _PLAIN_FIELDS}
+    fields = dict(zip(_PLAIN_FIELDS, _read_plain_fields(exchange), strict=True))
     if exchange.finish_reasons:
         fields["finish_reasons"] = exchange.finish_reasons[:MAX_LOGGED_CHOICES]
     for name in _SECONDS_FIELDS:
@@ -54,8 +62,13 @@ def request_fields(exchange: Exchange) -> dict[str, object]:
     return fields
 
 
-def log_request(exchange: Exchange) -> None:
-    log.info("request", **request_fields(exchange))
+def _as_json(logger: WrappedLogger, method: str, event: EventDict) -> str:
+    event["timestamp"] = datetime.now(UTC)
+    try:
+        return _encode(event).decode()
+    except UnicodeEncodeError:
+        # A path or command that is not UTF-8 has lone surrogates, which only `json` can escape.
+        return json.dumps(event, default=str)
 
 
 def log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -106,6 +119,9 @@ class Log:
     def dropped(self) -> int:
         return self._writer.dropped
 
+    def request(self, exchange: Exchange) -> None:
+        self._bound.info("request", **request_fields(exchange))
+
     def __enter__(self) -> Self:
         processors: list[Processor] = [structlog.processors.add_log_level, _without_exception_text]
         chosen = self._settings.log_format
@@ -119,12 +135,13 @@ class Log:
                 ),
             ]
         else:
-            processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+            processors.append(_as_json)
         structlog.configure(
             processors=processors,
             wrapper_class=structlog.make_filtering_bound_logger(self._settings.log_level),
             logger_factory=lambda *_: self._writer,
         )
+        self._bound = structlog.get_logger().bind()
         logging.root.addHandler(self._handler)
         return self
 

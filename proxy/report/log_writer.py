@@ -8,6 +8,8 @@ MAX_PENDING_BYTES = 8 * 1024 * 1024
 _FLUSH_TIMEOUT_S = 2
 # Lines that come this close together share one write, and one hand-over of the interpreter lock.
 _BATCH_S = 0.01
+_BUSY_BATCH_S = 0.1
+_BUSY_AFTER_BATCHES = 5
 
 
 class LogWriter:
@@ -40,8 +42,10 @@ class LogWriter:
         self._thread.join(_FLUSH_TIMEOUT_S)
 
     def _run(self) -> None:
+        batches_in_a_row = 0
         while True:
             with self._changed:
+                batches_in_a_row = batches_in_a_row + 1 if self._pending else 0
                 self._changed.wait_for(lambda: self._pending or self._closing.is_set())
                 lines, self._pending = self._pending, []
             if not lines:
@@ -51,7 +55,7 @@ class LogWriter:
             with self._changed:
                 self._pending_bytes -= len(batch)
                 self.dropped += unwritten.count(b"\n")
-            self._closing.wait(_BATCH_S)
+            self._closing.wait(_BUSY_BATCH_S if batches_in_a_row >= _BUSY_AFTER_BATCHES else _BATCH_S)
 
     def _write(self, data: bytes) -> bytes:
         """Returns what could not be written."""

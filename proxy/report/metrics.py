@@ -1,17 +1,17 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from proxy.exchange import Exchange
 from proxy.observe.choice import KNOWN_REASONS
 from proxy.observe.observer import RULES
+from proxy.report.batched import BatchedHistogram, Tally
 
 PREFIX = "tailrace"
 MAX_MODEL_LABELS = 256
@@ -33,8 +33,6 @@ _FINISH_REASONS = KNOWN_REASONS | {
     *("end_turn", "max_tokens", "stop_sequence", "tool_use", "pause_turn", "refusal"),  # Messages
 }
 
-prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]  # it lacks annotations
-
 
 class _Read(Collector):
     """Metrics whose owner keeps the values."""
@@ -46,38 +44,13 @@ class _Read(Collector):
         return self._read()
 
 
-class BatchedHistogram(Collector):
-    """For a value per event, where `Histogram.observe` would cost more than relaying does."""
-
-    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
-        self._name, self._meaning = name, meaning
-        self._at_most = dict.fromkeys((*bounds, float("inf")), 0)
-        self._sum = 0.0
-        self._pending: list[float] = []
-        self.add = self._pending.append
-
-    def fold(self) -> None:
-        """Must be called often, since it is what bounds the batch."""
-        if not self._pending:
-            return
-        self._pending.sort()
-        for bound in self._at_most:
-            self._at_most[bound] += bisect_right(self._pending, bound)
-        self._sum += sum(self._pending)
-        self._pending.clear()
-
-    def collect(self) -> Iterator[Metric]:
-        self.fold()
-        buckets = [(floatToGoString(bound), count) for bound, count in self._at_most.items()]  # type: ignore[no-untyped-call]  # as above
-        yield HistogramMetricFamily(f"{PREFIX}_{self._name}", self._meaning, buckets, self._sum)
-
-
 class Metrics:
     def __init__(self, listed_models: Container[str] = ()) -> None:
         self._listed_models = listed_models
         self._model_labels: set[str] = set()
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
+        self._histograms: list[BatchedHistogram] = []
         counter, histogram = self._counter, self._histogram
         self._requests = counter(
             "requests", "Requests, by how they ended.", "route", "model", "outcome", "reason"
@@ -103,11 +76,10 @@ class Metrics:
             "client_stall_seconds", "Time that a request was paused for its client.", _WAIT_BOUNDS
         )
         self.loop_lag = histogram("loop_lag_seconds", "How late the event loop's timer fires.", _LAG_BOUNDS)
-        self.gaps = BatchedHistogram("inter_event_seconds", "Time between two output events.", _TOKEN_BOUNDS)
-        self._registry.register(self.gaps)
+        self.gaps = histogram("inter_event_seconds", "Time between two output events.", _TOKEN_BOUNDS)
         # A series that starts at 1 has no increase, and an alert on it would miss the first finding.
         for name in RULES:
-            self._findings.labels(name)
+            self._findings[name,] = 0
 
     def watch_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace=PREFIX, registry=self._registry).set_function(read)
@@ -120,18 +92,14 @@ class Metrics:
 
     def count_request(self, exchange: Exchange) -> None:
         model = self._model_label(exchange.model)
-        self._requests.labels(exchange.route, model, exchange.outcome, exchange.reason or "").inc()
+        self._requests[exchange.route, model, exchange.outcome or "", exchange.reason or ""] += 1
         for name in exchange.findings or ():
-            self._findings.labels(name).inc()
+            self._findings[name,] += 1
         for reason in exchange.finish_reasons or ():
-            self._finish_reasons.labels(reason if reason in _FINISH_REASONS else "other").inc()
-        for counter, count in (
-            (self._input_tokens, exchange.input_tokens),
-            (self._output_tokens, exchange.output_tokens),
-            (self._events, exchange.events),
-        ):
-            if count:
-                counter.inc(count)
+            self._finish_reasons[reason if reason in _FINISH_REASONS else "other",] += 1
+        self._input_tokens[()] += exchange.input_tokens or 0
+        self._output_tokens[()] += exchange.output_tokens or 0
+        self._events[()] += exchange.events or 0
         relayed = exchange.outcome != "rejected"
         for histogram, seconds in (
             (self._queue, exchange.queue_s),
@@ -141,7 +109,11 @@ class Metrics:
             (self._client_stall, exchange.client_stall_s if relayed else None),
         ):
             if seconds is not None:
-                histogram.observe(seconds)
+                histogram.pending.append(seconds)
+
+    def fold(self) -> None:
+        for histogram in self._histograms:
+            histogram.fold()
 
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
@@ -154,8 +126,13 @@ class Metrics:
             self._model_labels.add(model)
         return model if model in self._model_labels else "other"
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, namespace=PREFIX, registry=self._registry)
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter[tuple[str, ...]]:
+        tally = Tally(f"{PREFIX}_{name}", meaning, labels)
+        self._registry.register(tally)
+        return tally.counts
 
-    def _histogram(self, name: str, meaning: str, bounds: tuple[float, ...]) -> Histogram:
-        return Histogram(name, meaning, namespace=PREFIX, registry=self._registry, buckets=bounds)
+    def _histogram(self, name: str, meaning: str, bounds: tuple[float, ...]) -> BatchedHistogram:
+        histogram = BatchedHistogram(f"{PREFIX}_{name}", meaning, bounds)
+        self._registry.register(histogram)
+        self._histograms.append(histogram)
+        return histogram

@@ -50,7 +50,7 @@ def by_h11(data):
 
 def by_upstream(reads):
     recorder = Recorder()
-    upstream = Upstream(recorder, ResponseReader("GET", upgrade=False))
+    upstream = Upstream(recorder, ResponseReader("POST", upgrade=False))
     upstream.open_express_lane(recorder.write_chunk)
     for data in filter(None, reads):
         if not recorder.ending:
