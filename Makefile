@@ -8,8 +8,10 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2
 	echo "Name a newer one, as in: make $(or $(MAKECMDGOALS),run) PYTHON=python3.12"; \
 	exit 1; } >&2
 
-.PHONY: run test lint bench lock
+.PHONY: run test lint bench soak lock
 .NOTPARALLEL:
+# Without its bytecode, each of the many processes that the tests start would compile every library again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # `exec` leaves no shell between make and the launcher to swallow a signal.
 run: .venv/installed-run
@@ -29,6 +31,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m tests.bench $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
 lock:
