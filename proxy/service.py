@@ -137,6 +137,7 @@ class Service:
             self._flights.awaiting_first_token,
         )
         metrics.watch_gauge("body_bytes", "Request bodies held in memory.", lambda: self._budget.held_bytes)
+        metrics.watch_gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
         metrics.watch_counter("log_dropped", "Log lines that found no reader.", lambda: self._log.dropped)
         metrics.watch(lambda: worker_metrics(self._life))
         metrics.watch(lambda: gpu_metrics(self._gpus))
