@@ -3,16 +3,26 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from proxy.exchange import refusal
+from proxy.exchange import EndedError, refusal
 from proxy.settings import Settings
 
 SMALL_BODY_BYTES = 256 * 1024
 MIN_UPLOAD_BYTES_PER_S = 1024
 
 
+def _no_room() -> EndedError:
+    return refusal(
+        503,
+        "overloaded",
+        "Too many request bodies are held at once. Retry shortly, or raise TAILRACE_BODY_BUDGET.",
+    )
+
+
 class BodyBudget:
     def __init__(self, settings: Settings) -> None:
         self.held_bytes = 0
+        self.uploads: dict[Body, None] = {}
+        """The bodies that hold bytes and are still arriving, oldest first."""
         self.timeout_s = settings.body_timeout_s
         self._max_body_bytes = settings.max_body_bytes
         self._total_bytes = settings.body_budget_bytes
@@ -28,26 +38,29 @@ class BodyBudget:
                 "Send less, or raise TAILRACE_MAX_BODY.",
             )
 
-    def charge(self, more_bytes: int, body_bytes: int) -> None:
+    def charge(self, body: "Body", more_bytes: int, body_bytes: int) -> None:
         """Never waits: uploads that each waited for the others' room would deadlock."""
         self.check_size(body_bytes)
-        limit = self._total_bytes if body_bytes <= self._small_body_bytes else self._large_share_bytes
-        if self.held_bytes + more_bytes > limit:
-            raise refusal(
-                503,
-                "overloaded",
-                "Too many request bodies are held at once. Retry shortly, or raise TAILRACE_BODY_BUDGET.",
-            )
+        small = body_bytes <= self._small_body_bytes
+        limit = self._total_bytes if small else self._large_share_bytes
+        while self.held_bytes + more_bytes > limit:
+            # Small uploads that never end could otherwise fill the share that is kept for small bodies.
+            oldest = next(iter(self.uploads), body)
+            if not small or oldest is body:
+                raise _no_room()
+            oldest.evict()
         self.held_bytes += more_bytes
 
 
 class Body:
     """One request's body, charged to the budget until `release`."""
 
-    __slots__ = ("_budget", "data", "declared_bytes", "received_bytes")
+    __slots__ = ("_budget", "_evicted", "_timeout", "data", "declared_bytes", "received_bytes")
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
+        self._evicted = False
+        self._timeout: asyncio.Timeout | None = None
         self.data = bytearray()
         self.declared_bytes = 0
         self.received_bytes = 0
@@ -58,7 +71,7 @@ class Body:
 
     def add(self, piece: bytes) -> None:
         self.received_bytes += len(piece)
-        self._budget.charge(len(piece), max(self.received_bytes, self.declared_bytes))
+        self._budget.charge(self, len(piece), max(self.received_bytes, self.declared_bytes))
         self.data += piece
 
     async def receive(self, read: Callable[[], Awaitable[bytes]]) -> None:
@@ -68,17 +81,35 @@ class Body:
         deadline = now() + timeout_s
         try:
             async with asyncio.timeout_at(deadline) as timeout:
-                while piece := await read():
+                self._timeout = timeout
+                while (piece := await read()) and not self._evicted:
                     self.add(piece)
+                    self._budget.uploads[self] = None
                     deadline = min(now() + timeout_s, deadline + len(piece) / MIN_UPLOAD_BYTES_PER_S)
                     timeout.reschedule(deadline)
+                    del piece  # or each slow upload would keep a copy that no budget counts
         except TimeoutError:
+            if self._evicted:
+                raise _no_room() from None
             raise refusal(
                 408,
                 "body_timeout",
                 f"The request body stopped, or came at under {MIN_UPLOAD_BYTES_PER_S} bytes a second. "
                 "Check its Content-Length, or raise TAILRACE_BODY_TIMEOUT.",
             ) from None
+        finally:
+            self._timeout = None
+            self._budget.uploads.pop(self, None)
+        if self._evicted:
+            raise _no_room()
+
+    def evict(self) -> None:
+        """Gives up its room at once, and makes `receive` refuse the request."""
+        self._evicted = True
+        del self._budget.uploads[self]
+        self.release()
+        if self._timeout and not self._timeout.expired():
+            self._timeout.reschedule(0)
 
     def release(self) -> None:
         self._budget.held_bytes -= len(self.data)

@@ -1,8 +1,10 @@
 """Client connections. Every use of aiohttp's undocumented parts is in this file."""
 
 import asyncio
+import resource
 import socket
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol, cast
@@ -22,6 +24,10 @@ MAX_HEADERS = 256
 MAX_AHEAD_BYTES = 128 * 1024
 LINGER_S = 10
 _UPLOAD_BUFFER_BYTES = 64 * 1024
+_FULL_READ_BYTES = 256_000  # uvloop's buffer
+# Descriptors that clients cannot take: for the admin port, probes, and telling the others so.
+RESERVED_DESCRIPTORS = 80
+_MAX_TURNED_AWAY = 24
 
 
 class Occupant(Protocol):
@@ -127,9 +133,13 @@ class Connection(web.RequestHandler):
         client_socket.limit_unsent_bytes(self.socket)
         name = transport.get_extra_info("peername")
         self.peer = name[0] if isinstance(name, tuple) else "unix" if name is not None else None
-        self._listener.open.add(self)
+        self._listener.take_in(self)
 
     def data_received(self, data: bytes) -> None:
+        if len(data) >= _FULL_READ_BYTES and self._throws_away(data):
+            # No buffer fills to stop libuv, which would read this socket 32 times running.
+            self.wire.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_again)
         if self._divert or not data:
             self._take(data)
             return
@@ -137,6 +147,13 @@ class Connection(web.RequestHandler):
         last = max(0, len(data.rstrip(b"\r\n")) - 1)
         self._take(data[:last])
         self._take(data[last:])
+
+    def _throws_away(self, data: bytes) -> bool:
+        return self._divert in (_discard, _linger) or (self._is_idle() and not data.strip(b"\r\n"))
+
+    def _read_again(self) -> None:
+        if not self.gone and not self.wire.is_closing():
+            self.wire.resume_reading()
 
     def _take(self, data: bytes) -> None:
         if self._divert:
@@ -148,13 +165,13 @@ class Connection(web.RequestHandler):
 
     def eof_received(self) -> bool:  # type: ignore[override]  # asyncio reads the result; aiohttp gives none
         self.gone = True
-        if self.occupant or self._divert is _linger or (self.body is None and not self._messages):
+        if self.occupant or self._divert is _linger or self._is_idle():
             self.drop(CLIENT_CLOSED)
         # Otherwise a request is about to be served, and a refusal can still reach a half-closed client.
         return True
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self._listener.open.discard(self)
+        self._listener.forget(self)
         self.gone = True
         self._divert = self._stalled_at = self.body = None
         if self.occupant:
@@ -207,9 +224,20 @@ class Connection(web.RequestHandler):
         if self.gone or self.wire.is_closing():
             return
         self._divert = _linger
+        self._listener.note_idle(self)
+        if self.body is not None and not self.body.exception():
+            self.body.read_nowait()  # frees what was read ahead, which no budget counts
         self.wire.resume_reading()
         self.wire.write_eof()
         await asyncio.sleep(LINGER_S)
+
+    def turn_away(self) -> None:
+        """Makes room for another connection. A client that may be waiting for an answer gets one."""
+        if self._divert or (self._request_count and not self._head_bytes):
+            self.wire.abort()
+            return
+        message = "Too many connections are open. Retry shortly, or raise tailrace's limit on open files."
+        self._refuse_head(refusal(503, "overloaded", message))
 
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
         early, self._message_tail = self._message_tail, b""
@@ -243,6 +271,8 @@ class Connection(web.RequestHandler):
             self.drop(CLIENT_CLOSED)
 
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._messages:
+            await asyncio.sleep(0)  # a pipeline of requests that we answer ourselves would hold the loop
         if not request.content.is_eof():
             self._parse_ahead()
         elif not self.gone:
@@ -251,6 +281,8 @@ class Connection(web.RequestHandler):
         self.body = None
         if answer.keep_alive and not self._messages:
             self._parse_ahead()
+            if not self._messages:
+                self._listener.note_idle(self)
         return answer
 
     async def _answer(self, answering: Awaitable[bool]) -> web.StreamResponse:
@@ -267,6 +299,9 @@ class Connection(web.RequestHandler):
     ) -> Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]:
         ending = _explain(err_info.exc).ending
         return lambda _: self._answer(self._listener.front.refuse(self, ending))
+
+    def _is_idle(self) -> bool:
+        return self.body is None and not self._messages
 
     def _has_whole_request(self) -> bool:
         if self.body is not None:
@@ -290,10 +325,11 @@ class Connection(web.RequestHandler):
             self._parse(data)
 
     def _parse(self, data: bytes) -> None:
-        in_head = self.body is None and not self._messages
+        in_head = self._is_idle()
         super().data_received(data)
         if self._messages:
             self._head_due_at, self._head_bytes = None, 0
+            self._listener.note_busy(self)
             if isinstance(last := self._messages[-1][0], _ErrInfo):
                 self._stop_parsing(last.exc)
         # Blank lines between requests begin nothing (RFC 9112 section 2.2).
@@ -342,9 +378,41 @@ class Listener(web.Server):
         self.head_timeout_s = settings.body_timeout_s
         self.stall_timeout_s = settings.client_stall_timeout_s
         self.open: set[Connection] = set()
+        # Both have the oldest first. Idle is with no whole head yet, between requests, or lingering.
+        self._idle: OrderedDict[Connection, None] = OrderedDict()
+        self._turned_away: dict[Connection, None] = {}
 
     def __call__(self) -> Connection:
         return Connection(self)
+
+    def take_in(self, connection: Connection) -> None:
+        """When full, the longest idle connection goes, which is the new one if all others are busy."""
+        self.open.add(connection)
+        self.note_idle(connection)
+        # Each may need a second descriptor, for the worker.
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        room = max(descriptors - RESERVED_DESCRIPTORS, descriptors // 2) // 2
+        if len(self.open) - len(self._turned_away) <= room:
+            return
+        leaving, _ = self._idle.popitem(last=False)
+        self._turned_away[leaving] = None
+        leaving.turn_away()
+        if len(self._turned_away) > _MAX_TURNED_AWAY:
+            oldest = next(iter(self._turned_away))
+            self.forget(oldest)
+            oldest.wire.abort()
+
+    def note_idle(self, connection: Connection) -> None:
+        if connection in self.open and connection not in self._turned_away:
+            self._idle[connection] = None
+
+    def note_busy(self, connection: Connection) -> None:
+        self._idle.pop(connection, None)
+
+    def forget(self, connection: Connection) -> None:
+        self.open.discard(connection)
+        self._idle.pop(connection, None)
+        self._turned_away.pop(connection, None)
 
     def _make_request(
         self, message: RawRequestMessage, payload: StreamReader, protocol: web.RequestHandler, *others: Any

@@ -9,6 +9,7 @@ import h11
 from proxy.relay.response_head import Head
 
 MAX_HEAD_BYTES = 64 * 1024
+MAX_INTERIM_HEADS = 100
 CRLF = b"\r\n"
 
 Part = Head | bytes | h11.EndOfMessage
@@ -51,6 +52,7 @@ class ResponseReader:
         "_awaiting_head",
         "_h11",
         "_held",
+        "_interim_heads",
         "_method",
         "_owed_bytes",
         "_skipped_head",
@@ -64,6 +66,7 @@ class ResponseReader:
         self._h11: h11.Connection | None = None
         self._skipped_head = b""
         self._awaiting_head = True
+        self._interim_heads = 0
         self._tracking = False
         self._owed_bytes = 0  # the rest of a chunk that h11 has begun
         self._held = b""  # the start of a size line
@@ -141,6 +144,9 @@ class ResponseReader:
                 self._tracking = head.chunked and not self._h11.trailing_data[0]
                 yield head
             elif isinstance(event, h11.InformationalResponse):
+                self._interim_heads += 1
+                if self._interim_heads > MAX_INTERIM_HEADS:
+                    raise h11.RemoteProtocolError("too many interim heads")
                 yield Head.of(event)
                 if event.status_code == 101:
                     self._awaiting_head = False
