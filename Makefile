@@ -8,7 +8,7 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2
 	echo "Name a newer one, as in: make $(or $(MAKECMDGOALS),run) PYTHON=python3.12"; \
 	exit 1; } >&2
 
-.PHONY: run test lint bench soak lock
+.PHONY: run test lint bench soak fuzz lock
 .NOTPARALLEL:
 # Without its bytecode, each of the many processes that the tests start would compile every library again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,11 +29,30 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
+# BENCH_PEERS_BIN names a folder that already has the peers' programs.
+bench: .venv/installed-dev $(if $(BENCH_PEERS_BIN),,.venv-bench/installed)
 	$(BIN)/python -m tests.bench $(ARGS)
+
+.venv-bench/installed: tests/bench/requirements.txt
+	@echo "Installing the benchmark's peers into .venv-bench"
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: .venv-fuzz/installed
+	.venv-fuzz/bin/python -m tests.fuzz events $(ARGS)
+	.venv-fuzz/bin/python -m tests.fuzz chunks $(ARGS)
+
+# atheris has wheels for few platforms, so it stays out of the lock and of .venv.
+.venv-fuzz/installed: pyproject.toml requirements.lock
+	@$(CHECK_PYTHON)
+	$(PYTHON) -m venv .venv-fuzz
+	.venv-fuzz/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--constraint requirements.lock --editable . 'atheris>=3,<4'
+	@touch $@
 
 # Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
 lock:

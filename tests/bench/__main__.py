@@ -1,17 +1,23 @@
-"""Measures CPU time and delay per event through tailrace and its peers, in interleaved rounds."""
+"""Measures tailrace's CPU time, delay and memory, beside other proxies, and judges its targets."""
 
 import argparse
+import contextlib
+import dataclasses
 import os
 import platform
 import re
 import sys
+import time
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
+import psutil
 
-from tests.bench import generator, peers, report
-from tests.bench.generator import BenchError, Reading
-from tests.bench.plan import Plan
+from tests.bench import chart, generator, peers
+from tests.bench.generator import BenchError
+from tests.bench.report import Report
+from tests.bench.rig import Rig
 from tests.bench.scenarios import SCENARIOS
 
 FOLDER = peers.ROOT / "build" / "bench"
@@ -19,21 +25,36 @@ FOLDER = peers.ROOT / "build" / "bench"
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
-    every_peer = ", ".join(peers.PEERS)
     add = parser.add_argument
-    add("--rounds", type=int, default=5, help="times that each peer is measured (default: %(default)s)")
-    add("--seconds", type=float, default=2.5, help="length of a measured window (default: %(default)s)")
-    add("--peers", nargs="+", default=list(peers.PEERS), help=f"any of {every_peer} (default: all)")
-    add("--scenario", choices=SCENARIOS, default="chat", help="the load (default: %(default)s)")
-    add("--json", action="store_true", help="print every round's figures as JSON, in place of the table")
+    add(
+        "--scenario", nargs="+", default=list(SCENARIOS), help=f"any of {', '.join(SCENARIOS)} (default: all)"
+    )
+    add(
+        "--peers",
+        nargs="+",
+        default=list(peers.PEERS),
+        help=f"any of {', '.join(peers.PEERS)} (default: all)",
+    )
+    add("--rounds", type=int, default=7, help="windows for each peer (default: %(default)s)")
+    add("--seconds", type=float, default=0.5, help="length of a window (default: %(default)s)")
+    add("--chart", type=Path, metavar="FILE", help="draw the chat scenario there, as SVG")
+    add("--json", action="store_true", help="print every round's figures on stdout, and the tables on stderr")
     arguments = parser.parse_args()
-    arguments.peers = list(dict.fromkeys(" ".join(arguments.peers).replace(",", " ").split()))
-    if not arguments.peers or not set(arguments.peers) <= set(peers.PEERS):
-        parser.error(f"--peers takes one or more of: {every_peer}")
+
+    def names(flag: str, words: list[str], known: Collection[str]) -> list[str]:
+        chosen = list(dict.fromkeys(" ".join(words).replace(",", " ").split()))
+        if not chosen or not set(chosen) <= set(known):
+            parser.error(f"{flag} takes one or more of: {', '.join(known)}")
+        return chosen
+
+    arguments.peers = names("--peers", arguments.peers, peers.PEERS)
+    arguments.scenario = names("--scenario", arguments.scenario, SCENARIOS)
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if not 0.1 <= arguments.seconds <= 600:
         parser.error("--seconds must be from 0.1 to 600")
+    if arguments.chart and not ("chat" in arguments.scenario and arguments.chart.parent.is_dir()):
+        parser.error("--chart needs the chat scenario, and a file in a folder that exists")
     return arguments
 
 
@@ -54,53 +75,41 @@ def reserve_proxy_core() -> int:
     return cores[-1]
 
 
-def measure(name: str, program: Path, plan: Plan, core: int) -> Reading:
+def run_scenario(name: str, rig: Rig) -> Report:
+    report, began = Report(name), time.monotonic()
     try:
-        with (
-            generator.started(program, plan, FOLDER) as load,
-            peers.started(name, load.worker_port, core, FOLDER) as peer,
-        ):
-            pids = peer.pids()
-            reading = load.run(peer.port, pids)
-            if peer.pids() != pids:
-                raise BenchError("its processes changed during the run, so some CPU time went uncounted")
-            if not (reading.event_delay.count and reading.send_lateness.count):
-                raise BenchError("no event passed inside the window")
-            return reading
-    except BenchError as error:
-        raise BenchError(f"{name}: {error}") from None
-
-
-def run_rounds(names: list[str], count: int, plan: Plan) -> list[dict[str, Reading]]:
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    program = generator.build(FOLDER)
-    core = reserve_proxy_core()
-    rounds = []
-    for number in range(count):
-        # The order rotates, so that no peer always has the same place in a round.
-        first = number % len(names)
-        order = names[first:] + names[:first]
-        print(f"round {number + 1} of {count}: {', '.join(order)}", file=sys.stderr)
-        rounds.append({name: measure(name, program, plan, core) for name in order})
-    return rounds
+        SCENARIOS[name](dataclasses.replace(rig, folder=rig.folder / name), report)
+    except (BenchError, OSError, psutil.Error) as error:
+        report.failures["the scenario"] = str(error)
+    report.show()
+    print(f"Took {time.monotonic() - began:.0f} s.", flush=True)
+    return report
 
 
 def main() -> int:
     arguments = parse_arguments()
-    scenario = SCENARIOS[arguments.scenario]
+    FOLDER.mkdir(parents=True, exist_ok=True)
     try:
-        rounds = run_rounds(arguments.peers, arguments.rounds, scenario.plan(arguments.seconds))
+        program, core = generator.build(FOLDER), reserve_proxy_core()
+        rig = Rig(program, FOLDER, core, arguments.peers, arguments.rounds, arguments.seconds)
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+            print(
+                f"{describe_machine()}\nFigures are the median (lowest to highest) of the rounds.", flush=True
+            )
+            reports = {name: run_scenario(name, rig) for name in arguments.scenario}
     except BenchError as error:
         print(f"benchmark failed: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    summary = report.summarise(scenario, rounds, arguments.seconds, describe_machine())
     if arguments.json:
-        print(msgspec.json.encode(summary).decode())
-    else:
-        report.print_table(summary)
-    return 0 if summary.target in ("met", None) else 1
+        print(msgspec.json.encode({"machine": describe_machine(), "scenarios": reports}).decode())
+    if arguments.chart and reports["chat"].rows:
+        arguments.chart.write_text(chart.draw(reports["chat"]), encoding="utf-8")
+    if any(report.failures for report in reports.values()):
+        return 2
+    verdicts = {target.verdict for report in reports.values() for target in report.targets}
+    return 1 if verdicts & {"missed", "inconclusive"} else 0
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Builds and drives the C load generator in loadgen/."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ class Series(msgspec.Struct):
     count: int
     median_ns: int | None = None
     p99_ns: int | None = None
+    max_ns: int | None = None
 
 
 class Reading(msgspec.Struct):
@@ -34,6 +36,7 @@ class Reading(msgspec.Struct):
     event_delay: Series
     first_byte: Series
     send_lateness: Series
+    blocked_responses: int = 0
 
 
 def build(folder: Path) -> Path:
@@ -52,9 +55,16 @@ class Generator:
         self._process = process
         self.worker_port = int(self._read_line())
 
-    def run(self, port: int, proxy_pids: Sequence[int] = ()) -> Reading:
-        print(port, *proxy_pids, file=self._process.stdin, flush=True)
+    def run(self, port: int, proxy_pids: Sequence[int] = (), plan_index: int = 0) -> Reading:
+        with contextlib.suppress(BrokenPipeError):  # it has failed, and the read says why
+            os.write(
+                self._process.stdin.fileno(),
+                " ".join(map(str, [plan_index, port, *proxy_pids, "\n"])).encode(),
+            )
         return msgspec.json.decode(self._read_line(), type=Reading)
+
+    def stop(self) -> None:
+        self._process.kill()
 
     def _read_line(self) -> str:
         if line := self._process.stdout.readline():
@@ -64,10 +74,11 @@ class Generator:
 
 
 @contextlib.contextmanager
-def started(program: Path, plan: Plan, folder: Path) -> Iterator[Generator]:
-    plan_file = folder / "plan"
-    plan_file.write_bytes(plan.encode())
+def started(program: Path, plans: Sequence[Plan], folder: Path) -> Iterator[Generator]:
+    files = [folder / f"plan-{index}" for index in range(len(plans))]
+    for file, plan in zip(files, plans, strict=True):
+        file.write_bytes(plan.encode())
     pipe = subprocess.PIPE
     # Leaving the block closes stdin, which ends the generator.
-    with subprocess.Popen([program, plan_file], stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+    with subprocess.Popen([program, *files], stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
         yield Generator(process)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 REQUEST_ID = "@@@REQUEST-ID@@@"
 # Every request's body holds this, so that the worker can tell which one it is. Routers drop headers.
 REQUEST_LABEL = f"ticket {REQUEST_ID}"
+# As a window's length: it closes when the last response has ended.
+UNTIL_THE_END = -1
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,14 @@ class Piece:
 class Script:
     request: bytes
     response: Sequence[Piece]
+    # Added to the time at which the request begins.
+    delay_s: float = 0
+    # The client never reads, and the request stays open after the run, until the generator ends.
+    unread: bool = False
 
     def encode(self) -> bytes:
-        return Piece(self.request).encode() + _counted([piece.encode() for piece in self.response])
+        response = _counted([piece.encode() for piece in self.response])
+        return _numbers(round(self.delay_s * 1e9), self.unread) + Piece(self.request).encode() + response
 
 
 @dataclass(frozen=True)
@@ -46,17 +53,19 @@ class Plan:
     requests: int
     spacing_s: float
     tick_s: float
-    window_start_s: float
-    window_s: float
+    window_start_s: float = 0
+    window_s: float = UNTIL_THE_END
     # How long after the worker's last planned write an unfinished request fails the run.
-    grace_s: float = 15
+    grace_s: float = 8
+    # For a proxy that re-encodes events: at least as many must arrive, but their bytes are not compared.
+    count_only: bool = False
 
     def encode(self) -> bytes:
         last_tick = max(script.response[-1].tick for script in self.scripts)
         deadline_s = self.requests * self.spacing_s + last_tick * self.tick_s + self.grace_s
         times_s = (self.spacing_s, self.tick_s, self.window_start_s, self.window_s, deadline_s)
         return (
-            _numbers(self.requests, *(round(time_s * 1e9) for time_s in times_s))
+            _numbers(self.requests, *(round(time_s * 1e9) for time_s in times_s), self.count_only)
             + Piece(REQUEST_LABEL.removesuffix(REQUEST_ID).encode()).encode()
             + _counted(
                 [Piece(start).encode() + Piece(answer).encode() for start, answer in self.routes.items()]

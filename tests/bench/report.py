@@ -1,7 +1,7 @@
-"""Turns the rounds' readings into medians, spreads and a verdict on the target."""
+"""A scenario's figures as medians and spreads, and its verdicts on the targets."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from typing import Literal, Self
 
 import msgspec
@@ -9,18 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tests.bench.generator import Reading
-from tests.bench.scenarios import SteadyStreams
 
-# Behind schedule, events bunch up and each costs less, so the round says nothing about the planned load.
-RATE_TOLERANCE = 0.02
-
-COLUMNS = {
-    "cpu_us_per_event": ("CPU per event, µs", ".1f"),
-    "cpu_ratio_to_nginx": ("Ratio to nginx", ".2f"),
-    "delay_median_us": ("Median delay, µs", ".0f"),
-    "delay_p99_us": ("99th pct delay, µs", ".0f"),
-}
+def _number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 class Spread(msgspec.Struct):
@@ -30,88 +21,62 @@ class Spread(msgspec.Struct):
     rounds: list[float]
 
     @classmethod
-    def of(cls, rounds: list[float]) -> Self:
+    def of(cls, values: Iterable[float]) -> Self:
+        rounds = list(values)
         return cls(statistics.median(rounds), min(rounds), max(rounds), rounds)
 
-    def __format__(self, spec: str) -> str:
-        return f"{self.median:{spec}} ({self.low:{spec}}-{self.high:{spec}})"
+    # Both are taken within each round, so that the machine's drift cancels out.
+    def __truediv__(self, other: Self) -> Self:
+        return self.of(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
+
+    def __sub__(self, other: Self) -> Self:
+        return self.of(a - b for a, b in zip(self.rounds, other.rounds, strict=True))
+
+    def __str__(self) -> str:
+        spread = f" ({_number(self.low)} to {_number(self.high)})" if len(self.rounds) > 1 else ""
+        return _number(self.median) + spread
+
+
+class Target(msgspec.Struct):
+    claim: str
+    verdict: Literal["met", "missed", "inconclusive", "not judged"]
+    detail: str
 
 
 class Report(msgspec.Struct):
-    load: str
-    machine: str
-    window_s: float
-    peers: dict[str, dict[str, Spread]]
-    max_cpu_ratio_to_nginx: float
-    off_pace: list[str]
-    # None unless both tailrace and nginx ran.
-    target: Literal["met", "missed", "inconclusive"] | None
+    scenario: str
+    load: str = ""
+    rows: dict[str, dict[str, Spread]] = {}
+    notes: list[str] = []
+    failures: dict[str, str] = {}
+    off_pace: list[str] = []
+    targets: list[Target] = []
 
+    def judge(self, claim: str, value: float, limit: float, rows: Iterable[str] = ()) -> None:
+        verdict = "met" if value <= limit else "missed"
+        if set(rows).intersection(self.off_pace):
+            verdict = "inconclusive"
+        self.targets.append(Target(claim, verdict, f"{_number(value)} against {_number(limit)}"))
 
-def _figures(reading: Reading, nginx: Reading | None) -> dict[str, float]:
-    figures = {
-        "events_per_s": reading.event_delay.count / reading.window_ns * 1e9,
-        "delay_median_us": reading.event_delay.median_ns / 1000,
-        "delay_p99_us": reading.event_delay.p99_ns / 1000,
-        "generator_core_share": reading.generator_cpu_ns / reading.window_ns,
-        "generator_lateness_p99_us": reading.send_lateness.p99_ns / 1000,
-    }
-    if reading.proxy_cpu_ns:
-        figures["proxy_core_share"] = reading.proxy_cpu_ns / reading.window_ns
-        figures["cpu_us_per_event"] = _cpu_us_per_event(reading)
-        if nginx:
-            figures["cpu_ratio_to_nginx"] = _cpu_us_per_event(reading) / _cpu_us_per_event(nginx)
-    return figures
+    def has(self, claim: str, column: str, rows: Iterable[str]) -> bool:
+        """Whether the figures for a claim are there. If not, it is reported as not judged."""
+        if missing := [row for row in rows if column not in self.rows.get(row, {})]:
+            self.targets.append(Target(claim, "not judged", f"no figure for {', '.join(missing)}"))
+        return not missing
 
-
-def _cpu_us_per_event(reading: Reading) -> float:
-    return reading.proxy_cpu_ns / reading.event_delay.count / 1000
-
-
-def summarise(
-    scenario: SteadyStreams, rounds: Sequence[Mapping[str, Reading]], window_s: float, machine: str
-) -> Report:
-    peers = {}
-    for name in rounds[0]:
-        # A ratio is taken within its round, so that slow drift of the machine cancels out.
-        rows = [_figures(readings[name], readings.get("nginx")) for readings in rounds]
-        peers[name] = {figure: Spread.of([row[figure] for row in rows]) for figure in rows[0]}
-    off_pace = [
-        name
-        for name, figures in peers.items()
-        if any(
-            abs(rate / scenario.events_per_s - 1) > RATE_TOLERANCE for rate in figures["events_per_s"].rounds
-        )
-    ]
-    limit = scenario.max_cpu_ratio_to_nginx
-    ratio = peers.get("tailrace", {}).get("cpu_ratio_to_nginx")
-    if ratio is None:
-        target = None
-    elif {"tailrace", "nginx"}.intersection(off_pace):
-        target = "inconclusive"
-    else:
-        target = "met" if ratio.median <= limit else "missed"
-    return Report(scenario.describe(), machine, window_s, peers, limit, off_pace, target)
-
-
-def print_table(report: Report) -> None:
-    table = Table("Peer", *(title for title, _ in COLUMNS.values()), box=box.MARKDOWN)
-    for name, figures in report.peers.items():
-        cells = (format(figures[key], spec) if key in figures else "" for key, (_, spec) in COLUMNS.items())
-        table.add_row(name, *cells)
-    rounds = len(next(iter(report.peers.values()))["events_per_s"].rounds)
-    busiest = max(figures["generator_core_share"].high for figures in report.peers.values())
-
-    print(f"{report.load}, on {report.machine}")
-    print(f"Median (lowest-highest) of {rounds} x {report.window_s:g} s")
-    Console(width=120).print(table)
-    print(f"Every byte arrived. The generator used at most {busiest:.0%} of its core.")
-    for name in report.off_pace:
-        rate = report.peers[name]["events_per_s"]
-        print(f"{name} did not keep the pace, at {rate:.0f} events/s: is the machine busy?")
-    if report.target:
-        ratio = report.peers["tailrace"]["cpu_ratio_to_nginx"].median
-        print(
-            f"tailrace takes {ratio:.3f} times nginx's CPU per event. "
-            f"Target, at most {report.max_cpu_ratio_to_nginx:g}: {report.target}."
-        )
+    def show(self) -> None:
+        print(f"\n## {self.scenario}: {self.load}")
+        columns = list(dict.fromkeys(column for row in self.rows.values() for column in row))
+        table = Table("", *columns, box=box.MARKDOWN)
+        for name, row in self.rows.items():
+            table.add_row(name, *(str(row.get(column, "")) for column in columns))
+        if self.rows:
+            Console(width=200).print(table)
+        for note in self.notes:
+            print(note)
+        for name in self.off_pace:
+            print(f"{name} did not keep the pace: is the machine busy?")
+        for name, cause in self.failures.items():
+            print(f"FAILED, {name}: {cause}")
+        for target in self.targets:
+            print(f"{target.verdict.upper()}: {target.claim} ({target.detail})")

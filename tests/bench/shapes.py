@@ -1,5 +1,6 @@
 """Requests and responses in the shape that vLLM 0.35 puts on the wire."""
 
+import base64
 import json
 import random
 from collections.abc import Iterable
@@ -8,6 +9,8 @@ from tests.bench.plan import REQUEST_ID, REQUEST_LABEL, Piece, Script
 
 MODEL = "bench"
 CREATED = 1798188632
+PROMPT = f"Write a reply to {REQUEST_LABEL}."
+MESSAGES = [{"role": "user", "content": PROMPT}]
 
 PROSE = (
     "The river leaves the turbine through a channel that engineers keep wide and smooth because any "
@@ -59,40 +62,137 @@ def _token(rng: random.Random) -> str:
     return rng.choice(AWKWARD_TOKENS if rng.random() < AWKWARD_SHARE else PLAIN_TOKENS)
 
 
-def _chat_event(delta: dict[str, str], choice_tail: dict[str, object], **tail: object) -> bytes:
-    chunk = {
-        "id": f"chatcmpl-{REQUEST_ID}",
-        "object": "chat.completion.chunk",
-        "created": CREATED,
-        "model": MODEL,
-        "choices": [{"index": 0, "delta": delta, "logprobs": None, **choice_tail}],
-        **tail,
-    }
-    return b"data: " + _json(chunk) + b"\n\n"
+def _data(value: object, name: str = "") -> bytes:
+    return (f"event: {name}\n" if name else "").encode() + b"data: " + _json(value) + b"\n\n"
 
 
-def chat(rng: random.Random, tokens: int) -> Script:
-    """A role event, one token a tick with the finish reason on the last, and [DONE]."""
-    role = _chat_event(
-        {"role": "assistant", "content": ""}, {"finish_reason": None}, prompt_token_ids=None, prompt_text=None
-    )
-    texts = [
-        _chat_event(
-            {"content": _token(rng)}, {"finish_reason": None, "token_ids": None}, kv_transfer_params=None
-        )
-        for _ in range(tokens - 1)
+def _chat_event(choice: dict[str, object], **tail: object) -> bytes:
+    head = {"id": f"chatcmpl-{REQUEST_ID}", "object": "chat.completion.chunk", "created": CREATED}
+    choices = [{"index": 0, "delta": {}, "logprobs": None, "finish_reason": None} | choice]
+    return _data({**head, "model": MODEL, "choices": choices, **tail})
+
+
+def _chat_script(choices: list[dict[str, object]], reason: str = "length", **options: object) -> Script:
+    """Role events, one of `choices` a tick with the finish reason on each index's last, and [DONE]."""
+    count = options.get("n", 1)
+    role = {"delta": {"role": "assistant", "content": ""}}
+    events = [
+        (0, _chat_event({**role, "index": index}, prompt_token_ids=None, prompt_text=None))
+        for index in range(count)
     ]
-    finish = _chat_event(
-        {"content": _token(rng)},
-        {"finish_reason": "length", "stop_reason": None, "token_ids": None, "weight_versions": None},
-        system_fingerprint="vllm-0.35.0-4420436d",
-        kv_transfer_params=None,
+    finish = {"finish_reason": reason, "stop_reason": None, "token_ids": None, "weight_versions": None}
+    for tick, choice in enumerate(choices, 1):
+        last = tick > len(choices) - count
+        tail = {"system_fingerprint": "vllm-0.35.0-4420436d"} if last else {}
+        whole = {"index": tick % count} | choice | (finish if last else {"token_ids": None})
+        events.append((tick, _chat_event(whole, **tail, kv_transfer_params=None)))
+    request = {"model": MODEL, "messages": MESSAGES, "max_tokens": len(choices), "stream": True} | options
+    return stream_script("/v1/chat/completions", request, [*events, (len(choices), b"data: [DONE]\n\n")])
+
+
+def _text(rng: random.Random, tokens: int) -> str:
+    return "".join(_token(rng) for _ in range(tokens))
+
+
+def chat(rng: random.Random, tokens: int, per_event: int = 1, **options: object) -> Script:
+    return _chat_script([{"delta": {"content": _text(rng, per_event)}} for _ in range(tokens)], **options)
+
+
+def four_choices(rng: random.Random, tokens: int) -> Script:
+    return chat(rng, tokens, n=4)
+
+
+def long_prompt(rng: random.Random, tokens: int, size: int) -> Script:
+    passage = _text(rng, 400)
+    prompt = (passage * (size // len(passage) + 1))[:size]
+    return chat(rng, tokens, messages=[{"role": "system", "content": prompt}, *MESSAGES])
+
+
+def image(rng: random.Random, tokens: int, size: int) -> Script:
+    url = "data:image/png;base64," + base64.b64encode(rng.randbytes(size * 3 // 4)).decode()
+    content = [{"type": "text", "text": PROMPT}, {"type": "image_url", "image_url": {"url": url}}]
+    return chat(rng, tokens, messages=[{"role": "user", "content": content}])
+
+
+def tool_calls(rng: random.Random, tokens: int) -> Script:
+    fragments = ['{"text": "', *(_json(_token(rng)).decode()[1:-1] for _ in range(tokens - 4)), '"}']
+    calls = [
+        {"id": f"chatcmpl-tool-{REQUEST_ID}", "type": "function", "index": 0, "function": {"name": "note"}},
+        *({"index": 0, "function": {"arguments": fragment}} for fragment in fragments),
+    ]
+    schema = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+    return _chat_script(
+        [*({"delta": {"content": None, "tool_calls": [call]}} for call in calls), {}],
+        "tool_calls",
+        tools=[{"type": "function", "function": {"name": "note", "parameters": schema}}],
     )
-    request = {
-        "model": MODEL,
-        "messages": [{"role": "user", "content": f"Write a reply to {REQUEST_LABEL}."}],
-        "max_tokens": tokens,
-        "stream": True,
+
+
+def logprobs(rng: random.Random, tokens: int) -> Script:
+    def scored(logprob: float) -> dict[str, object]:
+        token = _token(rng)
+        return {"token": token, "logprob": logprob, "bytes": list(token.encode())}
+
+    def choice() -> dict[str, object]:
+        best = scored(-rng.random())
+        entry = best | {"top_logprobs": [best, scored(-1 - 3 * rng.random())]}
+        return {"delta": {"content": best["token"]}, "logprobs": {"content": [entry]}}
+
+    return _chat_script([choice() for _ in range(tokens)], logprobs=True, top_logprobs=2)
+
+
+def _named_script(path: str, request: dict, events: list[dict], opening: int, tokens: int) -> Script:
+    """The `opening` events leave at once, then one a tick, and the closing ones with the last token."""
+    ticks = (min(max(place - opening + 1, 0), tokens) for place in range(len(events)))
+    wire = (_data(event, event["type"]) for event in events)
+    return stream_script(path, {"model": MODEL, **request, "stream": True}, zip(ticks, wire, strict=True))
+
+
+def responses(rng: random.Random, tokens: int) -> Script:
+    texts = [_token(rng) for _ in range(tokens)]
+    place = {"content_index": 0, "item_id": f"msg_{REQUEST_ID}", "output_index": 0}
+    part = {"annotations": [], "text": "".join(texts), "type": "output_text", "logprobs": None}
+    item = {
+        "id": place["item_id"],
+        "content": [],
+        "role": "assistant",
+        "status": "in_progress",
+        "type": "message",
     }
-    events = [*enumerate([role, *texts, finish]), (tokens, b"data: [DONE]\n\n")]
-    return stream_script("/v1/chat/completions", request, events)
+    whole_item = item | {"content": [part], "status": "completed"}
+    begun = {"id": f"resp_{REQUEST_ID}", "created_at": CREATED, "incomplete_details": None, "model": MODEL}
+    begun |= {"object": "response", "output": [], "status": "in_progress", "usage": None}
+    usage = {"input_tokens": 33, "output_tokens": tokens, "total_tokens": 33 + tokens}
+    steps = [
+        ("created", {"response": begun}),
+        ("in_progress", {"response": begun}),
+        ("output_item.added", {"item": item, "output_index": 0}),
+        ("content_part.added", place | {"part": part | {"text": "", "logprobs": []}}),
+        *(("output_text.delta", place | {"delta": text, "logprobs": []}) for text in texts),
+        ("output_text.done", place | {"logprobs": [], "text": part["text"]}),
+        ("content_part.done", place | {"part": part}),
+        ("output_item.done", {"item": whole_item, "output_index": 0}),
+        ("completed", {"response": begun | {"output": [whole_item], "status": "completed", "usage": usage}}),
+    ]
+    events = [
+        dict(sorted((fields | {"sequence_number": number, "type": f"response.{name}"}).items()))
+        for number, (name, fields) in enumerate(steps)
+    ]
+    return _named_script("/v1/responses", {"input": PROMPT}, events, 4, tokens)
+
+
+def messages(rng: random.Random, tokens: int) -> Script:
+    usage = {"input_tokens": 33, "output_tokens": 0}
+    message = {"id": f"chatcmpl-{REQUEST_ID}", "type": "message", "role": "assistant", "content": []}
+    message |= {"model": MODEL, "stop_reason": None, "stop_sequence": None, "usage": usage}
+    deltas = [{"type": "text_delta", "text": _token(rng)} for _ in range(tokens)]
+    ending = {"stop_reason": "max_tokens", "stop_sequence": None}
+    events = [
+        {"type": "message_start", "message": message},
+        {"type": "content_block_start", "content_block": {"type": "text", "text": ""}, "index": 0},
+        *({"type": "content_block_delta", "delta": delta, "index": 0} for delta in deltas),
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": ending, "usage": usage | {"output_tokens": tokens}},
+        {"type": "message_stop"},
+    ]
+    return _named_script("/v1/messages", {"messages": MESSAGES, "max_tokens": tokens}, events, 2, tokens)

@@ -62,8 +62,8 @@ def proxy(worker_port, rewrite):
             thread.join()
 
 
-def run_through(rewrite, program, folder):
-    with generator.started(program, PLAN, folder) as load, proxy(load.worker_port, rewrite) as port:
+def run_through(rewrite, program, folder, plan=PLAN):
+    with generator.started(program, [plan], folder) as load, proxy(load.worker_port, rewrite) as port:
         return load.run(port)
 
 
@@ -91,6 +91,20 @@ def test_damaged_stream_fails_the_run(program, tmp_path, rewrite, complaint):
         run_through(rewrite, program, tmp_path)
 
 
+def test_counting_accepts_reencoded_events_but_not_a_lost_one(program, tmp_path):
+    plan = dataclasses.replace(PLAN, count_only=True)
+    reading = run_through(lambda body: chunked(body.replace(b'":', b'": '), 1), program, tmp_path, plan)
+    assert reading.event_delay.total == EVENTS
+    with pytest.raises(BenchError, match="ended early"):
+        run_through(lambda body: chunked(body.removesuffix(DONE)), program, tmp_path, plan)
+
+
+def test_each_run_of_one_generator_is_counted_alone(program, tmp_path):
+    with generator.started(program, [PLAN, dataclasses.replace(PLAN, requests=3)], tmp_path) as load:
+        totals = [load.run(load.worker_port, plan_index=index).event_delay.total for index in (0, 1, 0)]
+    assert totals == [EVENTS, 3 * EVENTS, EVENTS]
+
+
 def test_mixed_scripts_with_messages_larger_than_a_socket_buffer_arrive_whole(program, tmp_path):
     filler = "x" * 8_000_000
     large = shapes.stream_script(
@@ -99,6 +113,6 @@ def test_mixed_scripts_with_messages_larger_than_a_socket_buffer_arrive_whole(pr
         [(0, f"data: {filler}{REQUEST_LABEL}\n\n".encode()), (1, DONE)],
     )
     plan = dataclasses.replace(PLAN, scripts=[*PLAN.scripts, large], requests=6, spacing_s=0.01)
-    with generator.started(program, plan, tmp_path) as load:
+    with generator.started(program, [plan], tmp_path) as load:
         reading = load.run(load.worker_port)
     assert (reading.first_byte.total, reading.event_delay.total) == (6, 3 * EVENTS + 3 * 2)

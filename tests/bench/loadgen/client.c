@@ -1,6 +1,7 @@
 #include "client.h"
 
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
@@ -84,20 +85,31 @@ static void send_request(Watch *watch) {
     connection_send(&client->connection, &client->exchange->script->request, client->exchange->id);
 }
 
-static Client *connect_client(int port) {
+/* With loopback's 64 KiB segments the kernel would take megabytes for a client that does not read,
+   and the proxy would have nothing to hold. */
+static void narrow(int fd) {
+    int segment = 1400, buffer = 4096;
+    checked(setsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, &segment, sizeof segment), "TCP_MAXSEG");
+    checked(setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &buffer, sizeof buffer), "SO_RCVBUF");
+}
+
+static Client *connect_client(int port, bool unread) {
     struct sockaddr_in address = loopback(port);
     int fd = checked(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), "socket");
+    if (unread) narrow(fd);
     if (connect(fd, (struct sockaddr *)&address, sizeof address) < 0 && errno != EINPROGRESS)
         fail("connect to port %d: %s", port, strerror(errno));
     Client *client = allocate(1, sizeof(Client));
     connection_open(&client->connection, fd, on_readable, send_request);
+    if (unread) loop_stop_reading(&client->connection.watch);
     return client;
 }
 
 void client_send(int port, Exchange *exchange, void (*on_complete)(void)) {
-    Client *client = LIST_FIRST(&idle_clients);
+    bool unread = exchange->script->unread;
+    Client *client = unread ? NULL : LIST_FIRST(&idle_clients);
     if (client) LIST_REMOVE(client, idle_link);
-    else client = connect_client(port);
+    else client = connect_client(port, unread);
     client->exchange = exchange;
     client->on_complete = on_complete;
     client->in_body = false;

@@ -8,16 +8,19 @@
 #include "system.h"
 
 static Exchange *exchanges;
+static unsigned begun_ever;
+
+/* The last run's exchanges are not freed: the unread ones among them are still open. */
+void exchange_start_run(void) { exchanges = allocate(plan.request_count, sizeof(Exchange)); }
 
 Exchange *exchange_begin(size_t number, int64_t planned_ns) {
-    if (!exchanges) exchanges = allocate(plan.request_count, sizeof(Exchange));
     Exchange *exchange = &exchanges[number];
     *exchange = (Exchange){.number = number,
                            .script = &plan.scripts[number % plan.script_count],
                            .planned_ns = planned_ns,
                            .begun_ns = now_ns()};
     /* The first half only makes ids differ from their first digit on, as real ones do. */
-    snprintf(exchange->id, sizeof exchange->id, "%08x%08x", (unsigned)(number + 1) * 2654435761u,
+    snprintf(exchange->id, sizeof exchange->id, "%08x%08x", ++begun_ever * 2654435761u,
              (unsigned)number);
     return exchange;
 }
@@ -47,7 +50,21 @@ static void compare(const Exchange *exchange, const char *sent, const char *got,
          exchange->body_bytes + at, got[at], sent[at]);
 }
 
+/* Re-encoded events cannot be paired with the worker's, so they have a count but no delay. */
+static void count_events(Exchange *exchange, const char *bytes, size_t length) {
+    for (size_t i = 0; i < length; exchange->last_byte = bytes[i++]) {
+        if (bytes[i] != '\n' || exchange->last_byte != '\n') continue;
+        exchange->counted_events++;
+        meter_record(EVENT_DELAY, 0);
+    }
+    exchange->body_bytes += length;
+}
+
 void exchange_check_body(Exchange *exchange, const char *bytes, size_t length, int64_t arrived_ns) {
+    if (plan.count_only) {
+        count_events(exchange, bytes, length);
+        return;
+    }
     while (length) {
         Piece *piece = expected(exchange);
         int64_t sent_ns = piece && exchange->sent_ns ? exchange->sent_ns[exchange->expected_piece] : 0;
@@ -73,6 +90,7 @@ void exchange_check_body(Exchange *exchange, const char *bytes, size_t length, i
 }
 
 void exchange_check_end(Exchange *exchange) {
+    for (size_t i = 0; i < exchange->counted_events && expected(exchange); i++) exchange->expected_piece++;
     if (expected(exchange))
         fail("request %zu: the body ended early, after %zu bytes", exchange->number, exchange->body_bytes);
     free(exchange->sent_ns);

@@ -9,7 +9,11 @@ typedef struct {
     int64_t planned_ns, begun_ns;
     int64_t *sent_ns; /* when the worker began to write each piece; NULL until it has the request */
     size_t expected_piece, expected_offset, body_bytes;
+    size_t counted_events; /* these two serve a plan that only counts */
+    char last_byte;
 } Exchange;
+
+void exchange_start_run(void);
 
 Exchange *exchange_begin(size_t number, int64_t planned_ns);
 

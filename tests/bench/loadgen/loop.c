@@ -21,7 +21,8 @@ static Timer *heap;
 static size_t heap_count, heap_capacity;
 
 static void control(int operation, Watch *watch) {
-    struct epoll_event event = {EPOLLIN | (watch->wants_write ? EPOLLOUT : 0), {.ptr = watch}};
+    struct epoll_event event = {(watch->deaf ? 0 : EPOLLIN) | (watch->wants_write ? EPOLLOUT : 0),
+                                {.ptr = watch}};
     checked(epoll_ctl(epoll_fd, operation, watch->fd, &event), "epoll_ctl");
 }
 
@@ -30,6 +31,11 @@ void loop_add(Watch *watch) { control(EPOLL_CTL_ADD, watch); }
 void loop_want_write(Watch *watch, bool wanted) {
     if (watch->wants_write == wanted) return;
     watch->wants_write = wanted;
+    control(EPOLL_CTL_MOD, watch);
+}
+
+void loop_stop_reading(Watch *watch) {
+    watch->deaf = true;
     control(EPOLL_CTL_MOD, watch);
 }
 

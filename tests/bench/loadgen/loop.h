@@ -9,11 +9,12 @@ typedef struct Watch {
     int fd;
     void (*on_readable)(struct Watch *);
     void (*on_writable)(struct Watch *);
-    bool wants_write;
+    bool wants_write, deaf;
 } Watch;
 
 void loop_init(void);
 void loop_add(Watch *watch);
 void loop_want_write(Watch *watch, bool wanted);
+void loop_stop_reading(Watch *watch);
 void loop_call_at(int64_t due_ns, void (*callback)(void *), void *argument);
 _Noreturn void loop_run(void);

@@ -1,8 +1,8 @@
 /* A load generator that is both the worker and the clients, so one clock times both ends of an event.
 
-   loadgen PLAN prints the worker's port and answers probes. The line "PORT PID..." on stdin starts the
-   load against that loopback port, and names the processes whose CPU time counts. The result is one
-   line of JSON. The worker stays up until stdin closes, so that the proxy can be stopped first. */
+   loadgen PLAN... prints the worker's port and answers probes. Each line "INDEX PORT PID..." on stdin runs
+   one of the plans against that loopback port, and names the processes whose CPU time counts. Its result
+   is one line of JSON. The worker stays up until stdin closes. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -14,13 +14,19 @@
 #include "system.h"
 #include "worker.h"
 
+static Plan *plans;
+static long plan_count;
 static int target_port;
 static int64_t start_ns;
-static size_t begun, completed;
-static bool window_closed;
+static size_t scheduled, completed;
+static bool running, window_closed;
 
 static void report_if_finished(void) {
-    if (window_closed && completed == plan.request_count) meter_print();
+    if (completed < plan.request_count) return;
+    if (plan.window_ns < 0) meter_close_window();
+    else if (!window_closed) return;
+    running = false;
+    meter_print(worker_blocked());
 }
 
 static void on_complete(void) {
@@ -28,11 +34,22 @@ static void on_complete(void) {
     report_if_finished();
 }
 
+static int64_t delay_ns(size_t number) { return plan.scripts[number % plan.script_count].delay_ns; }
+
+static void begin_request(void *argument) {
+    size_t number = (size_t)argument;
+    Exchange *exchange = exchange_begin(number, start_ns + number * plan.spacing_ns + delay_ns(number));
+    client_send(target_port, exchange, on_complete);
+    if (exchange->script->unread) on_complete();
+}
+
 /* Requests begin by the clock, never because another ended: a slow proxy gets the same load. */
-static void begin_request(void *unused) {
-    int64_t planned_ns = start_ns + (int64_t)begun * plan.spacing_ns;
-    client_send(target_port, exchange_begin(begun++, planned_ns), on_complete);
-    if (begun < plan.request_count) loop_call_at(planned_ns + plan.spacing_ns, begin_request, NULL);
+static void schedule_request(void *unused) {
+    size_t number = scheduled++;
+    int64_t slot_ns = start_ns + number * plan.spacing_ns;
+    if (delay_ns(number)) loop_call_at(slot_ns + delay_ns(number), begin_request, (void *)number);
+    else begin_request((void *)number);
+    if (scheduled < plan.request_count) loop_call_at(slot_ns + plan.spacing_ns, schedule_request, NULL);
 }
 
 static void close_window(void *unused) {
@@ -43,11 +60,12 @@ static void close_window(void *unused) {
 
 static void open_window(void *unused) {
     meter_open_window();
-    loop_call_at(start_ns + plan.window_start_ns + plan.window_ns, close_window, NULL);
+    if (plan.window_ns >= 0) loop_call_at(start_ns + plan.window_start_ns + plan.window_ns, close_window, NULL);
 }
 
+/* Timers cannot be cancelled, so an earlier run's deadline also comes here. */
 static void on_deadline(void *unused) {
-    if (completed < plan.request_count)
+    if (completed < plan.request_count && now_ns() >= start_ns + plan.deadline_ns)
         fail("%zu of %zu requests were unfinished at the deadline", plan.request_count - completed,
              plan.request_count);
 }
@@ -55,13 +73,21 @@ static void on_deadline(void *unused) {
 static void on_command(Watch *unused) {
     char line[4096], *cursor;
     if (!fgets(line, sizeof line, stdin)) exit(0);
-    if (start_ns) fail("a generator runs its plan once");
-    target_port = strtol(line, &cursor, 10);
+    long index = strtol(line, &cursor, 10);
+    if (running || index < 0 || index >= plan_count) fail("plan %ld cannot be run now", index);
+    plan = plans[index];
+    target_port = strtol(cursor, &cursor, 10);
+    meter_reset();
     for (pid_t pid; (pid = strtol(cursor, &cursor, 10)) > 0;) meter_watch_process(pid);
+    exchange_start_run();
+    scheduled = completed = 0;
+    running = true;
+    window_closed = false;
 
     start_ns = now_ns();
-    loop_call_at(start_ns, begin_request, NULL);
-    loop_call_at(start_ns + plan.window_start_ns, open_window, NULL);
+    if (plan.window_start_ns) loop_call_at(start_ns + plan.window_start_ns, open_window, NULL);
+    else open_window(NULL);
+    loop_call_at(start_ns, schedule_request, NULL);
     loop_call_at(start_ns + plan.deadline_ns, on_deadline, NULL);
 }
 
@@ -73,8 +99,11 @@ static void raise_file_limit(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 2) fail("usage: loadgen PLAN");
-    plan_load(argv[1]);
+    if (argc < 2) fail("usage: loadgen PLAN...");
+    plan_count = argc - 1;
+    plans = allocate(plan_count, sizeof(Plan));
+    for (long i = 0; i < plan_count; i++) plans[i] = plan_load(argv[i + 1]);
+    plan = plans[0];
     raise_file_limit();
     loop_init();
     Watch commands = {.fd = STDIN_FILENO, .on_readable = on_command};

@@ -23,6 +23,11 @@ static size_t proxy_clock_count;
 static bool window_open;
 static int64_t window_ns, proxy_cpu_ns, own_cpu_ns;
 
+void meter_reset(void) {
+    window_ns = proxy_cpu_ns = own_cpu_ns = proxy_clock_count = 0;
+    for (int name = 0; name < SERIES_COUNT; name++) all_series[name].count = all_series[name].total = 0;
+}
+
 /* A process's CPU clock counts nanoseconds, user and kernel, over all its threads, ended ones too. */
 void meter_watch_process(pid_t pid) {
     proxy_clocks = resize(proxy_clocks, (proxy_clock_count + 1) * sizeof(clockid_t));
@@ -68,13 +73,15 @@ static void print_series(Series *series) {
         qsort(series->values, series->count, sizeof(int64_t), ascending);
         printf(", \"median_ns\": %" PRId64 ", \"p99_ns\": %" PRId64, series->values[series->count / 2],
                series->values[series->count * 99 / 100]);
+        printf(", \"max_ns\": %" PRId64, series->values[series->count - 1]);
     }
     putchar('}');
 }
 
-void meter_print(void) {
+void meter_print(size_t blocked_responses) {
     printf("{\"window_ns\": %" PRId64 ", \"proxy_cpu_ns\": %" PRId64 ", \"generator_cpu_ns\": %" PRId64,
            window_ns, proxy_cpu_ns, own_cpu_ns);
+    printf(", \"blocked_responses\": %zu", blocked_responses);
     for (int name = 0; name < SERIES_COUNT; name++) print_series(&all_series[name]);
     puts("}");
     fflush(stdout);

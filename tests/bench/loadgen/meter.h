@@ -10,6 +10,7 @@ typedef enum {
     SERIES_COUNT,
 } SeriesName;
 
+void meter_reset(void);
 void meter_watch_process(pid_t pid);
 void meter_open_window(void);
 void meter_close_window(void);
@@ -18,4 +19,4 @@ void meter_close_window(void);
 void meter_record(SeriesName name, int64_t duration_ns);
 
 /* One line of JSON on stdout. */
-void meter_print(void);
+void meter_print(size_t blocked_responses);

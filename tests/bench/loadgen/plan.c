@@ -33,6 +33,8 @@ static Piece read_piece(FILE *file) {
 
 static Script read_script(FILE *file) {
     Script script;
+    script.delay_ns = read_number(file);
+    script.unread = read_number(file);
     script.request = read_piece(file);
     script.response_count = read_number(file);
     script.response = allocate(script.response_count, sizeof(Piece));
@@ -40,7 +42,8 @@ static Script read_script(FILE *file) {
     return script;
 }
 
-void plan_load(const char *path) {
+Plan plan_load(const char *path) {
+    Plan plan;
     FILE *file = fopen(path, "rb");
     if (!file) fail("cannot open the plan file %s", path);
     plan.request_count = read_number(file);
@@ -49,6 +52,7 @@ void plan_load(const char *path) {
     plan.window_start_ns = read_number(file);
     plan.window_ns = read_number(file);
     plan.deadline_ns = read_number(file);
+    plan.count_only = read_number(file);
     plan.id_label = read_piece(file);
 
     plan.route_count = read_number(file);
@@ -62,6 +66,7 @@ void plan_load(const char *path) {
     plan.scripts = allocate(plan.script_count, sizeof(Script));
     for (size_t i = 0; i < plan.script_count; i++) plan.scripts[i] = read_script(file);
     fclose(file);
+    return plan;
 }
 
 void piece_stamp(Piece *piece, const char *id) {

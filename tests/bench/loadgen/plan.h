@@ -1,5 +1,6 @@
 /* What to send and when. ../plan.py writes the file and explains its fields. */
 #pragma once
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -18,6 +19,8 @@ typedef struct {
     Piece request;
     Piece *response;
     size_t response_count;
+    int64_t delay_ns;
+    bool unread;
 } Script;
 
 /* A fixed answer, for the probes that proxies send. */
@@ -28,6 +31,7 @@ typedef struct {
 typedef struct {
     size_t request_count;
     int64_t spacing_ns, tick_ns, window_start_ns, window_ns, deadline_ns;
+    bool count_only;
     Piece id_label;
     Route *routes;
     size_t route_count;
@@ -35,9 +39,9 @@ typedef struct {
     size_t script_count;
 } Plan;
 
-extern Plan plan;
+extern Plan plan; /* the one being run */
 
-void plan_load(const char *path);
+Plan plan_load(const char *path);
 
 /* Writes a request's id into the piece. Requests share pieces, so stamp just before each use. */
 void piece_stamp(Piece *piece, const char *id);

@@ -18,6 +18,10 @@ typedef struct {
     bool close_after;
 } Replay;
 
+static size_t blocked;
+
+size_t worker_blocked(void) { return blocked; }
+
 static void drop(Replay *replay) {
     connection_close(&replay->connection);
     free(replay);
@@ -27,7 +31,7 @@ static void send_due_pieces(void *argument) {
     Replay *replay = argument;
     Exchange *exchange = replay->exchange;
     for (; replay->next < replay->end; replay->next++) {
-        if (exchange && replay->connection.piece_sent == 0) {
+        if (exchange && !replay->connection.watch.wants_write) {
             int64_t now = now_ns(), due = replay->tick_zero_ns + replay->next->tick * plan.tick_ns;
             if (due > now) {
                 loop_call_at(due, send_due_pieces, replay);
@@ -36,7 +40,10 @@ static void send_due_pieces(void *argument) {
             if (replay->next->tick > 0) meter_record(SEND_LATENESS, now - due);
             exchange->sent_ns[replay->next - exchange->script->response] = now;
         }
-        if (!connection_send(&replay->connection, replay->next, exchange ? exchange->id : NULL)) return;
+        blocked -= replay->connection.watch.wants_write;
+        bool whole = connection_send(&replay->connection, replay->next, exchange ? exchange->id : NULL);
+        blocked += !whole;
+        if (!whole) return;
     }
     replay->exchange = NULL;
     if (replay->close_after) drop(replay);
@@ -44,10 +51,17 @@ static void send_due_pieces(void *argument) {
 
 static void on_writable(Watch *watch) { send_due_pieces(watch); }
 
-static void choose_script(Replay *replay, const char *id) {
+static bool choose_script(Replay *replay, const char *id) {
     Exchange *exchange = exchange_find(id);
     if (!exchange) fail("the worker got a request with an unknown id");
+    /* A router may also send the prompt to another route, to have it tokenized. */
+    const char *request = exchange->script->request.bytes;
+    if (strncmp(replay->connection.kept, request, strcspn(request, "\r")) != 0) return false;
     if (exchange->sent_ns) fail("request %zu: it reached the worker twice", exchange->number);
+    if (exchange->script->unread) {
+        int size = 16384;
+        checked(setsockopt(replay->connection.watch.fd, SOL_SOCKET, SO_SNDBUF, &size, sizeof size), "SO_SNDBUF");
+    }
     exchange->sent_ns = allocate(exchange->script->response_count, sizeof(int64_t));
     replay->exchange = exchange;
     replay->next = exchange->script->response;
@@ -56,6 +70,7 @@ static void choose_script(Replay *replay, const char *id) {
        whatever the proxy does. Bunched events are cheaper to relay. */
     int64_t now = now_ns();
     replay->tick_zero_ns = now - (now - exchange->planned_ns) % plan.tick_ns;
+    return true;
 }
 
 static void choose_route(Replay *replay) {
@@ -78,8 +93,7 @@ static void answer_if_whole(Replay *replay) {
 
     const char *label =
         memmem(connection->kept + head_length, body_length, plan.id_label.bytes, plan.id_label.length);
-    if (label) choose_script(replay, label + plan.id_label.length);
-    else choose_route(replay);
+    if (!label || !choose_script(replay, label + plan.id_label.length)) choose_route(replay);
     replay->close_after = connection_header_is(connection, "connection", "close");
     connection->kept_length = 0;
     send_due_pieces(replay);
@@ -94,6 +108,7 @@ static void on_readable(Watch *watch) {
         fail("request %zu: the proxy %s before the worker had finished", replay->exchange->number,
              length < 0 ? "hung up" : "sent more");
     if (length < 0) {
+        blocked -= watch->wants_write;
         drop(replay);
         return;
     }
