@@ -1,6 +1,7 @@
 """The shortcut for the usual event: the same bytes as the one before, but for one string of text."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -31,10 +32,13 @@ class Repeat:
         except (msgspec.DecodeError, ValueError):
             return None
 
-    def matches_all(self, data: bytes, count: int) -> bool:
-        """Whether `data` is this event `count` times over, each with some text. No Python runs per event."""
+    def matches_all(self, data: bytes, reads: Sequence[bytes]) -> bool:
+        """Whether each of `reads`, joined in `data`, is this event with text. No Python runs per event."""
         start, end = len(self.before), -len(self.after)
         if data[:start] != self.before or data[end:] != self.after or len(data) > _MAX_RUN_BYTES:
+            return False
+        # An event takes its read's time, so the two must end together.
+        if not all(map(bytes.endswith, reads, itertools.repeat(self.after))):
             return False
         # No JSON string holds a line feed, so a text cannot swallow one of these separators.
         texts = data[start - 1 : end + 1].replace(self.after + self.before, b'"\n,"')
@@ -43,7 +47,7 @@ class Repeat:
         except (msgspec.DecodeError, ValueError):
             return False
         separators = (len(data) + end - start + 2 - len(texts)) // (start - end - 4)
-        return len(decoded) == count == separators + 1 and all(decoded)
+        return len(decoded) == len(reads) == separators + 1 and all(decoded)
 
 
 def learn(data: bytes, piece: Piece) -> Repeat | None:

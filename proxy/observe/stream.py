@@ -65,7 +65,7 @@ class EventStream:
         known = self._repeat
         if known and not known.on_text and len(payloads) > 1:
             run = b"".join(payloads)
-            if known.matches_all(run, len(payloads)) and self._timing.output_all(times):
+            if known.matches_all(run, payloads) and self._timing.output_all(times):
                 findings.event = splitter.events + len(payloads)
                 findings.offset = splitter.offset + run.rindex(known.after + known.before) + len(known.after)
                 splitter.pass_over(len(run), len(payloads))

@@ -32,3 +32,10 @@ def test_a_batch_gives_what_its_events_give_one_by_one(texts, finished):
     start, end = [(ROLE, 0), (TEXT, 1)], [(event, now) for event in END if finished]
     one_by_one = judge([timed] for timed in start + middle + end)
     assert judge(filter(None, [start, middle, end])) == one_by_one
+
+
+def test_an_event_cut_across_a_batchs_reads_is_timed_by_its_last_byte():
+    start = [(ROLE, 0), (TEXT, 1)]
+    middle = [(TEXT[:20], 2), (TEXT[20:] + TEXT, 9)]
+    verdict, gaps = judge([start, middle])
+    assert (gaps, verdict.max_gap_s) == ([8, 0], 8)
