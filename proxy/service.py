@@ -1,6 +1,7 @@
 """Builds the parts, starts them in order and stops them in reverse."""
 
 import asyncio
+import functools
 import gc
 import os
 import resource
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, ExitStack, closing
+from typing import cast
 
 import structlog
 import uvloop
@@ -21,13 +23,13 @@ from proxy.control import Control
 from proxy.drain import Drain
 from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
-from proxy.gate.bodies import BodyBudget
+from proxy.gate.bodies import BodyBudget, keep_large_bodies_off_the_heap
 from proxy.loop_lag import TICK_S, LoopLag
 from proxy.observe.observer import Policy
 from proxy.ports import Ports, open_ports
 from proxy.relay.flights import Flight, Flights
 from proxy.relay.http_front import HttpFront
-from proxy.relay.listener import Connection, Listener
+from proxy.relay.listener import Connection, Listener, admin_connection
 from proxy.relay.pump import Rules
 from proxy.report.admin import Admin
 from proxy.report.admin_access import Access
@@ -153,8 +155,10 @@ class Service:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
+        connect = functools.partial(admin_connection, cast(web.Server, runner.server))
         for listening in sockets:
-            await web.SockSite(runner, listening).start()
+            server = await asyncio.get_running_loop().create_server(connect, sock=listening, backlog=BACKLOG)
+            stack.callback(server.close)
 
     async def _accept(self, ports: Ports) -> int:
         """Runs until cancelled."""
@@ -240,6 +244,7 @@ def serve(settings: Settings, warnings: Iterable[str]) -> int:
     # A stream takes two descriptors, and the usual soft limit is 1024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    keep_large_bodies_off_the_heap()
 
     async def main(process_log: Log) -> int:
         service = Service(settings, process_log)

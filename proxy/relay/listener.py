@@ -26,8 +26,9 @@ LINGER_S = 10
 _UPLOAD_BUFFER_BYTES = 64 * 1024
 _FULL_READ_BYTES = 256_000  # uvloop's buffer
 # Descriptors that clients cannot take: for the admin port, probes, and telling the others so.
-RESERVED_DESCRIPTORS = 80
+RESERVED_DESCRIPTORS = 96
 _MAX_TURNED_AWAY = 24
+MAX_IDLE_ADMIN_CONNECTIONS = 32
 
 
 class Occupant(Protocol):
@@ -367,6 +368,14 @@ def _discard(data: bytes) -> None:
 
 def _linger(data: bytes) -> None:
     """The answer has been sent, and the client's close is all that matters."""
+
+
+def admin_connection(server: web.Server) -> web.RequestHandler:
+    """Closes the oldest idle ones past the limit, so that they cannot use up our descriptors."""
+    idle = [other for other in server.connections if other.transport and not other._request_in_progress]
+    for other in idle[: 1 - MAX_IDLE_ADMIN_CONNECTIONS]:
+        cast(asyncio.Transport, other.transport).abort()
+    return server()
 
 
 class Listener(web.Server):

@@ -128,7 +128,9 @@ class ManagedWorker:
 
     async def _keep_record(self) -> str:
         while True:
-            await self._survey()
+            # A spell with no descriptors to read /proc with says nothing about the worker.
+            with suppress(OSError):
+                await self._survey()
             await asyncio.sleep(_RECORD_PERIOD_S)
 
     async def _out_of_patience(self) -> None:

@@ -1,6 +1,7 @@
 """Every process of the worker, wherever it has moved. These calls read /proc, so run them in a thread."""
 
 import ctypes
+import errno
 import os
 import secrets
 import signal
@@ -36,7 +37,11 @@ def _stat(pid: int) -> _Stat | None:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         # A leader shows as a zombie while its threads, stuck in the driver, still hold the GPU.
         return _Stat(pid, int(fields[19]), int(fields[1]), fields[0] in b"ZX" and int(fields[17]) <= 1)
-    except (OSError, IndexError):
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise  # the process may well be alive
+        return None
+    except IndexError:
         return None
 
 
