@@ -45,7 +45,8 @@ def judge_against_nginx(report: Report, limit: float) -> None:
 
 
 def _judge_against_routers(report: Report, column: str, times: float = 1) -> None:
-    claim, rows = f"{column}: at most {times} times the better Rust router's", ("tailrace", *ROUTERS)
+    factor = "" if times == 1 else f"{times} times "
+    claim, rows = f"{column}: at most {factor}the better Rust router's", ("tailrace", *ROUTERS)
     if report.has(claim, column, rows):
         best = min(report.rows[name][column].median for name in ROUTERS)
         report.judge(claim, report.rows["tailrace"][column].median, times * best, rows)

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from tests.bench.generator import BenchError
-from tests.bench.shapes import MODEL
+from tests.bench.shapes import API_KEY, MODEL
 
 ROOT = Path(__file__).parents[2]
 READY_TIMEOUT_S = 60
@@ -84,7 +84,7 @@ def _router_flags(port: int, worker_port: int) -> list[str]:
 
 
 def _vllm_router(port: int, worker_port: int, folder: Path) -> Launch:
-    command = [_from_pypi("vllm-router"), *_router_flags(port, worker_port), "--log-level", "warning"]
+    command = [_from_pypi("vllm-router"), *_router_flags(port, worker_port), "--log-level", "error"]
     return Launch(command, OFFLINE, "/readiness")
 
 
@@ -103,7 +103,12 @@ def _litellm(port: int, worker_port: int, folder: Path) -> Launch:
     config.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": model}]}))
     return Launch(
         [_from_pypi("litellm"), "--config", str(config), "--host", "127.0.0.1", "--port", str(port)],
-        OFFLINE | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MODE": "PRODUCTION"},
+        OFFLINE
+        | {
+            "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+            "LITELLM_MODE": "PRODUCTION",
+            "LITELLM_MASTER_KEY": API_KEY,
+        },
         "/health/liveliness",
     )
 

@@ -3,11 +3,14 @@
 import base64
 import json
 import random
+import secrets
 from collections.abc import Iterable
 
 from tests.bench.plan import REQUEST_ID, REQUEST_LABEL, Piece, Script
 
 MODEL = "bench"
+# Every request carries it, as real ones do. LiteLLM does not start without a key.
+API_KEY = f"sk-{secrets.token_hex(24)}"
 CREATED = 1798188632
 PROMPT = f"Write a reply to {REQUEST_LABEL}."
 MESSAGES = [{"role": "user", "content": PROMPT}]
@@ -53,7 +56,9 @@ def stream_script(path: str, request: object, events: Iterable[tuple[int, bytes]
     """Each event, given with its tick, is one HTTP chunk and one write, as uvicorn sends it."""
     chunks = [Piece(b"%x\r\n" % len(event), event, b"\r\n", tick) for tick, event in events]
     return Script(
-        request=_json_message(f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1", _json(request)),
+        request=_json_message(
+            f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer {API_KEY}", _json(request)
+        ),
         response=[Piece(STREAM_HEAD), *chunks, Piece(b"0\r\n\r\n", tick=chunks[-1].tick)],
     )
 

@@ -46,6 +46,7 @@ def open_streams(rig: Rig, report: Report) -> None:
     if streams < 10_000:
         report.notes.append(f"A stream takes two descriptors, and the hard limit here is {descriptors:,}.")
     plan = loads.whole_requests(shapes.chat, 10, streams, spacing_s=1 / 1500, tick_s=1)
+    plan = dataclasses.replace(plan, grace_s=20)
     with rig.lane("tailrace", [plan], **RAISED) as lane:
         before = _memory(lane, "VmRSS")
         reading = lane.run()
@@ -56,8 +57,11 @@ def open_streams(rig: Rig, report: Report) -> None:
         "Longest loop lag, ms, at most": Spread.of([pause_ms]),
         "Longest event delay, ms": Spread.of([reading.event_delay.max_ns / 1e6]),
     }
-    report.judge("at most 30 KB each", each_kb, 30)
-    report.judge("no pause of the loop over 50 ms", pause_ms, 50)
+    # Otherwise the first streams may have ended before the last opened.
+    if streams * plan.spacing_s + reading.first_byte.max_ns / 1e9 > plan.scripts[0].response[-1].tick:
+        report.off_pace.append("tailrace")
+    report.judge("at most 30 KB each", each_kb, 30, ["tailrace"])
+    report.judge("no pause of the loop over 50 ms", pause_ms, 50, ["tailrace"])
 
 
 def stalled(rig: Rig, report: Report) -> None:
