@@ -45,7 +45,7 @@ def open_streams(rig: Rig, report: Report) -> None:
     report.load = f"{streams:,} open streams of 1 event/s"
     if streams < 10_000:
         report.notes.append(f"A stream takes two descriptors, and the hard limit here is {descriptors:,}.")
-    plan = loads.whole_requests(shapes.chat, 10, streams, spacing_s=1 / 1500, tick_s=1)
+    plan = loads.whole_requests(shapes.chat, 16, streams, spacing_s=1 / 1500, tick_s=1)
     plan = dataclasses.replace(plan, grace_s=20)
     with rig.lane("tailrace", [plan], **RAISED) as lane:
         before = _memory(lane, "VmRSS")
