@@ -280,7 +280,8 @@ class ChatReader(CompletionsReader):
         if delta.tool_calls:
             choice.calls = choice.calls or Calls(self)
             pieces += filter(None, [choice.calls.add(call, whole=whole) for call in delta.tool_calls])
-        if _has_other_output(delta):
+        rare = delta.refusal or delta.reasoning_details or delta.images or delta.audio or delta.function_call
+        if rare and _has_other_output(delta):
             pieces.append(("", None))
         if pieces and not self.asked.echo:
             self.generated = True

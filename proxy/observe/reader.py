@@ -175,7 +175,7 @@ class Reader:
             self.findings.fire(INBAND_ERROR)
 
     def check_error(self, envelope: Envelope, data: bytes) -> bool:
-        failed = envelope.object == "error" or envelope.type == "error" or not is_null(envelope.error)
+        failed = envelope.object == "error" or envelope.type == "error" or envelope.error != NULL
         if failed:
             self.fail(data)
         return failed

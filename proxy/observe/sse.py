@@ -9,7 +9,10 @@ from proxy.observe.findings import Findings, Rule
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
+_LF, _CR = b"\n\r"
 _MAX_NAME_BYTES = 128
+_MAX_LONE_EVENT_BYTES = 8192
+_START_OF_EVENT = re.compile(rb"(?:event: ([\w.]{1,128})\n)?data: (?=\{)")
 # How JSON starts, on one line or several. `[note]: text` is only an unknown field.
 _BARE_JSON = re.compile(rb'[ \t]*+[{\[][ \t]*+(?:[{}\[\]"]|\d++[,\]]|$)')
 
@@ -84,7 +87,7 @@ class Splitter:
         return self._line_at if self._block_at is None else self._block_at
 
     def feed(self, data: bytes, sink: EventSink) -> None:
-        if not data:
+        if not data or self._take_lone_event(data, sink):
             return
         if self._after_cr and data.startswith(b"\n"):
             data = data[1:]
@@ -126,6 +129,20 @@ class Splitter:
             return False
         self._point_at_next_event()
         return unreadable or self._block_at is not None
+
+    def _take_lone_event(self, data: bytes, sink: EventSink) -> bool:
+        """The usual read is one small JSON event, which needs no buffer and so no budget."""
+        if self._block_at is not None or self._line_at != self.offset or len(data) > _MAX_LONE_EVENT_BYTES:
+            return False
+        start = _START_OF_EVENT.match(data)
+        if not start or data[-1] != _LF or data.find(_LF, start.end()) != len(data) - 2 or _CR in data:
+            return False
+        self.events += 1
+        self._findings.event, self._findings.offset = self.events, self.offset
+        self.offset = self._line_at = self.offset + len(data)
+        self._after_cr = False
+        sink.on_event(start[1] or b"", data[start.end() : -2])
+        return True
 
     def _take_partial(self) -> bytes:
         line = bytes(self._partial)

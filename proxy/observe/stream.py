@@ -96,7 +96,7 @@ class EventStream:
                 self._repeat = repeat.learn(data, piece)
 
     def on_event(self, name: bytes, data: bytes) -> None:
-        is_done = data.strip() == _DONE
+        is_done = data[:1] != b"{" and data.strip() == _DONE
         if self.end_at is not None:
             if self.saw_done or not is_done:
                 self.reader.findings.fire(DATA_AFTER_END)
