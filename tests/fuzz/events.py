@@ -113,12 +113,20 @@ def judge(request, batches, clean):
     return verdict, gaps
 
 
+def near_copies(block, count, rng):
+    """The shortcuts err on an event that is almost the one before, which blind mutation seldom makes."""
+    for _ in range(count):
+        at = rng.randrange(len(block))
+        changed = block[:at] + rng.choice([*TOKENS, b"", b"1", b'"']) + block[at + 1 :]
+        yield changed if rng.random() < 0.25 else block
+
+
 def check(data):
     if len(data) < 3:
         return
     request, rng = REQUESTS[data[0] % len(REQUESTS)], rng_for(data)
     blocks = cut_at(data[2:], [found.end() for found in re.finditer(rb"\n\n", data[2:])])
-    blocks = [block for block in blocks for _ in range(1 + data[1] % 3)]
+    blocks = [copy for block in blocks for copy in (block, *near_copies(block, data[1] % 3, rng))]
     body, clean = b"".join(blocks), rng.random() < 0.8
     scattered = at_random(body, rng)
 

@@ -87,15 +87,18 @@ async def wait_replaced(tailrace, starts):
 async def soak(tailrace, seconds, seed):
     process, traffic, stop = psutil.Process(tailrace.pid), Traffic(tailrace.address), asyncio.Event()
     start = await held_at_rest(tailrace)
-    memory = []
+    memory, calm = [], asyncio.Event()
     async with asyncio.TaskGroup() as group:
         for number in range(CLIENTS):
             group.create_task(traffic.run_client(random.Random(f"{seed}/{number}"), stop))
-        faults = group.create_task(harm_worker(tailrace, random.Random(seed), stop, min(15, seconds / 6)))
+        faults = group.create_task(harm_worker(tailrace, random.Random(seed), calm, min(15, seconds / 6)))
         ends_at = time.monotonic() + seconds
         while time.monotonic() < ends_at:
             await asyncio.sleep(1)
             memory.append(process.memory_info().rss)
+        # A hang shows only while requests wait, so the traffic outlasts the last fault.
+        calm.set()
+        await faults
         stop.set()
     end = await held_at_rest(tailrace)
     counted = (await read_metrics(tailrace)).get("tailrace_requests_total", 0)
@@ -134,8 +137,9 @@ def main():
     with TailraceProcess("serve", "--", *stub_worker.COMMAND, "--uds", "{socket}", **SETTINGS) as tailrace:
         tailrace.wait_ready()
         results = asyncio.run(soak(tailrace, options.seconds, options.seed))
-    for passed, figures in results:
-        print("ok    " if passed else "FAILED", figures)
+        # Before the stop, which a leaked slot would hold up.
+        for passed, figures in results:
+            print("ok    " if passed else "FAILED", figures, flush=True)
     return 0 if all(passed for passed, _ in results) else 1
 
 
