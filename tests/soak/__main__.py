@@ -68,7 +68,7 @@ async def harm_worker(tailrace, rng, stop, period_s):
             break
         starts = len(tailrace.log.find(event="worker_state", state="starting"))
         async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(path)) as session:
-            await session.post(f"http://worker/stub/{fault}")
+            (await session.post(f"http://worker/stub/{fault}")).close()
         caused[fault] += 1
         if fault != "cut":
             await wait_replaced(tailrace, starts)
