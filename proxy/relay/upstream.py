@@ -23,12 +23,21 @@ _BUFFER = mmap.mmap(-1, READ_BYTES)  # unlike a bytearray, a slice of it is `byt
 
 # Nearly every read is one event in one chunk, and then its length says what its size line must be.
 _MAX_EXPRESS_BYTES = 2048
-_SIZE_LINE_BY_READ_LENGTH = {
-    len(line) + size + len(CRLF): line for size in range(1, _MAX_EXPRESS_BYTES) for line in [b"%x\r\n" % size]
-}
+_END = slice(-2, None)
+
+
+def _size_lines() -> list[tuple[bytes | None, slice]]:
+    table: list[tuple[bytes | None, slice]] = [(None, _END)] * 2 * _MAX_EXPRESS_BYTES
+    for size in range(1, _MAX_EXPRESS_BYTES):
+        line = b"%x\r\n" % size
+        table[len(line) + size + len(CRLF)] = line, slice(len(line))
+    return table
+
+
+_SIZE_LINES = _size_lines()
 # The loop sleeps between events, so each finds the processor's caches cold. Bookkeeping for a batch of
 # them costs far less than it does one at a time.
-_BATCH_CHUNKS = 16
+_BATCH_CHUNKS = 40
 _OUT_OF_ROOM = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
 
 
@@ -59,7 +68,17 @@ def unframe(chunk: bytes) -> bytes:
 
 
 class Upstream(asyncio.BufferedProtocol):
-    __slots__ = ("_chunks", "_express", "_lane", "_paused", "_reader", "_receiver", "_times", "_transport")
+    __slots__ = (
+        "_chunks",
+        "_express",
+        "_lane",
+        "_paused",
+        "_reader",
+        "_receiver",
+        "_room",
+        "_times",
+        "_transport",
+    )
 
     # Returns the buffer without entering a Python frame.
     get_buffer = staticmethod(functools.partial(next, itertools.repeat(_BUFFER)))
@@ -73,6 +92,7 @@ class Upstream(asyncio.BufferedProtocol):
         self._express: Callable[[bytes], object] | None = None  # the lane, while between chunks
         self._chunks: list[bytes] = []
         self._times: list[float] = []
+        self._room = _BATCH_CHUNKS
 
     def open_express_lane(self, write_chunk: Callable[[bytes], object]) -> None:
         """From the next read on, a read that is one small whole chunk goes straight to `write_chunk`."""
@@ -82,6 +102,7 @@ class Upstream(asyncio.BufferedProtocol):
         """Tells the receiver now about all that went by the express lane."""
         if self._chunks and self._receiver:
             chunks, times, self._chunks, self._times = self._chunks, self._times, [], []
+            self._room = _BATCH_CHUNKS
             self._receiver.on_relayed([chunk[chunk.index(CRLF) + 2 : -2] for chunk in chunks], times)
 
     def catch_up_from(self, then: float) -> None:
@@ -144,13 +165,14 @@ class Upstream(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         data = _BUFFER[:nbytes]
         express = self._express
-        if express and nbytes in _SIZE_LINE_BY_READ_LENGTH:
-            size_line = _SIZE_LINE_BY_READ_LENGTH[nbytes]
-            if data[: len(size_line)] == size_line and data[-2:] == CRLF:
+        if express is not None and nbytes < _MAX_EXPRESS_BYTES:
+            size_line, start = _SIZE_LINES[nbytes]
+            if data[start] == size_line and data[_END] == CRLF:
                 self._times.append(monotonic())
                 self._chunks.append(data)
                 express(data)
-                if len(self._chunks) == _BATCH_CHUNKS:
+                self._room -= 1
+                if self._room == 0:
                     self.catch_up()
                 return
         self._read(data)
