@@ -59,7 +59,7 @@ lock:
 	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv-lock
 	.venv-lock/bin/python -m pip install --quiet --disable-pip-version-check uv
-	.venv-lock/bin/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+	.venv-lock/bin/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
 
 .venv/installed-run: pyproject.toml requirements.lock | $(BIN)/pip
@@ -69,7 +69,7 @@ lock:
 
 .venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/pip
 	@echo "Installing tailrace and its test tools into .venv"
-	@$(INSTALL) --editable '.[dev]'
+	@$(INSTALL) --editable '.[dev,grpc]'
 	@touch $@ .venv/installed-run
 
 # pip is the last thing that venv writes, so an interrupted creation is tried again.

@@ -37,7 +37,7 @@ from proxy.report.log import Log, log_loop_error
 from proxy.report.metrics import Metrics
 from proxy.report.systemd import Notifier
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
-from proxy.settings import Settings, SettingsError
+from proxy.settings import PREFIX, Settings, SettingsError
 from proxy.tasks import first, forever, until, within
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
@@ -88,10 +88,12 @@ class Service:
             worker = await self._build(stack)
             await self._open_admin_port(stack, ports.admin)
             stack.push_async_callback(self._listener.close, _LAST_WORDS_S)
+            grpc_address = await self._open_grpc_port(stack)
             log.info(
                 "listening",
                 address=str(address_of(ports.main[0])),
                 admin_address=str(address_of(ports.admin[0])),
+                grpc_address=grpc_address and str(grpc_address),
                 worker_address=str(worker),
             )
             stack.enter_context(self._gpus)
@@ -104,7 +106,7 @@ class Service:
         settings, metrics = self._settings, self._metrics
         folder = None if settings.attached else stack.enter_context(run_folder())
         address = worker_address(settings, folder)
-        probes = await stack.enter_async_context(
+        probes = self._probes = await stack.enter_async_context(
             Probes(address, settings.health_path, api_key(settings), self._lost_s)
         )
         worker: Worker
@@ -113,7 +115,8 @@ class Service:
             worker = ManagedWorker(settings, address, tree, self._gpus, self._hurry)
         else:
             worker = AttachedWorker(settings, address, probes, self._life)
-        rules = Rules.of(settings, Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend))
+        self._policy = Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend)
+        rules = Rules.of(settings, self._policy)
         flights = self._flights = Flights(
             address, rules, self._admission, self._budget, self._lag, self._report
         )
@@ -159,6 +162,28 @@ class Service:
         for listening in sockets:
             server = await asyncio.get_running_loop().create_server(connect, sock=listening, backlog=BACKLOG)
             stack.callback(server.close)
+
+    async def _open_grpc_port(self, stack: AsyncExitStack) -> Address | None:
+        if self._settings.grpc_listen is None:
+            return None
+        try:
+            from proxy.kserve.front import Parts
+            from proxy.kserve.server import serving
+        except ImportError as error:
+            raise SettingsError(
+                f"{PREFIX}GRPC_LISTEN needs the grpc extra, and {error.name} is missing. "
+                "In a clone of tailrace, run: pip install '.[grpc]'"
+            ) from None
+        parts = Parts(
+            self._settings,
+            self._flights,
+            self._admission,
+            self._probes,
+            self._models,
+            lambda: self._control.readiness()[0] == 200,
+            self._policy.budget,
+        )
+        return await stack.enter_async_context(serving(self._settings.grpc_listen, parts))
 
     async def _accept(self, ports: Ports) -> int:
         """Runs until cancelled."""

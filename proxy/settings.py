@@ -111,6 +111,11 @@ class Settings(BaseModel):
         "127.0.0.1:8080", "Where clients connect: `host:port` or `unix:PATH`. Sockets from systemd win."
     )
     admin_listen: Endpoint = _setting("127.0.0.1:8081", "The admin port: `host:port` or `unix:PATH`.")
+    grpc_listen: Endpoint | None = _setting(
+        None,
+        "Turns the KServe v2 gRPC front end on, at this address. Needs the `grpc` extra.",
+        "127.0.0.1:8001",
+    )
     admin_token: str | None = _setting(
         None, "The bearer token for the admin port's status and control routes.", "change-me", secret=True
     )
@@ -238,7 +243,12 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _check_addresses(self) -> Self:
-        ours = {"LISTEN": self.listen, "ADMIN_LISTEN": self.admin_listen, "WORKER_URL": self.worker_url}
+        ours = {
+            "LISTEN": self.listen,
+            "ADMIN_LISTEN": self.admin_listen,
+            "GRPC_LISTEN": self.grpc_listen,
+            "WORKER_URL": self.worker_url,
+        }
         seen: dict[Address, str] = {}
         for name, address in ours.items():
             if address is None or (isinstance(address, TcpAddress) and address.port == 0):

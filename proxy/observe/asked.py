@@ -58,6 +58,7 @@ class Asked:
     """Stop strings that must not show in the text."""
     offers_tools: bool = False
     forces_tool: bool = False
+    wants_id_annotation: bool = False
 
 
 class _Body(Shape):
@@ -78,6 +79,11 @@ class _Body(Shape):
     min_tokens: Raw = NULL
     tools: Raw = NULL
     tool_choice: Raw = NULL
+    nvext: Raw = NULL
+
+
+class _Extensions(Shape):
+    annotations: list[Raw] | None = None
 
 
 class _StreamOptions(Shape):
@@ -88,6 +94,7 @@ _BODY = msgspec.json.Decoder(_Body)
 _SCALAR = msgspec.json.Decoder(str | int | float | bool | Shape | None)
 _STOPS = msgspec.json.Decoder(str | list[str])
 _OPTIONS = msgspec.json.Decoder(_StreamOptions)
+_EXTENSIONS = msgspec.json.Decoder(_Extensions)
 _LIST = msgspec.json.Decoder(list[Raw])
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
@@ -154,6 +161,10 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
         asked.model = model[:_MAX_MODEL_CHARACTERS]
     if _flag(fields.stream):
         asked.stream = True
+    if extensions := _read(_EXTENSIONS, fields.nvext):
+        asked.wants_id_annotation = any(
+            _read(_SCALAR, name) == "request_id" for name in extensions.annotations or ()
+        )
     if asked.dialect or asked.any_dialect:
         asked.stream = bool(asked.stream)
         _read_sampling(asked, fields)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Self
 
+import msgspec
 import structlog
 
 from proxy.address import Address
@@ -209,6 +210,9 @@ class Pump:
         observer = self.observer = Observer(
             self._rules.policy, self._request.asked, answer, self.sent_at or 0
         )
+        if self._request.asked.wants_id_annotation and self.between_events:
+            # A comment, since openai-python raises on Dynamo's `event: request_id` with no data.
+            self._sink.write(b": request_id %b\n\n" % msgspec.json.encode(exchange.request_id))
         if self._rules.strict and observer.stream:
             self._holdback = Holdback(observer)
         else:

@@ -11,8 +11,10 @@ class Sink(Protocol):
     """Where the worker's answer goes."""
 
     http10: bool
-    write_chunk: Callable[[bytes], object]
-    """As `write`, for bytes that are still in HTTP's chunked framing."""
+
+    @property
+    def write_chunk(self) -> Callable[[bytes], object]:
+        """As `write`, for bytes that are still in HTTP's chunked framing."""
 
     def start(self, head: Head) -> None: ...
 

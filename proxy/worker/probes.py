@@ -102,14 +102,22 @@ class Probes:
         return reply
 
     async def models(self) -> list[str] | None:
-        reply = await self._ask("/v1/models", _LISTING_TIMEOUT_S)
-        try:
-            listing = msgspec.json.decode(reply.body if isinstance(reply, Reply) else b"", type=_Listing)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        names = await self.models_for(None)
+        if not isinstance(names, list):
             return None
-        names = [model.id for model in listing.data]
         self._model = names[0] if names else None
         return names
+
+    async def models_for(self, authorization: str | None) -> list[str] | int | None:
+        """The listing as that caller would see it, else the status that it got, if any."""
+        headers = {"Authorization": authorization} if authorization else None
+        reply = await self._ask("/v1/models", _LISTING_TIMEOUT_S, headers=headers)
+        if isinstance(reply, Miss):
+            return None
+        try:
+            return [model.id for model in msgspec.json.decode(reply.body, type=_Listing).data]
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return reply.status
 
     async def series(self, timeout_s: float) -> Series | None:
         reply = await self._ask("/metrics", timeout_s)
@@ -144,13 +152,17 @@ class Probes:
         """The next worker may be another version."""
         self._has_health_generate = True
 
-    async def _ask(self, target: str, timeout_s: float, json: object = None) -> Reply | Miss:
+    async def _ask(
+        self, target: str, timeout_s: float, json: object = None, headers: dict[str, str] | None = None
+    ) -> Reply | Miss:
         lost_before_s = self._lost_s()
         method = "GET" if json is None else "POST"
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                self._session.request(method, target, json=json, allow_redirects=False) as response,
+                self._session.request(
+                    method, target, json=json, headers=headers, allow_redirects=False
+                ) as response,
             ):
                 body = bytearray()
                 while len(body) < _MAX_REPLY_BYTES and (piece := await response.content.readany()):

@@ -1,3 +1,4 @@
+import itertools
 import tomllib
 
 from packaging.requirements import Requirement
@@ -15,7 +16,9 @@ def test_the_lock_pins_every_declared_dependency_within_its_range():
         pins[canonicalize_name(pin.name)] = specifier.version
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for wanted in map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"]):
+    for wanted in map(
+        Requirement, itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    ):
         version = pins.get(canonicalize_name(wanted.name))
         assert version, f"{wanted} is not locked: run `make lock`"
         assert version in wanted.specifier, f"{wanted} is locked at {version}: run `make lock`"

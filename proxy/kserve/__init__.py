@@ -1,0 +1,1 @@
+"""The KServe v2 gRPC front end. It needs the `grpc` extra."""

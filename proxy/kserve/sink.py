@@ -1,0 +1,177 @@
+"""Turns the worker's completions stream into replies. It decodes for itself, apart from the observer."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from proxy.exchange import UNFINISHED, EndedError, Ending, Exchange
+from proxy.kserve.inputs import Inference
+from proxy.kserve.outbox import Outbox
+from proxy.kserve.replies import Problem, Replies
+from proxy.observe.budget import Allowance, Budget
+from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none, is_null
+from proxy.observe.findings import Findings
+from proxy.observe.sse import Splitter
+from proxy.relay.flights import Flight
+from proxy.relay.response_head import Head
+from proxy.relay.upstream import unframe
+
+MAX_FOLDED_CHARACTERS = 16 * 1024 * 1024
+_MAX_ERROR_BYTES = 64 * 1024
+_MAX_UNWRITTEN_REPLIES = 16
+_UNREADABLE = Ending(
+    "failed", "upstream_closed", 502, "The worker's answer is not a readable completions stream."
+)
+_TOO_LONG = Ending(
+    "failed", "upstream_closed", 413, "The answer is too long to fold into one reply. Stream it."
+)
+
+
+class _Choice(Shape):
+    index: int = 0
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Event(Shape):
+    choices: list[_Choice] | None = None
+    object: Loose = None
+    error: msgspec.Raw = NULL
+    message: Loose = None
+    code: Loose = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+def _read_error(data: bytes, status: object = None) -> Problem:
+    event = decode_or_none(_EVENT, data) or _Event()
+    error = decode_or_none(_EVENT, bytes(event.error)) or event
+    said = error.message if isinstance(error.message, str) else data[:200].decode(errors="replace")
+    return Problem.of_status(status or error.code, f"The worker answered: {said}")
+
+
+class GrpcSink:
+    http10 = False
+
+    def __init__(self, replies: Replies, outbox: Outbox | None, budget: Budget) -> None:
+        self.replies = replies
+        self._outbox = outbox
+        self._findings = Findings()
+        self._allowance = Allowance(budget)
+        self._splitter = Splitter(self._findings, self._allowance)
+        self.flight: Flight | None = None
+        self._streams = False
+        self._texts: list[list[str]] = []
+        self._reasons: list[str] = []
+        self._folded_characters = 0
+        self._status = 0
+        self._error_body = b""
+        self._problem: Problem | None = None
+        self._unwritten = 0
+        self._written = asyncio.Event()
+        self._written.set()
+
+    def begin(self, inference: Inference, replies: Replies) -> None:
+        self._streams, self.replies = inference.streams, replies
+        self._texts = [[inference.echo] for _ in range(inference.n)]
+        self._reasons = [""] * inference.n
+
+    def conclude(self, exchange: Exchange) -> Any | Problem:
+        """The last reply, which waits for the verdict: a final flag must never precede an error."""
+        self._allowance.close()
+        self.flight = None
+        if self._status >= 300:
+            return _read_error(self._error_body, self._status)
+        if self._problem:
+            return self._problem
+        if exchange.reason == "engine_abort":
+            return Problem.of_status(500, "The worker's engine aborted the request.")
+        if exchange.outcome != "completed" or not all(self._reasons):
+            return Problem.of_ending(UNFINISHED)
+        return self.replies.data(list(map("".join, self._texts)), self._reasons, final=True)
+
+    def send(self, message: Any) -> None:
+        if self._outbox is None:
+            return
+        self._unwritten += 1
+        self._written.clear()
+        self._outbox.put(message, self._on_written)
+        if self._unwritten == _MAX_UNWRITTEN_REPLIES and self.flight:
+            self.flight.set_client_reading(False)
+
+    def start(self, head: Head) -> None:
+        self._status = head.status
+        if 200 <= self._status < 300 and (not head.event_stream or head.compressed):
+            self._give_up(_UNREADABLE)
+
+    def write(self, payload: bytes) -> None:
+        if self._status >= 300:
+            self._error_body = (self._error_body + payload)[:_MAX_ERROR_BYTES]
+            return
+        self._splitter.feed(payload, self)
+        if self._findings.blind:
+            self._give_up(_UNREADABLE)
+
+    def write_chunk(self, chunk: bytes) -> None:
+        self.write(unframe(chunk))
+
+    def on_event(self, name: bytes, data: bytes) -> None:
+        if self._problem or data.strip() == b"[DONE]" or name not in (b"", b"message", b"error"):
+            return
+        event = decode_or_none(_EVENT, data)
+        if name == b"error" or (event and (event.object == "error" or not is_null(event.error))):
+            self.on_error_field(data)
+        elif event is None or any(
+            not 0 <= choice.index < len(self._reasons) for choice in event.choices or ()
+        ):
+            self._give_up(_UNREADABLE)
+        elif event.choices:
+            self._take(event.choices)
+
+    def on_error_field(self, value: bytes) -> None:
+        self._problem = self._problem or _read_error(value)
+
+    def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
+        pass
+
+    async def flushed(self) -> None:
+        await self._written.wait()
+
+    def fail(self, ending: Ending, *, between_events: bool) -> None:
+        if self.flight and not self._status:
+            self.flight.exchange.status = None if ending.reason == "client_closed" else ending.status
+        self._problem = self._problem or Problem.of_ending(ending)
+
+    def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
+        raise EndedError(_UNREADABLE)
+
+    def set_reading(self, reading: bool) -> None:
+        pass
+
+    def _take(self, choices: list[_Choice]) -> None:
+        for choice in choices:
+            self._reasons[choice.index] = self._reasons[choice.index] or choice.finish_reason or ""
+            if choice.text:
+                self._texts[choice.index].append(choice.text)
+                self._folded_characters += len(choice.text)
+        if self._streams and not all(self._reasons):
+            texts = list(map("".join, self._texts))
+            self._texts, self._folded_characters = [[] for _ in texts], 0
+            self.send(self.replies.data(texts, self._reasons, final=False))
+        elif self._folded_characters > MAX_FOLDED_CHARACTERS:
+            self._give_up(_TOO_LONG)
+
+    def _give_up(self, ending: Ending) -> None:
+        self._problem = self._problem or Problem.of_ending(ending)
+        if self.flight:
+            self.flight.end(ending)
+
+    def _on_written(self) -> None:
+        self._unwritten -= 1
+        if not self._unwritten:
+            self._written.set()
+            if self.flight:
+                self.flight.set_client_reading(True)
