@@ -26,8 +26,9 @@ _MAX_EXPRESS_BYTES = 2048
 _END = slice(-2, None)
 
 
-def _size_lines() -> list[tuple[bytes | None, slice]]:
-    table: list[tuple[bytes | None, slice]] = [(None, _END)] * 2 * _MAX_EXPRESS_BYTES
+def _size_lines() -> list[tuple[bytes, slice]]:
+    """By the read's length. A length that no whole chunk has gets a line that nothing equals."""
+    table = [(b"none", _END)] * 2 * _MAX_EXPRESS_BYTES
     for size in range(1, _MAX_EXPRESS_BYTES):
         line = b"%x\r\n" % size
         table[len(line) + size + len(CRLF)] = line, slice(len(line))
