@@ -23,6 +23,11 @@ MEDIAN = "Median delay added, µs"
 P99 = "99th pct delay added, µs"
 
 
+def is_off_pace(rounds: Sequence[Reading], events_per_s: float) -> bool:
+    paces = [r.event_delay.count / r.window_ns * 1e9 / events_per_s for r in rounds]
+    return sum(abs(pace - 1) > RATE_TOLERANCE for pace in paces) * 3 >= len(paces)
+
+
 def add_cpu_per_event(
     report: Report, plans: Mapping[str, Plan], readings: Mapping[str, Sequence[Reading]]
 ) -> None:
@@ -30,8 +35,7 @@ def add_cpu_per_event(
         row = report.rows[name] = {}
         if name != "direct":
             row[CPU] = Spread.of(r.proxy_cpu_ns / r.event_delay.count / 1e3 for r in rounds)
-        paces = [r.event_delay.count / r.window_ns * 1e9 / loads.events_per_s(plans[name]) for r in rounds]
-        if sum(abs(pace - 1) > RATE_TOLERANCE for pace in paces) * 3 >= len(paces):
+        if is_off_pace(rounds, loads.events_per_s(plans[name])):
             report.off_pace.append(name)
     for name, row in report.rows.items():
         if CPU in row and "nginx" in readings and plans[name] is plans["nginx"]:

@@ -79,7 +79,7 @@ def _router_flags(port: int, worker_port: int) -> list[str]:
     return [
         *("--worker-urls", f"http://127.0.0.1:{worker_port}", "--policy", "round_robin"),
         *("--host", "127.0.0.1", "--port", str(port)),
-        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(_free_port(other_than=port))),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port(other_than=port))),
     ]
 
 
@@ -119,7 +119,7 @@ def _tailrace(port: int, worker_port: int, folder: Path) -> Launch:
         {
             "TAILRACE_WORKER_URL": f"http://127.0.0.1:{worker_port}",
             "TAILRACE_LISTEN": f"127.0.0.1:{port}",
-            "TAILRACE_ADMIN_LISTEN": f"127.0.0.1:{_free_port(other_than=port)}",
+            "TAILRACE_ADMIN_LISTEN": f"127.0.0.1:{free_port(other_than=port)}",
         },
     )
 
@@ -144,7 +144,7 @@ def started(
     if launcher is None:
         yield Peer(worker_port)
         return
-    port = _free_port()
+    port = free_port()
     launch = launcher(port, worker_port, folder)
     # The caller's own TAILRACE_ variables would make the settings other than the defaults.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TAILRACE_")}
@@ -170,7 +170,7 @@ def started(
         _stop(process)
 
 
-def _free_port(other_than: int | None = None) -> int:
+def free_port(other_than: int | None = None) -> int:
     while True:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             if (port := listener.getsockname()[1]) != other_than:

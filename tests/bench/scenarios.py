@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.bench import comparisons, shapes, strains
+from tests.bench import comparisons, protocols, shapes, strains
 
 SCENARIOS = {
     "chat": comparisons.chat,
@@ -13,6 +13,7 @@ SCENARIOS = {
     "messages": partial(comparisons.other_shape, shapes.messages),
     "short": comparisons.short,
     "image": comparisons.image,
+    "grpc": protocols.grpc_beside_http,
     "open": strains.open_streams,
     "stalled": strains.stalled,
     "tenfold": strains.tenfold,

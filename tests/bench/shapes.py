@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from tests.bench.plan import REQUEST_ID, REQUEST_LABEL, Piece, Script
 
 MODEL = "bench"
+MODEL_LIST = {"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]}
 # Every request carries it, as real ones do. LiteLLM does not start without a key.
 API_KEY = f"sk-{secrets.token_hex(24)}"
 CREATED = 1798188632
@@ -44,10 +45,7 @@ def _json_message(start: str, body: bytes) -> bytes:
 
 PROBE_ROUTES = {
     b"GET /health ": b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n",
-    b"GET /v1/models ": _json_message(
-        "HTTP/1.1 200 OK",
-        _json({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]}),
-    ),
+    b"GET /v1/models ": _json_message("HTTP/1.1 200 OK", _json(MODEL_LIST)),
     b"": _json_message("HTTP/1.1 404 Not Found", _json({"detail": "Not Found"})),
 }
 
@@ -101,6 +99,21 @@ def _text(rng: random.Random, tokens: int) -> str:
 
 def chat(rng: random.Random, tokens: int, per_event: int = 1, **options: object) -> Script:
     return _chat_script([{"delta": {"content": _text(rng, per_event)}} for _ in range(tokens)], **options)
+
+
+def token_texts(rng: random.Random, tokens: int) -> list[str]:
+    return [_token(rng) for _ in range(tokens)]
+
+
+def completion_events(request_id: str, texts: list[str]) -> list[bytes]:
+    """An event for each text, with the finish reason on the last, then the usage and [DONE]."""
+    head = {"id": f"cmpl-{request_id}", "object": "text_completion", "created": CREATED, "model": MODEL}
+    rest = dict.fromkeys(("logprobs", "finish_reason", "stop_reason", "prompt_token_ids", "token_ids"))
+    choices = [{"index": 0, "text": text, **rest} for text in texts]
+    choices[-1]["finish_reason"] = "length"
+    usage = {"prompt_tokens": 1, "total_tokens": 1 + len(texts), "completion_tokens": len(texts)}
+    events = [_data(head | {"choices": [choice], "usage": None}) for choice in choices]
+    return [*events, _data(head | {"choices": [], "usage": usage}), b"data: [DONE]\n\n"]
 
 
 def four_choices(rng: random.Random, tokens: int) -> Script:
