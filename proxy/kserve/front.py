@@ -16,7 +16,7 @@ from proxy.exchange import CLIENT_STALL, EndedError, Exchange, refusal
 from proxy.gate.admission import Admission
 from proxy.gate.screen import Screen
 from proxy.kserve import replies
-from proxy.kserve.inputs import read_inference
+from proxy.kserve.inputs import MAX_NAME_CHARACTERS, read_inference
 from proxy.kserve.outbox import Outbox
 from proxy.kserve.replies import Problem, Replies
 from proxy.kserve.sink import GrpcSink
@@ -32,6 +32,9 @@ _ROUTE = "/v1/completions"
 _SERVICE = "/inference.GRPCInferenceService"
 _PASSED_ON = ("authorization", "traceparent", "tracestate")
 _MAX_LOGGED_CHARACTERS = 256
+_MAX_OPEN_LISTINGS = 4
+# Without a header of the caller's, the probes would send tailrace's own key.
+_NO_KEY = "Bearer"
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._screen = Screen(parts.settings)
+        self._listings = asyncio.Semaphore(_MAX_OPEN_LISTINGS)
 
     async def ServerLive(self, request: Any, context: Any) -> Any:
         return service_pb2.ServerLiveResponse(live=True)
@@ -161,9 +165,9 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
             route=_ROUTE,
             model=request.model_name[:_MAX_LOGGED_CHARACTERS],
         )
-        sink = GrpcSink(
-            Replies(request.model_name, request.id or exchange.request_id), call.outbox, self._parts.budget
-        )
+        reply_id = request.id[:MAX_NAME_CHARACTERS] or exchange.request_id
+        refusals = Replies(request.model_name[:MAX_NAME_CHARACTERS], reply_id)
+        sink = GrpcSink(refusals, call.outbox, self._parts.budget)
         try:
             await self._parts.flights.fly(
                 exchange, sink, functools.partial(self._receive, call, request, sink)
@@ -180,7 +184,8 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
         self._parts.admission.check()
         inference = read_inference(request, may_stream=call.outbox is not None)
         flight.body.add(inference.body)
-        await self._check_model(call, inference.model, request.model_version)
+        for name in dict.fromkeys((request.model_name, inference.model)):
+            await self._check_model(call, name, request.model_version)
         reply_id = request.id or flight.exchange.request_id
         sink.begin(inference, Replies(request.model_name, reply_id, inference.outputs, inference.n))
         fields = [(b"Content-Type", b"application/json")]
@@ -189,22 +194,23 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
 
     async def _model_problem(self, request: Any, context: Any) -> Problem | None:
         try:
-            await self._check_model(_Call(context, ""), request.name, request.version)
-            if request.name not in self._parts.models:
-                self._parts.admission.check_worker()
+            if not await self._check_model(_Call(context, ""), request.name, request.version):
+                return Problem(StatusCode.UNAVAILABLE, "The worker did not list its models. Retry shortly.")
         except EndedError as ended:
             return Problem.of_ending(ended.ending)
         return None
 
-    async def _check_model(self, call: _Call, name: str, model_version: str) -> None:
+    async def _check_model(self, call: _Call, name: str, model_version: str) -> bool:
+        """Refuses a model that the worker lacks. False means that the worker gave no list."""
         if model_version not in ("", replies.VERSION):
             raise refusal(
                 404, "route", f"Each model has version {replies.VERSION} alone. Leave the version out."
             )
         if name in self._parts.models:
-            return
+            return True
         # The list may be stale, or closed to us and open to this caller's key.
-        listed = await self._parts.probes.models_for(call.metadata.get("authorization"))
+        async with self._listings:
+            listed = await self._parts.probes.models_for(call.metadata.get("authorization") or _NO_KEY)
         if listed in (401, 403):
             raise refusal(
                 401, "bad_request", "The worker needs its API key: send `authorization: Bearer KEY`."
@@ -213,3 +219,4 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
             raise refusal(
                 404, "route", f"The worker has no model {name[:128]!r}. It has: {', '.join(listed[:8])}"
             )
+        return isinstance(listed, list)

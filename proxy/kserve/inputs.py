@@ -9,6 +9,7 @@ import msgspec
 from proxy.exchange import EndedError, refusal
 
 MAX_CHOICES = 128
+MAX_NAME_CHARACTERS = 1024
 INPUT_TYPES = {
     "text_input": "BYTES",
     "stream": "BOOL",
@@ -102,7 +103,7 @@ def _read_tensors(request: Any) -> dict[str, Any]:
 
 def _json_object(text: str, what: str) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+        return msgspec.json.decode(text.removeprefix("\ufeff").strip() or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
         raise invalid(f'{what} must be a JSON object, such as {{"max_tokens": 64}}.') from None
 
@@ -136,6 +137,9 @@ def _read_outputs(request: Any, values: dict[str, Any]) -> tuple[str, ...]:
 
 
 def read_inference(request: Any, *, may_stream: bool) -> Inference:
+    for field in ("id", "model_name"):  # each reply repeats them
+        if len(getattr(request, field)) > MAX_NAME_CHARACTERS:
+            raise invalid(f"The request's {field} may have at most {MAX_NAME_CHARACTERS} characters.")
     values = _read_tensors(request)
     streams = values.get("stream") or values.get("streaming") or False
     if streams and not may_stream:
