@@ -1,21 +1,30 @@
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.real.vllm import DRAIN_TIMEOUT_S, STALL_TIMEOUT_S, START_TIMEOUT_S, connected, real_vllm
+from tests.support.leaks import open_sockets
 
 
 @pytest.fixture(scope="session")
 def shared_vllm():
-    with real_vllm(WORKER_STALL_TIMEOUT=STALL_TIMEOUT_S, DRAIN_TIMEOUT=DRAIN_TIMEOUT_S) as running:
+    with real_vllm(
+        WORKER_STALL_TIMEOUT=STALL_TIMEOUT_S, DRAIN_TIMEOUT=DRAIN_TIMEOUT_S, GRPC_LISTEN="127.0.0.1:0"
+    ) as running:
         yield running
 
 
 @pytest.fixture
 def vllm(shared_vllm):
     """Each test has clients of its own, so that their kept-alive connections end with it."""
+    sockets = open_sockets()
     with connected(shared_vllm.tailrace, shared_vllm.worker_url) as running:
         yield running
+    # gRPC closes a channel's socket on a thread of its own, just after `close` has returned.
+    deadline = time.monotonic() + 2
+    while len(open_sockets()) > len(sockets) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 # First, because xdist reads the group marks in this same hook.

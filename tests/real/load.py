@@ -5,9 +5,8 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.real.vllm import MODEL
+from tests.real.vllm import LONG_ANSWER_TOKENS, MODEL
 
-LONG_ANSWER_TOKENS = 1900
 PROMPT = "Count from one to a thousand, with commas."
 PATIENCE_S = 90
 

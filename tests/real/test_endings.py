@@ -4,9 +4,8 @@ import contextlib
 import json
 from http.client import HTTPConnection
 
-from tests.real.vllm import MODEL
+from tests.real.vllm import LONG_ANSWER_TOKENS, MODEL, generation_is_cut_short
 
-LONG_ANSWER_TOKENS = 1900
 COUNTING = {"model": MODEL, "prompt": "One, two,", "temperature": 0}
 
 
@@ -33,15 +32,3 @@ def test_leaving_before_a_plain_answer_stops_the_generation(vllm):
     ):
         connection.request("POST", "/v1/completions", body, headers)
         vllm.wait_running(1)
-
-
-@contextlib.contextmanager
-def generation_is_cut_short(vllm, request_id):
-    vllm.wait_running(0)
-    before = vllm.metric("vllm:generation_tokens_total")
-    yield
-    vllm.wait_running(0)
-    # On a fast machine the count of running requests would also reach 0 by finishing the answer.
-    assert vllm.metric("vllm:generation_tokens_total") - before < LONG_ANSWER_TOKENS
-    line = vllm.tailrace.wait_log(event="request", request_id=request_id)
-    assert (line["outcome"], line["reason"]) == ("cancelled", "client_closed")

@@ -6,6 +6,7 @@ import time
 import psutil
 
 from tests.real.load import under_load
+from tests.real.triton import joined, long_request, open_folded_call, open_stream
 from tests.real.vllm import MODEL, STALL_TIMEOUT_S, START_TIMEOUT_S
 from tests.support.process import is_alive
 
@@ -58,13 +59,29 @@ def test_the_ordinary_traffic_before_the_faults_caused_no_restart(vllm_to_stop):
 
 
 def test_a_killed_engine_fails_every_open_request_and_is_replaced(vllm_to_stop):
-    with under_load(vllm_to_stop) as calls:
+    with (
+        under_load(vllm_to_stop) as calls,
+        open_stream(vllm_to_stop, long_request("killed-grpc-stream", True)) as grpc_stream,
+        open_folded_call(vllm_to_stop, long_request("killed-grpc-folded", False)) as grpc_folded,
+    ):
+        grpc_stream.wait_for_output()
+        vllm_to_stop.wait_running(len(calls) + 2)
         fault = Fault(vllm_to_stop)
         fault.send(fault.engine, signal.SIGKILL)
         stopping = fault.wait_state("stopping", 60)
+        pieces, stream_error = grpc_stream.until_the_end()
+        folded, folded_error = grpc_folded.next()
+        print(f"gRPC stream: {stream_error}\ngRPC folded: {folded_error}")
     fault.assert_replaced()
 
     assert stopping["reason"] == "exit"
+    assert joined(pieces, "finish_reason") == ""
+    assert stream_error.message().startswith("[request id: killed-grpc-stream] INTERNAL: ")
+    assert folded is None
+    assert folded_error.status() == "StatusCode.INTERNAL"
+    for request_id in ("killed-grpc-stream", "killed-grpc-folded"):
+        line = fault.tailrace.wait_log(event="request", request_id=request_id)
+        assert (line["protocol"], line["outcome"]) == ("grpc", "failed")
     for call in calls:
         assert call.result() == "raised"
         # vLLM has a moment left in which to report the death, and does so differently in each API.

@@ -19,6 +19,7 @@ START_TIMEOUT_S = 480
 # Several times the longest prefill of these tests on two busy cores.
 STALL_TIMEOUT_S = 20
 DRAIN_TIMEOUT_S = 20
+LONG_ANSWER_TOKENS = 1900
 FLAGS = [
     "--disable-uvicorn-access-log",
     "--enable-auto-tool-choice",
@@ -34,6 +35,10 @@ class RealVllm:
     worker_url: str
     relayed: openai.OpenAI
     direct: openai.OpenAI
+
+    @property
+    def grpc_address(self):
+        return self.tailrace.wait_log(event="listening")["grpc_address"]
 
     def metric(self, name):
         """The sum of the worker's samples of this name, read without tailrace."""
@@ -77,3 +82,15 @@ def connected(tailrace, worker_url):
 def client(url):
     # A retry would hide a failed request.
     return openai.OpenAI(base_url=url + "/v1", api_key="unused", max_retries=0, timeout=90)
+
+
+@contextlib.contextmanager
+def generation_is_cut_short(vllm, request_id):
+    vllm.wait_running(0)
+    before = vllm.metric("vllm:generation_tokens_total")
+    yield
+    vllm.wait_running(0)
+    # On a fast machine the count of running requests would also reach 0 by finishing the answer.
+    assert vllm.metric("vllm:generation_tokens_total") - before < LONG_ANSWER_TOKENS
+    line = vllm.tailrace.wait_log(event="request", request_id=request_id)
+    assert (line["outcome"], line["reason"]) == ("cancelled", "client_closed")
