@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
+Prefill = Literal["handed_off", "skipped", "refused", "failed", "fell_back", "unfinished"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,9 @@ class Exchange:
 
     received_at: float | None = None
     """When the request's body was whole."""
+    prefill: Prefill | None = None
+    prefill_target: str | None = None
+    prefill_s: float | None = None
     queue_s: float | None = None
     client_stall_s: float = 0.0
     duration_s: float | None = None

@@ -30,6 +30,7 @@ from proxy.ports import Ports, open_ports
 from proxy.relay.flights import Flight, Flights
 from proxy.relay.http_front import HttpFront
 from proxy.relay.listener import Connection, Listener, admin_connection
+from proxy.relay.prefill import Handoff
 from proxy.relay.pump import Rules
 from proxy.report.admin import Admin
 from proxy.report.admin_access import Access
@@ -117,8 +118,9 @@ class Service:
             worker = AttachedWorker(settings, address, probes, self._life)
         self._policy = Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend)
         rules = Rules.of(settings, self._policy)
+        handoff = Handoff(settings, self._budget) if settings.prefill_allow else None
         flights = self._flights = Flights(
-            address, rules, self._admission, self._budget, self._lag, self._report
+            address, rules, self._admission, self._budget, self._lag, self._report, handoff
         )
         self._supervisor = Supervisor(
             settings, address, worker, self._life, probes, self._gpus, flights, self._models, self._lost_s

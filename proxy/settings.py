@@ -19,6 +19,7 @@ from pydantic import (
 
 from proxy import values
 from proxy.address import Address, TcpAddress, UnixAddress, parse_address
+from proxy.allow_list import Allowed, parse_entry
 from proxy.observe.observer import RULES
 
 PREFIX = "TAILRACE_"
@@ -77,6 +78,10 @@ def _check_gpus(names: tuple[str, ...]) -> tuple[str, ...]:
     if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", name) for name in names):
         raise ValueError("each GPU is an index, or a UUID as `nvidia-smi -L` prints it")
     return names
+
+
+def _parse_allow_list(text: str) -> tuple[Allowed, ...]:
+    return tuple(map(parse_entry, values.parse_list(text)))
 
 
 def _text_to(parse: Callable[[str], object]) -> BeforeValidator:
@@ -211,6 +216,16 @@ class Settings(BaseModel):
     )
     drain_timeout_s: Duration = _setting("120", "How long a drain waits for open requests.")
     stop_timeout_s: Duration = _setting("10", "The worker's time between SIGTERM and SIGKILL.")
+
+    prefill_allow: Annotated[tuple[Allowed, ...], PlainValidator(_parse_allow_list)] = _setting(
+        "",
+        "Turns the prefill hand-off on, for these hosts or networks and their ports.",
+        "10.0.0.0/24:8000-8007,prefill-0:8000",
+    )
+    prefill_timeout_s: Timeout = _setting("300", "How long a prefill worker may take to answer.")
+    prefill_on_failure: Annotated[Literal["error", "local"], AnyCase] = _setting(
+        "error", "After a failed prefill: `error` answers 502, and `local` lets our worker do the prefill."
+    )
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = _setting(
         "info", "`debug`, `info`, `warning` or `error`."

@@ -35,17 +35,17 @@ class BodyBudget:
         self.uploads: dict[Body, None] = {}
         """The bodies that hold bytes and are still arriving, oldest first."""
         self.timeout_s = settings.body_timeout_s
-        self._max_body_bytes = settings.max_body_bytes
+        self.max_body_bytes = settings.max_body_bytes
         self._total_bytes = settings.body_budget_bytes
         self._large_share_bytes = self._total_bytes * 7 // 8
         self._small_body_bytes = min(SMALL_BODY_BYTES, self._total_bytes // 8)
 
     def check_size(self, body_bytes: int) -> None:
-        if body_bytes > self._max_body_bytes:
+        if body_bytes > self.max_body_bytes:
             raise refusal(
                 413,
                 "body_too_large",
-                f"The request body is over the limit of {self._max_body_bytes} bytes. "
+                f"The request body is over the limit of {self.max_body_bytes} bytes. "
                 "Send less, or raise TAILRACE_MAX_BODY.",
             )
 
@@ -121,6 +121,12 @@ class Body:
         self.release()
         if self._timeout and not self._timeout.expired():
             self._timeout.reschedule(0)
+
+    def replace(self, data: bytes) -> None:
+        """With what tailrace made of it. That may pass MAX_BODY by the little that was added."""
+        self.release()
+        self._budget.charge(len(data), min(len(data), self._budget.max_body_bytes))
+        self.data = bytearray(data)
 
     def release(self) -> None:
         self._budget.held_bytes -= len(self.data)

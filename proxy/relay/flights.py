@@ -25,6 +25,7 @@ from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.routes import ENGINE_ROUTES
 from proxy.loop_lag import LoopLag
 from proxy.observe.observer import Verdict
+from proxy.relay.prefill import Handoff
 from proxy.relay.pump import Pump, Rules
 from proxy.relay.request import WorkerRequest
 from proxy.relay.sink import Sink
@@ -73,11 +74,13 @@ class Flight:
 
     @property
     def admitted(self) -> bool:
-        return self.pump is not None and self.exchange.reported
+        return self.holds_slot or (self.pump is not None and self.exchange.reported)
 
     @property
     def waiting_for(self) -> str:
         if (pump := self.pump) is None:
+            if self.exchange.prefill:
+                return "prefill"
             return "upload" if self.exchange.received_at is None else "queue"
         if pump.paused_at is not None:
             return "client"
@@ -118,7 +121,9 @@ class Flights:
         budget: BodyBudget,
         lag: LoopLag,
         report: Callable[[Exchange], None],
+        handoff: Handoff | None,
     ) -> None:
+        self._handoff = handoff
         self._rules = rules
         self.pulse = rules.pulse
         self._lag = lag
@@ -168,7 +173,15 @@ class Flights:
         self._live[flight] = None
         try:
             request = flight.request = await receive(flight)
+            exchange.received_at = time.monotonic()
+            handoff = self._handoff
+            prefiller = await handoff.screen(exchange, request, flight.body) if handoff else None
+            # The slot comes first, so that no blocks are held for a request that then queues.
             await self._admit(flight, request)
+            if handoff and prefiller:
+                if not await handoff.run(prefiller, exchange, request, flight.body, sink):
+                    return
+                self._admission.check_worker()
             flight.lag_before_s = self._lag.lost_s
             flight.pump = Pump(self._rules, exchange, request, flight.body, sink)
             await flight.pump.run(self._worker)
@@ -187,8 +200,7 @@ class Flights:
             self._finish(flight)
 
     async def _admit(self, flight: Flight, request: WorkerRequest) -> None:
-        exchange = flight.exchange
-        exchange.received_at = time.monotonic()
+        exchange, began_at = flight.exchange, time.monotonic()
         if not exchange.reported:
             self._admission.check_worker()
             return
@@ -197,7 +209,7 @@ class Flights:
         try:
             flight.holds_slot = await self._admission.enter(needs_slot=request.needs_slot)
         finally:
-            exchange.queue_s = time.monotonic() - exchange.received_at
+            exchange.queue_s = time.monotonic() - began_at
 
     def _finish(self, flight: Flight) -> None:
         exchange, pump = flight.exchange, flight.pump

@@ -36,6 +36,10 @@ def value_of(headers: Headers, wanted: bytes) -> bytes | None:
     return b", ".join(found) if found else None
 
 
+def without(headers: Headers, *unwanted: bytes) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in unwanted]
+
+
 def tokens(value: bytes | None) -> set[bytes]:
     return {token.strip() for token in value.lower().split(b",")} if value else set()
 

@@ -45,8 +45,10 @@ _PLAIN_FIELDS = (
     "bytes_out",
     "input_tokens",
     "output_tokens",
+    "prefill",
+    "prefill_target",
 )
-_SECONDS_FIELDS = ("queue_s", "ttft_s", "max_gap_s", "client_stall_s", "duration_s")
+_SECONDS_FIELDS = ("queue_s", "prefill_s", "ttft_s", "max_gap_s", "client_stall_s", "duration_s")
 
 
 _read_plain_fields = operator.attrgetter(*_PLAIN_FIELDS)

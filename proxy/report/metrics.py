@@ -60,6 +60,10 @@ class Metrics:
         self._input_tokens = counter("input_tokens", "Prompt tokens, from the worker's usage.")
         self._output_tokens = counter("output_tokens", "Generated tokens, from the worker's usage.")
         self._events = counter("events", "Server-sent events of finished requests.")
+        self._handoffs = counter("prefill_handoffs", "Requests decoded from another worker's prefill.")
+        self._prefill_failures = counter("prefill_failures", "Prefills that failed, fall-backs included.")
+        self._fallbacks = counter("prefill_fallbacks", "Failed prefills that our worker then did itself.")
+        self._prefill = histogram("prefill_seconds", "Time spent on the prefill worker.", _FIRST_TOKEN_BOUNDS)
         self._first_token = histogram(
             "time_to_first_token_seconds",
             "From a request's last byte to its first output.",
@@ -100,9 +104,14 @@ class Metrics:
         self._input_tokens[()] += exchange.input_tokens or 0
         self._output_tokens[()] += exchange.output_tokens or 0
         self._events[()] += exchange.events or 0
+        if exchange.prefill:
+            self._handoffs[()] += exchange.prefill == "handed_off"
+            self._prefill_failures[()] += exchange.prefill in ("failed", "fell_back")
+            self._fallbacks[()] += exchange.prefill == "fell_back"
         relayed = exchange.outcome != "rejected"
         for histogram, seconds in (
             (self._queue, exchange.queue_s),
+            (self._prefill, exchange.prefill_s),
             (self._first_token, exchange.ttft_s),
             (self._per_token, exchange.per_token_s if exchange.outcome == "completed" else None),
             (self._duration, exchange.duration_s if relayed else None),
