@@ -125,7 +125,7 @@ class Body:
     def replace(self, data: bytes) -> None:
         """With what tailrace made of it. That may pass MAX_BODY by the little that was added."""
         self.release()
-        self._budget.charge(len(data), min(len(data), self._budget.max_body_bytes))
+        self._budget.charge(self, len(data), min(len(data), self._budget.max_body_bytes))
         self.data = bytearray(data)
 
     def release(self) -> None:
