@@ -55,16 +55,25 @@ class RealVllm:
             time.sleep(0.05)
 
 
-@contextlib.contextmanager
-def real_vllm(*flags, **settings):
-    """Takes about a minute and 2.5 GB, so prefer the shared `vllm` fixture."""
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def serve_command(model, port, *flags):
     if not os.environ.get("TEST_VLLM"):
         missing("a real vLLM (set TEST_VLLM to the path of the vllm command)")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    vllm = program("vllm", "TEST_VLLM")
+    return [vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags]
+
+
+@contextlib.contextmanager
+def real_vllm(*flags, port=None, **settings):
+    """Takes about a minute and 2.5 GB, so prefer the shared `vllm` fixture."""
+    port = port or free_ports(1)[0]
     worker_url = f"http://127.0.0.1:{port}"
-    serve = [program("vllm", "TEST_VLLM"), "serve", "{model}", "--host=127.0.0.1", f"--port={port}"]
-    command = shlex.join([*serve, *FLAGS, *flags])
+    command = shlex.join(serve_command("{model}", port, *flags))
     with TailraceProcess(
         MODEL=MODEL, WORKER_COMMAND=command, WORKER_URL=worker_url, stop_timeout=60, **settings
     ) as tailrace:
