@@ -8,7 +8,7 @@ import structlog
 
 from proxy.address import TcpAddress
 from proxy.allow_list import allowed_target
-from proxy.exchange import EndedError, Ending, Exchange, refusal
+from proxy.exchange import CLIENT_STALL, EndedError, Ending, Exchange, refusal
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.transfer_params import might_name_remote_host, names_remote_host
 from proxy.observe.reader import read_error
@@ -33,6 +33,7 @@ class Handoff:
         self._allowed = settings.prefill_allow
         self._timeout_s = settings.prefill_timeout_s
         self._falls_back = settings.prefill_on_failure == "local"
+        self._stall_timeout_s = settings.client_stall_timeout_s or None
         self._budget = budget
 
     async def screen(self, exchange: Exchange, request: WorkerRequest, body: Body) -> TcpAddress | None:
@@ -43,8 +44,9 @@ class Handoff:
             raise refusal(
                 403,
                 "prefill_denied",
-                "kv_transfer_params may not name a remote host. Leave it out, and name the prefill worker "
-                f"in the {HEADER.decode()} header.",
+                "kv_transfer_params may not name a remote host or ask for a remote prefill, and a body that "
+                "could hold it may not be too large or deep to check. Leave it out, and name the prefill "
+                f"worker in the {HEADER.decode()} header.",
             )
         if not named or request.method != "POST" or exchange.route not in _ROUTES:
             return None
@@ -67,10 +69,10 @@ class Handoff:
             exchange.prefill = "skipped"
             return True
         try:
-            reply = await self._ask(target, exchange, request, prefill_bodies.prefill_body(fields))
+            reply = await self._ask(target, exchange, request, fields)
             status = reply.head.status if reply.head else 0
             if 400 <= status < 500:
-                await _pass_on(reply, exchange, sink)
+                await _pass_on(reply, exchange, sink, self._stall_timeout_s)
                 return False
             if not 200 <= status < 300:
                 raise _PrefillError(f"answered {status}")
@@ -96,12 +98,12 @@ class Handoff:
         return True
 
     async def _ask(
-        self, target: TcpAddress, exchange: Exchange, request: WorkerRequest, data: bytes
+        self, target: TcpAddress, exchange: Exchange, request: WorkerRequest, fields: prefill_bodies.Fields
     ) -> WholeReply:
         # We read this answer ourselves, so it must not be compressed.
         request = replace(request, headers=headers.without(request.headers, b"accept-encoding"))
         copy, reply = Body(self._budget), WholeReply()
-        copy.replace(data)
+        copy.replace(prefill_bodies.prefill_body(fields))
         exchange.prefill, began_at = "unfinished", monotonic()
         try:
             async with asyncio.timeout(self._timeout_s):
@@ -120,7 +122,7 @@ class Handoff:
         return reply
 
 
-async def _pass_on(reply: WholeReply, exchange: Exchange, sink: Sink) -> None:
+async def _pass_on(reply: WholeReply, exchange: Exchange, sink: Sink, timeout_s: float | None) -> None:
     """Our worker would refuse the same request in the same way."""
     if reply.head is None:
         return
@@ -131,5 +133,9 @@ async def _pass_on(reply: WholeReply, exchange: Exchange, sink: Sink) -> None:
     if reply.body:
         sink.write(bytes(reply.body))
     sink.end(())
-    await sink.flushed()
+    try:
+        async with asyncio.timeout(timeout_s):
+            await sink.flushed()
+    except TimeoutError:
+        raise EndedError(CLIENT_STALL) from None
     exchange.outcome, exchange.reason = "http_error", "worker_overloaded" if status == 429 else "worker_4xx"

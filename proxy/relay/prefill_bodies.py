@@ -1,5 +1,8 @@
 """The two requests of a hand-off, for vLLM's NIXL connector. Other fields keep their bytes."""
 
+import codecs
+import re
+
 import msgspec
 from msgspec import Raw
 
@@ -9,6 +12,8 @@ Fields = dict[str, Raw]
 
 _FIELDS = msgspec.json.Decoder(Fields)
 _UNSET = (Raw(b"null"), Raw(b"false"))
+_NO_BLOCKS = re.compile(rb"null|false|\[\s*\]")
+_CUT_SHORT = re.compile(rb'"finish_reason"\s*:\s*"(?:error|abort)"')
 _FOR_PREFILL = {
     "stream": False,
     "max_tokens": 1,
@@ -28,7 +33,7 @@ _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 
 def read_fields(body: bytes | bytearray) -> Fields | None:
     try:
-        return _FIELDS.decode(body)
+        return _FIELDS.decode(memoryview(body)[3:] if body.startswith(codecs.BOM_UTF8) else body)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
@@ -58,12 +63,12 @@ def transfer_params(reply: bytes) -> Raw | None:
     fields = read_fields(reply) or {}
     params = read_fields(bytes(fields.get("kv_transfer_params", b"")))
     failed = fields.get("error", _UNSET[0]) not in _UNSET or fields.get("object") == Raw(b'"error"')
-    if failed or not params:
+    if failed or not params or _CUT_SHORT.search(fields.get("choices", b"")):
         return None
-    if (
-        params.get("do_remote_prefill") == Raw(b"true")
-        and params.get("remote_block_ids", _UNSET[0]) in _UNSET
-    ):
+    pulls = params.get("do_remote_prefill")
+    if pulls in _UNSET:
+        return None  # our own parameters, echoed: the decode worker would pull nothing
+    if pulls is not None and _NO_BLOCKS.fullmatch(params.get("remote_block_ids", b"null")):
         return None
     return fields["kv_transfer_params"]
 

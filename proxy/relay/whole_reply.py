@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Sequence
 
 from proxy.address import Address
+from proxy.exchange import NOT_ACCEPTED, EndedError
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import ResponseReader
 from proxy.relay.upstream import Upstream
 
+CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 
 
@@ -21,9 +23,12 @@ class WholeReply:
         """Returns whether a whole answer came. Raises what `Upstream.connect` does."""
         upstream = Upstream(self, ResponseReader("POST", upgrade=False))
         try:
-            await upstream.connect(address)
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await upstream.connect(address)
             upstream.send(head, body)
             return await self._ended
+        except TimeoutError:
+            raise EndedError(NOT_ACCEPTED) from None
         finally:
             upstream.close()
 
