@@ -28,7 +28,7 @@ from tests.support.process import is_alive
 CONNECTOR = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
 NIXL_FLAG = f"--kv-transfer-config={json.dumps(CONNECTOR)}"
 # Longer than one block. The answer is in the first block alone, so wrong blocks would change the text.
-STORY = "The keeper of the lighthouse is called Marguerite. " + "The waves roll in and out all day. " * 30
+STORY = "The keeper of the lighthouse is called Marguerite. " + "The waves roll in and out all day. " * 14
 GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 12}
 TRANSFERRED_BYTES = "vllm:nixl_bytes_transferred_sum"
 TRANSFERRED_TOKENS = "vllm:external_prefix_cache_hits_total"
@@ -155,6 +155,7 @@ def test_transferred_blocks_give_the_text_of_a_single_worker(pair, api):
     wait_until(lambda: decode.metric(TRANSFERRED_BYTES) > bytes_before, "vLLM to count the transfer")
     moved = decode.metric(TRANSFERRED_BYTES) - bytes_before
     print(f"{api}: {prompt_tokens} prompt tokens, {moved:.0f} bytes transferred, {expected!r}")
+    print({name: line[name] for name in ("prefill_s", "ttft_s")})
     assert decode.metric(TRANSFERRED_TOKENS) - tokens_before == prompt_tokens
 
 
@@ -167,7 +168,7 @@ def test_a_killed_prefill_worker_gives_an_error_and_leaves_ours_serving(pair):
         with pytest.raises(openai.InternalServerError) as raised:
             pair.ask(api, f"killed-{api}")
         assert raised.value.status_code == 502
-        assert "prefill_failed" in (raised.value.type, raised.value.code)
+        assert raised.value.code == "prefill_failed"
         line = decode.tailrace.wait_log(event="request", request_id=f"killed-{api}")
         assert (line["prefill"], line["outcome"], line["reason"]) == ("failed", "failed", "prefill_failed")
 
