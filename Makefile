@@ -69,7 +69,7 @@ lock:
 
 .venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/pip
 	@echo "Installing tailrace and its test tools into .venv"
-	@$(INSTALL) --editable '.[dev,grpc]'
+	@$(INSTALL) --editable '.[dev,grpc,otel]'
 	@touch $@ .venv/installed-run
 
 # pip is the last thing that venv writes, so an interrupted creation is tried again.

@@ -44,6 +44,20 @@ def _parser() -> argparse.ArgumentParser:
     checking.add_argument("--json", action="store_true", help="print one JSON object")
     checking.set_defaults(run=_check)
 
+    doctor = commands.add_parser(
+        "doctor",
+        help="probe live endpoints and name the layer that breaks the stream",
+        description="Times a stream from each OpenAI-compatible URL and checks its conformance. "
+        "The key comes from OPENAI_API_KEY.",
+        epilog="Exit status: 0 if all is sound, 1 for a fault, 2 if a URL cannot be examined.",
+    )
+    doctor.add_argument(
+        "urls", nargs="+", metavar="URL", help="from the outside in: nginx, tailrace, the worker"
+    )
+    doctor.add_argument("--model", metavar="M", help="the model to ask (default: the first that is listed)")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+    doctor.set_defaults(run=_doctor)
+
     config = commands.add_parser("config", help="print every setting, its value and its meaning")
     config.set_defaults(run=_config)
     return parser
@@ -52,6 +66,12 @@ def _parser() -> argparse.ArgumentParser:
 def _refuse(why: str) -> int:
     print(textwrap.indent(why, "tailrace: "), file=sys.stderr)
     return 2
+
+
+def _print_for_a_person(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print(text)
 
 
 def _serve(arguments: argparse.Namespace) -> int:
@@ -80,10 +100,32 @@ def _check(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(explain.as_object(checked.verdict)))
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
-        print(explain.as_text(checked.verdict, checked.notes))
+        _print_for_a_person(explain.as_text(checked.verdict, checked.notes))
     return explain.exit_status(checked.verdict)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    import uvloop
+
+    from proxy.diagnose import doctor_report, explain
+    from proxy.diagnose.doctor import examine
+
+    key = os.environ.get("OPENAI_API_KEY", "").strip() or None
+    if key and not (key.isascii() and key.isprintable()):
+        return _refuse("OPENAI_API_KEY has a line break or another odd character. Copy the key again.")
+
+    def say(progress: str) -> None:
+        print(explain.printable(progress), file=sys.stderr)
+
+    try:
+        targets = uvloop.run(examine(arguments.urls, arguments.model, key, say))
+    except KeyboardInterrupt:
+        return 130
+    if arguments.json:
+        print(json.dumps(doctor_report.as_object(targets)))
+    else:
+        _print_for_a_person(doctor_report.as_text(targets))
+    return max(target.exit_status for target in targets)
 
 
 def _config(arguments: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ from time import monotonic, time
 
 from proxy.drain import Drain
 from proxy.exchange import OPERATOR, Exchange
+from proxy.observe.observer import RULES
 from proxy.relay.flights import Flight, Flights
 from proxy.report.admin import ConflictError, Document
 from proxy.report.log import request_fields
@@ -36,6 +37,8 @@ class Control:
         self._drain = drain
         self._flights = flights
         self._gpus = gpus
+        self._outcomes = Counter[str | None]()
+        self._first_tokens, self._first_token_s = 0, 0.0
         self._failures: deque[tuple[float, Exchange]] = deque(maxlen=_RECENT)
 
     def readiness(self) -> tuple[int, Document]:
@@ -88,10 +91,28 @@ class Control:
             "live": len(flights),
             "callers": [{"client": name, "live": count} for name, count in callers.most_common(MAX_LISTED)],
             "requests": [_describe(flight, now) for flight in listed[:MAX_LISTED]],
-            "recent_failures": [{"at": at} | request_fields(done) for at, done in reversed(self._failures)],
+            "recent_failures": [
+                {"at": at, "message": done.message} | request_fields(done)
+                for at, done in reversed(self._failures)
+            ],
+            "explanations": {
+                name: {"meaning": RULES[name].meaning, "cause": RULES[name].cause, "fix": RULES[name].fix}
+                for _, done in self._failures
+                for name in done.findings or ()
+            },
+            "totals": {
+                "at": now,
+                "outcomes": dict(self._outcomes),
+                "first_tokens": self._first_tokens,
+                "first_token_s": self._first_token_s,
+            },
         }
 
     def note_finished(self, exchange: Exchange) -> None:
+        self._outcomes[exchange.outcome] += 1
+        if exchange.ttft_s is not None:
+            self._first_tokens += 1
+            self._first_token_s += exchange.ttft_s
         if exchange.findings or (exchange.outcome != "completed" and exchange.reason != "client_closed"):
             self._failures.append((time(), exchange))
 

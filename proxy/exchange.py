@@ -86,8 +86,12 @@ class Exchange:
     """Whether a stream was asked for, or given."""
     outcome: str | None = None
     reason: str | None = None
+    message: str | None = None
+    """What tailrace told the client, if it ended the request."""
 
     model: str | None = None
+    choice_count: int = 1
+    trace_id: str | None = None
     error_type: str | None = None
     error_code: str | int | None = None
     findings: list[str] | None = None

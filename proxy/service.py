@@ -37,6 +37,7 @@ from proxy.report.admin_access import Access
 from proxy.report.log import Log, log_loop_error
 from proxy.report.metrics import Metrics
 from proxy.report.systemd import Notifier
+from proxy.report.tracing import open_traces
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
 from proxy.settings import PREFIX, Settings, SettingsError
 from proxy.tasks import first, forever, until, within
@@ -118,9 +119,19 @@ class Service:
             worker = AttachedWorker(settings, address, probes, self._life)
         self._policy = Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend)
         rules = Rules.of(settings, self._policy)
+        traces = self._traces = open_traces()
+        if traces:
+            stack.push_async_callback(asyncio.to_thread, traces.close)
         handoff = Handoff(settings, self._budget) if settings.prefill_allow else None
         flights = self._flights = Flights(
-            address, rules, self._admission, self._budget, self._lag, self._report, handoff
+            address,
+            rules,
+            self._admission,
+            self._budget,
+            self._lag,
+            self._report,
+            handoff,
+            traces.begin if traces else None,
         )
         self._supervisor = Supervisor(
             settings, address, worker, self._life, probes, self._gpus, flights, self._models, self._lost_s
@@ -255,6 +266,8 @@ class Service:
         self._log.request(exchange)
         self._metrics.count_request(exchange)
         self._control.note_finished(exchange)
+        if self._traces:
+            self._traces.end(exchange)
 
 
 async def _sweep(holders: list[Flight | Connection]) -> None:

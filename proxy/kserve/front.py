@@ -170,7 +170,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
         sink = GrpcSink(refusals, call.outbox, self._parts.budget)
         try:
             await self._parts.flights.fly(
-                exchange, sink, functools.partial(self._receive, call, request, sink)
+                exchange, sink, functools.partial(self._receive, call, request, sink), call.metadata
             )
         finally:
             call.flights.discard(sink.flight)

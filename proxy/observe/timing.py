@@ -35,10 +35,10 @@ class Timing:
         "_last_at",
         "_on_gaps",
         "_silence_place",
-        "_span_s",
         "_was_paused",
         "max_gap_s",
         "outputs",
+        "span_s",
         "wait_s",
     )
 
@@ -48,7 +48,7 @@ class Timing:
         self._findings = findings
         self._on_gaps = on_gaps
         self._last_at = sent_at
-        self._span_s = 0.0
+        self.span_s = 0.0
         self._was_paused = False
         self._first_place = self._silence_place = (0, 0)
         self.outputs = 0
@@ -62,7 +62,7 @@ class Timing:
         if self.wait_s is None:
             self.wait_s, self._first_place = gap, self._findings.place
             return
-        self._span_s += gap
+        self.span_s += gap
         self._on_gaps((gap,))
         if gap > self.max_gap_s:
             if self.max_gap_s <= _SILENCE_S < gap:
@@ -75,7 +75,7 @@ class Timing:
         longest_s = max(gaps)
         if self.wait_s is None or longest_s > _SILENCE_S:
             return False
-        self._span_s = sum(gaps, self._span_s)
+        self.span_s = sum(gaps, self.span_s)
         self._last_at = times[-1]
         self.outputs += len(gaps)
         self.max_gap_s = max(self.max_gap_s, longest_s)
@@ -87,7 +87,7 @@ class Timing:
         self._last_at = min(self._last_at + paused_s, now)
 
     def per_token_s(self, tokens: float) -> float | None:
-        return self._span_s / (tokens - 1) if self.outputs > 1 and tokens > 1 else None
+        return self.span_s / (tokens - 1) if self.outputs > 1 and tokens > 1 else None
 
     def end(self, lag_s: float, width: int) -> None:
         """`lag_s` is how long the caller itself was held up during the stream."""
@@ -100,8 +100,8 @@ class Timing:
         if (
             self.outputs >= _BURST_EVENTS * width
             and self.wait_s >= _BURST_WAIT_S
-            and self._span_s <= self.wait_s * _BURST_SHARE_OF_WAIT
-            and self._span_s < (self.outputs - 1) * _BURST_GAP_S
+            and self.span_s <= self.wait_s * _BURST_SHARE_OF_WAIT
+            and self.span_s < (self.outputs - 1) * _BURST_GAP_S
         ):
-            detail = f"After {self.wait_s:.1f} s, {self.outputs} events came in {self._span_s * 1000:.1f} ms."
+            detail = f"After {self.wait_s:.1f} s, {self.outputs} events came in {self.span_s * 1000:.1f} ms."
             self._findings.fire(BURST_DELIVERY, detail, self._first_place)

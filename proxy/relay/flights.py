@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import cast
 
 import structlog
@@ -25,6 +25,7 @@ from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.routes import ENGINE_ROUTES
 from proxy.loop_lag import LoopLag
 from proxy.observe.observer import Verdict
+from proxy.relay import headers
 from proxy.relay.prefill import Handoff
 from proxy.relay.pump import Pump, Rules
 from proxy.relay.request import WorkerRequest
@@ -122,7 +123,9 @@ class Flights:
         lag: LoopLag,
         report: Callable[[Exchange], None],
         handoff: Handoff | None,
+        begin_span: Callable[[Exchange, Mapping[str, str]], headers.Headers] | None,
     ) -> None:
+        self._begin_span = begin_span
         self._handoff = handoff
         self._rules = rules
         self.pulse = rules.pulse
@@ -166,13 +169,20 @@ class Flights:
                 flight.end(BROKEN_ANSWER if pump.observer else NO_ANSWER)
 
     async def fly(
-        self, exchange: Exchange, sink: Sink, receive: Callable[[Flight], Awaitable[WorkerRequest]]
+        self,
+        exchange: Exchange,
+        sink: Sink,
+        receive: Callable[[Flight], Awaitable[WorkerRequest]],
+        incoming: Mapping[str, str],
     ) -> None:
         """`receive` is the front end's part: it screens the request and fills `flight.body`."""
         flight = Flight(exchange, sink, Body(self._budget))
         self._live[flight] = None
         try:
+            traced = self._begin_span(exchange, incoming) if self._begin_span and exchange.reported else None
             request = flight.request = await receive(flight)
+            if traced:
+                request.headers = [*headers.without(request.headers, b"traceparent", b"tracestate"), *traced]
             exchange.received_at = time.monotonic()
             handoff = self._handoff
             prefiller = await handoff.screen(exchange, request, flight.body) if handoff else None
@@ -224,7 +234,11 @@ class Flights:
         exchange.bytes_in += flight.body.received_bytes
         flight.body.release()
         if ending:
-            exchange.outcome, exchange.reason = ending.outcome, ending.reason
+            exchange.outcome, exchange.reason, exchange.message = (
+                ending.outcome,
+                ending.reason,
+                ending.message,
+            )
             flight.sink.fail(ending, between_events=bool(pump and pump.between_events))
         if pump and verdict:
             _record(exchange, verdict, pump.sent_at or 0)

@@ -98,7 +98,7 @@ class HttpFront:
             exchange.reported = not (is_read and path == "/metrics")
             receive = functools.partial(self._receive, connection, request, sink, target, path)
             try:
-                await self._flights.fly(exchange, sink, receive)
+                await self._flights.fly(exchange, sink, receive, request.headers)
             finally:
                 connection.occupant = None
         return await sink.leave(unread_input=not request.content.is_eof())
@@ -109,7 +109,7 @@ class HttpFront:
 
         exchange = Exchange(headers.request_id_from(None), time.monotonic(), peer=connection.peer)
         sink = HttpSink(connection, exchange, http10=False)
-        await self._flights.fly(exchange, sink, receive)
+        await self._flights.fly(exchange, sink, receive, {})
         return await sink.leave(unread_input=True)
 
     def _may_keep_alive(self, request: web.BaseRequest) -> bool:
@@ -168,4 +168,5 @@ class HttpFront:
             generates,
             needs_slot,
             websocket,
+            wants_timing="X-Tailrace-Timing" in request.headers,
         )

@@ -22,6 +22,7 @@ from proxy.exchange import (
 )
 from proxy.gate.bodies import Body
 from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.timing import Timing
 from proxy.relay.request import WorkerRequest
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import ResponseReader
@@ -247,6 +248,8 @@ class Pump:
                 if observer.unfinished:
                     self._finish(UNFINISHED)
                     return
+            if self._request.wants_timing and self.between_events:
+                self._tell_timing(observer.timing)
         self._whole = True
         self._sink.end(trailers)
         self._finish(None)
@@ -280,6 +283,12 @@ class Pump:
         if payload:
             self._exchange.bytes_out += len(payload)
             self._sink.write(payload)
+
+    def _tell_timing(self, timing: Timing) -> None:
+        """Lets `tailrace doctor` compare what it got with what we got."""
+        if timing.wait_s is not None:
+            seen = {"first_output_s": timing.wait_s, "span_s": timing.span_s, "outputs": timing.outputs}
+            self._sink.write(b": tailrace_timing %b\n" % msgspec.json.encode(seen))
 
     def _beat(self, now: float) -> None:
         stream = self.observer.stream if self.observer else None

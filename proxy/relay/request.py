@@ -16,6 +16,7 @@ class WorkerRequest:
     generates: bool
     needs_slot: bool
     websocket: bool = False
+    wants_timing: bool = False
     _asked: Asked | None = field(default=None, init=False)
 
     @property
@@ -29,6 +30,7 @@ class WorkerRequest:
             route = exchange.route if self.generates else "other"
             self._asked = read_request(route, self.target.partition(b"?")[2].decode("latin-1"), body)
             exchange.model, exchange.stream = self._asked.model, self._asked.stream
+            exchange.choice_count = self._asked.n
         return self._asked
 
     def head(self, request_id: str, body_bytes: int) -> bytes:

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from proxy.report.admin_access import Access, refuse
 from proxy.report.metrics import Metrics
+from proxy.report.page import Page
 
 Document = dict[str, object]
 
@@ -47,11 +48,13 @@ class Admin:
         self._control = control
         self._metrics = metrics
         self._access = access
+        self._page = Page()
 
     def app(self) -> web.Application:
         app = web.Application()
         app.add_routes(
             [
+                web.get("/", self._show_page),
                 web.get("/livez", self._livez),
                 web.get("/readyz", self._readyz),
                 web.get("/workerz", self._workerz),
@@ -75,6 +78,14 @@ class Admin:
                 return refuse(409, str(conflict))
 
         return guarded
+
+    async def _show_page(self, request: web.Request) -> web.Response:
+        refusal = self._access.refusal(request)
+        if refusal is None:
+            return self._page.response(200)
+        # A browser cannot send a bearer token when it opens a page, so the empty page asks for it.
+        in_browser = "text/html" in request.headers.get("Accept", "")
+        return self._page.response(401) if refusal.status == 401 and in_browser else refusal
 
     async def _livez(self, request: web.Request) -> web.Response:
         return _json(200, {"status": "live"})

@@ -47,6 +47,7 @@ _PLAIN_FIELDS = (
     "output_tokens",
     "prefill",
     "prefill_target",
+    "trace_id",
 )
 _SECONDS_FIELDS = ("queue_s", "prefill_s", "ttft_s", "max_gap_s", "client_stall_s", "duration_s")
 

@@ -1,0 +1,193 @@
+"""Asks one live endpoint, and observes its answer as the relay would."""
+
+import errno
+import re
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from proxy.observe.asked import read_request
+from proxy.observe.findings import Finding
+from proxy.observe.observer import BROKEN, COMPRESSED_STREAM, Answer, Cut, Observer, Policy, Verdict
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+TIMEOUT_S = 120
+_CONNECT_TIMEOUT_S = 10
+_MAX_BODY_BYTES = 16 * 1024 * 1024
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_API_PATH = re.compile(r"(/v1)?(/(chat/completions|completions|models|responses|messages))?/*$")
+_TOO_SLOW = Cut("timed_out", "worker_silent")
+
+
+class UnreachableError(Exception):
+    """Nothing could be learned. Its text says why, and what to do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    at_s: float
+    wire_bytes: int
+    outputs: int
+
+
+@dataclass
+class Observed:
+    status: int
+    server: str
+    compressed: bool
+    body: bytes
+    verdict: Verdict
+    arrivals: list[Arrival] = field(default_factory=list)
+
+    @property
+    def findings(self) -> set[str]:
+        return {finding.rule.name for finding in self.verdict.findings}
+
+
+def root_of(url: str) -> str:
+    """The URL less its /v1 and what follows, and less any password or query."""
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise UnreachableError("This is not an http or https URL. Give one such as http://127.0.0.1:8080/v1")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{_API_PATH.sub('', parts.path, count=1)}"
+
+
+def _explain(error: Exception) -> UnreachableError:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        why = getattr(error.certificate_error, "verify_message", "it cannot be verified")
+        return UnreachableError(f"Bad certificate: {why}. To trust a private CA, set SSL_CERT_FILE.")
+    if isinstance(error, aiohttp.ClientSSLError):
+        return UnreachableError("The TLS handshake failed. If the server speaks plain HTTP, use http://")
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return UnreachableError("The host name was not found. Check its spelling.")
+    if isinstance(error, aiohttp.ClientConnectorError):
+        if error.errno in (errno.ECONNREFUSED, None):
+            return UnreachableError("Connection refused. Check the port, and that the server has started.")
+        return UnreachableError(f"Cannot connect: {error.strerror}.")
+    if isinstance(error, TimeoutError):
+        return UnreachableError("No answer in time. Check the address, and any firewall on the way.")
+    return UnreachableError(
+        "The server closed the connection or did not speak HTTP. Check http:// and https://"
+    )
+
+
+class Endpoint:
+    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None) -> None:
+        self.root = root_of(url)
+        self.model = ""
+        self._session = session
+        self._key = key
+        # As the SDKs ask: a layer that compresses only when invited would otherwise go unseen.
+        self._headers = {"Accept-Encoding": "gzip, deflate", "Accept": "application/json"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
+
+    async def find_model(self) -> str:
+        status, body = await self.get("/v1/models")
+        self.check_key(status)
+        with suppress(msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
+            return str(msgspec.json.decode(body)["data"][0]["id"])
+        if status == 503:
+            raise UnreachableError("It answers 503: the worker is not ready. Try again once it has loaded.")
+        raise UnreachableError(
+            f"GET /v1/models answered {status} and named no model. Check the URL, or give --model."
+        )
+
+    def check_key(self, status: int) -> None:
+        if status == 401 or (status == 403 and not self._key):
+            raise UnreachableError(
+                "The API key was refused. Check OPENAI_API_KEY."
+                if self._key
+                else "The API key is missing. Set OPENAI_API_KEY."
+            )
+
+    async def get(self, path: str) -> tuple[int, bytes]:
+        body = b""
+        try:
+            async with self._open("GET", path, None, {"Accept-Encoding": "identity"}) as response:
+                while len(body) < _MAX_BODY_BYTES and (piece := await response.content.readany()):
+                    body += piece
+                return response.status, body
+        except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
+            raise _explain(error) from None
+
+    def open_stream(self, route: str, fields: dict[str, Any], *, typed: bool = True) -> Any:
+        headers = {"X-Tailrace-Timing": "1"} | ({"Content-Type": "application/json"} if typed else {})
+        return self._open("POST", route, self._body(fields), headers)
+
+    async def ask(self, route: str, fields: dict[str, Any], *, typed: bool = True) -> Observed:
+        sent_at = monotonic()
+        try:
+            async with self.open_stream(route, fields, typed=typed) as response:
+                reads, cut = await _read_all(response, sent_at)
+        except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
+            raise _explain(error) from None
+        # Only now, so that judging cannot delay the reading that it times.
+        return _observe(response, read_request(route, "", self._body(fields)), reads, cut)
+
+    def _body(self, fields: dict[str, Any]) -> bytes:
+        return msgspec.json.encode({"model": self.model, "stream": True} | fields)
+
+    def _open(self, method: str, path: str, body: bytes | None, headers: dict[str, str]) -> Any:
+        return self._session.request(
+            method,
+            self.root + path,
+            data=body,
+            headers=self._headers | headers,
+            skip_auto_headers=["Content-Type"],
+            auto_decompress=False,
+            allow_redirects=False,  # the key goes to the given address alone
+            timeout=aiohttp.ClientTimeout(TIMEOUT_S, sock_connect=_CONNECT_TIMEOUT_S),
+        )
+
+
+async def _read_all(
+    response: aiohttp.ClientResponse, sent_at: float
+) -> tuple[list[tuple[float, bytes]], Cut | None]:
+    reads, size = [], 0
+    try:
+        while size < _MAX_BODY_BYTES and (piece := await response.content.readany()):
+            reads.append((monotonic() - sent_at, piece))
+            size += len(piece)
+    except TimeoutError:
+        return reads, _TOO_SLOW
+    except aiohttp.ClientError:
+        return reads, BROKEN
+    return reads, None if size < _MAX_BODY_BYTES else BROKEN
+
+
+def _observe(
+    response: aiohttp.ClientResponse, asked: Any, reads: list[tuple[float, bytes]], cut: Cut | None
+) -> Observed:
+    compressed = response.headers.get("Content-Encoding", "identity").lower() != "identity"
+    streams = response.content_type == "text/event-stream"
+    observer = Observer(Policy(), asked, Answer(response.status, streams))
+    inflate = zlib.decompressobj(_GZIP_OR_ZLIB).decompress
+    body, arrivals = bytearray(), []
+    for at_s, piece in reads:
+        try:
+            data = inflate(piece, max(1, _MAX_BODY_BYTES - len(body))) if compressed else piece
+        except zlib.error:
+            cut = BROKEN
+            break
+        outputs = observer.timing.outputs
+        observer.feed([data], [at_s])
+        arrivals.append(Arrival(at_s, len(piece), observer.timing.outputs - outputs))
+        body += data
+    observer.end(clean=cut is None)
+    verdict = observer.verdict(cut, lag_s=0)
+    if compressed and streams:
+        verdict.findings.insert(0, Finding(COMPRESSED_STREAM, 0, 0, "The event stream is compressed."))
+    return Observed(
+        response.status, response.headers.get("Server", ""), compressed, bytes(body), verdict, arrivals
+    )
