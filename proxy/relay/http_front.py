@@ -15,7 +15,8 @@ from proxy.gate.screen import Screen
 from proxy.relay import headers
 from proxy.relay.flights import Flight, Flights
 from proxy.relay.http_sink import HttpSink
-from proxy.relay.listener import MAX_HEAD_BYTES, Connection, head_too_large
+from proxy.relay.listener import Connection
+from proxy.relay.malformed import MAX_HEAD_BYTES, head_too_large
 from proxy.relay.request import WorkerRequest
 from proxy.settings import Settings
 

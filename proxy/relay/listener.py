@@ -10,17 +10,15 @@ from contextlib import suppress
 from typing import Any, Protocol, cast
 
 from aiohttp import web
-from aiohttp.http_exceptions import BadHttpMethod, HttpProcessingError, LineTooLong
 from aiohttp.http_parser import RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from aiohttp.web_protocol import _ErrInfo
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, EndedError, Ending, refusal
 from proxy.relay import client_socket
+from proxy.relay.malformed import MAX_HEAD_BYTES, MAX_HEADERS, explain, head_too_large
 from proxy.settings import Settings
 
-MAX_HEAD_BYTES = 64 * 1024
-MAX_HEADERS = 256
 MAX_AHEAD_BYTES = 128 * 1024
 LINGER_S = 10
 _UPLOAD_BUFFER_BYTES = 64 * 1024
@@ -45,37 +43,6 @@ class Front(Protocol):
     async def serve(self, connection: "Connection", request: web.BaseRequest) -> bool: ...
 
     async def refuse(self, connection: "Connection", ending: Ending) -> bool: ...
-
-
-def head_too_large() -> EndedError:
-    return refusal(
-        431,
-        "bad_request",
-        f"The request head is over the limit of {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} headers. "
-        "Send fewer or shorter headers, and put long data in the body.",
-    )
-
-
-def _explain(error: BaseException) -> EndedError:
-    """aiohttp's own text quotes the request, which may hold a key, so it only picks one of ours."""
-    if isinstance(error, EndedError):
-        return error
-    cause = error.message.partition("\n")[0].lower() if isinstance(error, HttpProcessingError) else ""
-    if isinstance(error, LineTooLong) or cause.startswith("too many headers"):
-        return head_too_large()
-    if isinstance(error, BadHttpMethod):
-        message = "This is not an HTTP/1.1 request. Use http://, not https://, and a standard method."
-    elif "content-length" in cause or "transfer-encoding" in cause:
-        message = "The body's length is ambiguous. Send one Content-Length, or Transfer-Encoding: chunked."
-    elif "chunk" in cause:
-        message = "The chunked body is malformed. Each chunk is a hexadecimal size, CRLF, the data and CRLF."
-    elif cause.startswith("missing 'host'"):
-        message = "An HTTP/1.1 request needs a Host header. Add one."
-    elif cause.startswith("duplicate"):
-        message = "A header that may appear once, such as Host or Content-Type, is repeated. Send it once."
-    else:
-        message = "The request head is malformed. Check the request line, each header, and CRLF line ends."
-    return refusal(400, "bad_request", message)
 
 
 class _AlreadySent(web.StreamResponse):
@@ -298,7 +265,7 @@ class Connection(web.RequestHandler):
     def _make_error_handler(
         self, err_info: _ErrInfo
     ) -> Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]:
-        ending = _explain(err_info.exc).ending
+        ending = explain(err_info.exc).ending
         return lambda _: self._answer(self._listener.front.refuse(self, ending))
 
     def _is_idle(self) -> bool:
@@ -356,7 +323,7 @@ class Connection(web.RequestHandler):
         bodies = [body for _, body in self._messages]
         for body in bodies if self.body is None else [*bodies, self.body]:
             if not body.is_eof():
-                body.set_exception(_explain(error))
+                body.set_exception(explain(error))
 
     def _backlog_bytes(self) -> int:
         return self.wire.get_write_buffer_size() + client_socket.undelivered_bytes(self.socket)
