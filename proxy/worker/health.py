@@ -22,6 +22,7 @@ class HealthWatch:
         self, settings: Settings, probes: Probes, life: Lifecycle, pulse: Pulse, models: set[str]
     ) -> None:
         self._attached = settings.attached
+        self._start_s = settings.start_timeout_s
         self._stall_s = settings.worker_stall_timeout_s
         self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
         self._probes = probes
@@ -29,11 +30,16 @@ class HealthWatch:
         self._pulse = pulse
         self._models = models
 
-    async def until_healthy(self) -> None:
-        wait_s = 0.02
-        while not is_healthy(await self._probes.health(_MAX_TIMEOUT_S)):
+    async def until_healthy(self) -> Failure | None:
+        wait_s, heard_at = 0.02, monotonic()
+        while not is_healthy(reply := await self._probes.health(min(_MAX_TIMEOUT_S, self._start_s))):
+            heard_at = heard_at if reply is Miss.SILENT else monotonic()
+            # A worker that froze before we attached looks like one that is loading, but not for ever.
+            if self._attached and monotonic() - heard_at > self._start_s:
+                return Failure("hung", f"The worker has given no answer for {monotonic() - heard_at:.1f} s.")
             await asyncio.sleep(wait_s)
             wait_s = min(wait_s * 1.5, 0.25)
+        return None
 
     async def read_models(self) -> None:
         if (listed := await self._probes.models()) is not None:

@@ -108,8 +108,7 @@ class Supervisor:
         return await first(self._hang.until_hung(), self._health.until_failed())
 
     async def _prepare(self) -> Failure | None:
-        await self._health.until_healthy()
-        if failure := await self.worker.check_identity():
+        if failure := await self._health.until_healthy() or await self.worker.check_identity():
             return failure
         if self._ready_command and (
             problem := await run_hook(

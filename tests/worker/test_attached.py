@@ -116,3 +116,11 @@ async def test_a_worker_that_closes_its_port_finishes_its_streams_and_is_awaited
     await worker.listen()
     await tailrace.wait_log(**BACK)
     assert not tailrace.log.find(event="worker_restart_command_output")
+
+
+async def test_a_worker_that_froze_before_we_attached_is_hung_after_the_start_timeout(start, worker):
+    worker.probes = {"/health": b""}
+    worker.other_probes = b""
+    tailrace = await start(ready=False, START_TIMEOUT="100ms")
+    await tailrace.wait_log(event="worker_state", state="blocked", reason="hung")
+    assert (await tailrace.admin("/workerz")).status == 503
