@@ -79,13 +79,15 @@ class Tailrace:
     async def admin(self, path):
         return await fetch(self.admin_address, wire.get(path))
 
-    async def samples(self):
-        text = (await self.admin("/metrics")).body.decode()
+    async def samples(self, names=""):
+        """Parsing is slow, so only the lines that start with one of these names are."""
+        lines = (await self.admin("/metrics")).body.decode().splitlines(keepends=True)
+        text = "".join(line for line in lines if line.startswith(names))
         return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     async def metric(self, name, **labels):
         """The sum of the series that have these labels."""
-        samples = await self.samples()
+        samples = await self.samples(name)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     async def wait_metric(self, name, value):
@@ -99,7 +101,7 @@ class Tailrace:
         held = {}
 
         async def idle():
-            held.update({sample.name: sample.value for sample in await self.samples() if sample.name in HELD})
+            held.update({sample.name: sample.value for sample in await self.samples(HELD)})
             held["worker connections"] = sum(not call.closed for call in self.worker.calls)
             return not any(held[name] for name in (*HELD, "worker connections"))
 
