@@ -1,5 +1,6 @@
 """One OpenTelemetry span for each request. It needs the `otel` extra."""
 
+import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,18 @@ def _exporter() -> SpanExporter:
     return over_http.OTLPSpanExporter()
 
 
+def _batch_spans() -> int:
+    if chosen := os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE"):
+        return int(chosen)
+    # The SDK refuses a batch that is larger than its queue.
+    return min(_BATCH_SPANS, int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or _BATCH_SPANS))
+
+
+def _is_exportable(value: object) -> bool:
+    """OTLP's integers have 64 bits, and JSON's have no limit."""
+    return abs(value) < 2**63 if isinstance(value, int) else value is not None
+
+
 def _attributes(exchange: Exchange) -> dict[str, Any]:
     operation = _OPERATION_BY_ROUTE.get(exchange.route)
     attributes = {
@@ -68,7 +81,7 @@ def _attributes(exchange: Exchange) -> dict[str, Any]:
         "tailrace.prefill_s": exchange.prefill_s,
         "tailrace.client_stall_s": exchange.client_stall_s or None,
     }
-    return {name: value for name, value in attributes.items() if value is not None}
+    return {name: value for name, value in attributes.items() if _is_exportable(value)}
 
 
 class Traces:
@@ -79,14 +92,20 @@ class Traces:
         self._provider = TracerProvider(
             resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
         )
-        batch = None if any(name.startswith("OTEL_BSP_MAX_") for name in os.environ) else _BATCH_SPANS
-        self._provider.add_span_processor(BatchSpanProcessor(_exporter(), max_export_batch_size=batch))
+        processor = BatchSpanProcessor(_exporter(), max_export_batch_size=_batch_spans())
+        self._provider.add_span_processor(processor)
+        # It would warn of each malformed tracestate, which any client can send.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         self._tracer = self._provider.get_tracer("tailrace", version("tailrace"))
         self._open: dict[Exchange, Span] = {}
 
     def begin(self, exchange: Exchange, incoming: Mapping[str, str]) -> Sequence[tuple[bytes, bytes]]:
         """Returns the headers that make the worker's span a child of ours."""
-        parent = _W3C.extract(incoming, Context())
+        carrier: dict[str, list[str]] = {"traceparent": [], "tracestate": []}
+        for name, value in incoming.items():  # tracestate may come as several headers
+            if name.lower() in carrier:
+                carrier[name.lower()].append(value)
+        parent = _W3C.extract(carrier, Context())
         span = self._open[exchange] = self._tracer.start_span("request", parent, SpanKind.SERVER)
         exchange.trace_id = f"{span.get_span_context().trace_id:032x}"
         passed_on: dict[str, str] = {}
