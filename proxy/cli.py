@@ -108,7 +108,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     import uvloop
 
     from proxy.diagnose import doctor_report, explain
-    from proxy.diagnose.doctor import examine
+    from proxy.diagnose.doctor import examine, leave_out
 
     key = os.environ.get("OPENAI_API_KEY", "").strip() or None
     if key and not (key.isascii() and key.isprintable()):
@@ -121,6 +121,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
         targets = uvloop.run(examine(arguments.urls, arguments.model, key, say))
     except KeyboardInterrupt:
         return 130
+    leave_out(targets, os.environ.get("TAILRACE_IGNORE_FINDINGS", ""))
     if arguments.json:
         print(json.dumps(doctor_report.as_object(targets)))
     else:

@@ -43,7 +43,9 @@ def text_of(observed: Observed) -> str:
 
 def _judge(name: str, observed: Observed, *faults: str) -> Check:
     verdict = observed.verdict
-    if 400 <= observed.status < 500 or observed.status == 501 or verdict.reason == "inband_4xx":
+    if verdict.reason == "inband_4xx":
+        return Check(name, "refused", "The server refused it in an error event, which is no fault.")
+    if 400 <= observed.status < 500 or observed.status == 501:
         return Check(name, "refused", f"The server answered {observed.status}, which is no fault.")
     if found := [finding for finding in verdict.findings if finding.rule.name in faults]:
         return Check(name, "failed", f"{found[0].rule.name}: {found[0].message}")
@@ -148,6 +150,8 @@ class Conformance:
             return Check(name, "skipped", "The worker's /metrics cannot be reached. Add its URL to the list.")
         fields = prompt_for(self._route) | {"max_tokens": 1500, "ignore_eos": True}
         async with self._endpoint.open_stream(self._route, fields) as response:
+            if response.status >= 500:
+                return Check(name, "failed", f"The server answered {response.status}.")
             if response.status != 200:
                 return Check(name, "refused", f"The server answered {response.status}, which is no fault.")
             started = await _settles(source, above=before, rising=True)

@@ -38,6 +38,8 @@ class Delivery:
     """Set if the lumps are of one size, which is then a buffer's."""
     arrivals: list[Arrival]
     at_tailrace: InnerTiming | None
+    path_s: float = 0
+    """What the way to tailrace and back adds to any answer."""
 
     @property
     def buffered(self) -> bool:
@@ -50,7 +52,7 @@ class Delivery:
         if inner is None or not self.buffered or self.first_output_s is None:
             return None
         # A buffer in between makes even the first output late; the worker's own lumps pass at once.
-        held_s = self.first_output_s - inner.first_output_s
+        held_s = self.first_output_s - inner.first_output_s - self.path_s
         steady_gap_s = inner.span_s / max(1, inner.outputs - 1)
         was_spread = steady_gap_s >= _GAP_IN_LUMP_S
         if was_spread and (self.pattern == "one_lump" or held_s > max(_PAUSE_S, 3 * steady_gap_s)):
@@ -84,13 +86,19 @@ def inner_timing(body: bytes) -> InnerTiming | None:
 
 
 def judge(
-    arrivals: list[Arrival], one_token_s: float | None, inner: InnerTiming | None, *, burst: bool
+    arrivals: list[Arrival],
+    one_token_s: float | None,
+    inner: InnerTiming | None,
+    *,
+    burst: bool,
+    path_s: float = 0,
 ) -> Delivery:
     """`one_token_s` is how long a whole one-token answer took, and `burst` the observer's own finding."""
     times = [arrival.at_s for arrival in arrivals if arrival.outputs]
     outputs = sum(arrival.outputs for arrival in arrivals)
     if outputs < _MIN_EVENTS:
-        return Delivery("too_short", outputs, min(times, default=None), 0, None, arrivals, inner)
+        span_s = times[-1] - times[0] if times else 0
+        return Delivery("too_short", outputs, min(times, default=None), span_s, None, arrivals, inner)
     first_s, span_s = times[0], times[-1] - times[0]
     lumps = _lumps(arrivals)
     inside_lumps_s = sum(lump[-1].at_s - lump[0].at_s for lump in lumps)
@@ -99,11 +107,13 @@ def judge(
     late = one_token_s is not None and first_s > max(2 * one_token_s, one_token_s + _NOTICEABLE_S)
     late = late or burst or (inner is not None and inner.span_s > span_s + _NOTICEABLE_S)
     size = _common_size(lumps) if bunched else None
+    # A fast worker's few bunches can be of one size by chance, and hold nothing up for long.
+    regular = size is not None and span_s > _NOTICEABLE_S
     pattern: Pattern = "streaming"
     if burst or (bunched and late and len(lumps) == 1):
         pattern = "one_lump"
-    elif bunched and len(lumps) > 1 and (late or size or span_s > 5 * _NOTICEABLE_S):
+    elif bunched and len(lumps) > 1 and (late or regular or span_s > 5 * _NOTICEABLE_S):
         pattern = "lumps"
     elif bunched:
         pattern = "too_fast"
-    return Delivery(pattern, outputs, first_s, span_s, size, arrivals, inner)
+    return Delivery(pattern, outputs, first_s, span_s, size, arrivals, inner, path_s)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from proxy import values
 from proxy.diagnose import delivery
 from proxy.diagnose.conformance import Check, Conformance, prompt_for
 from proxy.diagnose.endpoint import CHAT, COMPLETIONS, Endpoint, Observed, UnreachableError
@@ -15,7 +16,7 @@ from proxy.observe.timing import BURST_DELIVERY
 _SAMPLE_TOKENS = 96
 
 
-@dataclass
+@dataclass(eq=False)
 class Target:
     url: str
     model: str | None = None
@@ -61,7 +62,7 @@ async def examine(
             try:
                 endpoints[position] = Endpoint(session, url, key)
                 # A URL is shown as it was given, unless that would show a secret.
-                targets[position].url = endpoints[position].root if set(url) & set("@?") else url
+                targets[position].url = endpoints[position].root if set(url) & set("@?#") else url
             except UnreachableError as error:
                 targets[position].error = str(error)
         for position, endpoint in endpoints.items():
@@ -70,6 +71,15 @@ async def examine(
             except UnreachableError as error:
                 targets[position].error = str(error)
         return targets
+
+
+def leave_out(targets: Sequence[Target], setting: str) -> None:
+    """Applies TAILRACE_IGNORE_FINDINGS, which some findings advise, but not to what doctor is run for."""
+    ignored = set(values.parse_list(values.tidy(setting).lower())) - {"burst_delivery", "compressed_stream"}
+    for target in targets:
+        if target.sample:
+            findings = target.sample.verdict.findings
+            findings[:] = [finding for finding in findings if finding.rule.name not in ignored]
 
 
 async def _examine(
@@ -93,11 +103,14 @@ async def _examine(
     sample = target.sample = await endpoint.ask(route, fields | {"max_tokens": _SAMPLE_TOKENS})
     # The first request warmed the worker up, so this one is the fair measure of a single token.
     single = await endpoint.ask(route, fields | {"max_tokens": 1})
+    one_token_s = single.arrivals[-1].at_s if single.arrivals and single.status == 200 else None
+    single_inside = delivery.inner_timing(single.body)
     timed = target.delivery = delivery.judge(
         sample.arrivals,
-        single.arrivals[-1].at_s if single.arrivals and single.status == 200 else None,
+        one_token_s,
         delivery.inner_timing(sample.body),
         burst="burst_delivery" in sample.findings,
+        path_s=max(0, one_token_s - single_inside.first_output_s) if one_token_s and single_inside else 0,
     )
     if timed.buffered and "burst_delivery" not in sample.findings:
         how = "in one lump" if timed.pattern == "one_lump" else "in lumps"
@@ -133,7 +146,12 @@ def _cure(target: Target, *, is_worker: bool) -> str:
 
 def find_culprit(targets: Sequence[Target]) -> Culprit | None:
     """Lumps show in every layer outside the one that makes them, so the innermost bad one is at fault."""
-    timed = [target for target in targets if target.delivery]
+    # Too short a stream cannot clear a layer.
+    timed = [
+        target
+        for target in targets
+        if target.compressed or (target.delivery and target.delivery.pattern != "too_short")
+    ]
     bad = [target for target in timed if target.compressed or target.buffered]
     if not bad:
         return None
@@ -160,7 +178,7 @@ def find_culprit(targets: Sequence[Target]) -> Culprit | None:
     is_proxy = any(
         name in server for name in ("nginx", "openresty", "envoy", "cloudflare", "caddy", "apache")
     )
-    is_worker = not is_proxy and (len(timed) > 1 or "uvicorn" in server)
+    is_worker = not is_proxy and ((len(targets) > 1 and target is targets[-1]) or "uvicorn" in server)
     fault = f"{target.url}, or something behind it, {verb} the stream."
     if not is_worker:
         fault += " Add the URLs behind it to find which."

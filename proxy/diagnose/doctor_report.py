@@ -62,7 +62,10 @@ def _section(target: Target) -> list[str]:
         lines.append(explain.printable(target.error))
     if target.checks:
         lines.append("Conformance:")
-        lines += [f"  {check.name:<21}{check.result:<9}{check.detail}".rstrip() for check in target.checks]
+        lines += [
+            explain.printable(f"  {check.name:<21}{check.result:<9}{check.detail}".rstrip())
+            for check in target.checks
+        ]
     return [*lines, ""]
 
 

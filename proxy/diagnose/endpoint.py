@@ -5,6 +5,7 @@ import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +21,8 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TIMEOUT_S = 120
 _CONNECT_TIMEOUT_S = 10
 _MAX_BODY_BYTES = 16 * 1024 * 1024
+# A shorter key is a placeholder such as "x", and masking it would garble the answer.
+_MIN_KEY_CHARACTERS = 6
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _API_PATH = re.compile(r"(/v1)?(/(chat/completions|completions|models|responses|messages))?/*$")
 _TOO_SLOW = Cut("timed_out", "worker_silent")
@@ -55,6 +58,7 @@ def root_of(url: str) -> str:
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = usable and not parts.netloc.endswith(":") and not re.search(r"\s", parts.netloc)
     except ValueError:
         usable = False
     if not usable:
@@ -62,7 +66,14 @@ def root_of(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{_API_PATH.sub('', parts.path, count=1)}"
 
 
+def _masked(body: bytes, key: str | None) -> bytes:
+    """Servers quote the key in their errors. The length is kept, so that offsets stay true."""
+    return body.replace(key.encode(), b"*" * len(key)) if key and len(key) >= _MIN_KEY_CHARACTERS else body
+
+
 def _explain(error: Exception) -> UnreachableError:
+    if isinstance(error, aiohttp.InvalidURL | UnicodeError):
+        return UnreachableError("The URL is malformed. Give one such as http://127.0.0.1:8080/v1")
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", "it cannot be verified")
         return UnreachableError(f"Bad certificate: {why}. To trust a private CA, set SSL_CERT_FILE.")
@@ -117,7 +128,7 @@ class Endpoint:
             async with self._open("GET", path, None, {"Accept-Encoding": "identity"}) as response:
                 while len(body) < _MAX_BODY_BYTES and (piece := await response.content.readany()):
                     body += piece
-                return response.status, body
+                return response.status, _masked(body, self._key)
         except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
             raise _explain(error) from None
 
@@ -133,7 +144,7 @@ class Endpoint:
         except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
             raise _explain(error) from None
         # Only now, so that judging cannot delay the reading that it times.
-        return _observe(response, read_request(route, "", self._body(fields)), reads, cut)
+        return _observe(response, read_request(route, "", self._body(fields)), reads, cut, self._key)
 
     def _body(self, fields: dict[str, Any]) -> bytes:
         return msgspec.json.encode({"model": self.model, "stream": True} | fields)
@@ -167,27 +178,31 @@ async def _read_all(
 
 
 def _observe(
-    response: aiohttp.ClientResponse, asked: Any, reads: list[tuple[float, bytes]], cut: Cut | None
+    response: aiohttp.ClientResponse,
+    asked: Any,
+    reads: list[tuple[float, bytes]],
+    cut: Cut | None,
+    key: str | None,
 ) -> Observed:
     compressed = response.headers.get("Content-Encoding", "identity").lower() != "identity"
     streams = response.content_type == "text/event-stream"
     observer = Observer(Policy(), asked, Answer(response.status, streams))
     inflate = zlib.decompressobj(_GZIP_OR_ZLIB).decompress
-    body, arrivals = bytearray(), []
-    for at_s, piece in reads:
+    plain, ends = bytearray(), []
+    for _, piece in reads:
         try:
-            data = inflate(piece, max(1, _MAX_BODY_BYTES - len(body))) if compressed else piece
+            plain += inflate(piece, max(1, _MAX_BODY_BYTES - len(plain))) if compressed else piece
         except zlib.error:
             cut = BROKEN
             break
+        ends.append(len(plain))
+    body, arrivals = _masked(bytes(plain), key), []
+    for (at_s, piece), (start, end) in zip(reads, pairwise([0, *ends]), strict=False):
         outputs = observer.timing.outputs
-        observer.feed([data], [at_s])
+        observer.feed([body[start:end]], [at_s])
         arrivals.append(Arrival(at_s, len(piece), observer.timing.outputs - outputs))
-        body += data
     observer.end(clean=cut is None)
     verdict = observer.verdict(cut, lag_s=0)
     if compressed and streams:
         verdict.findings.insert(0, Finding(COMPRESSED_STREAM, 0, 0, "The event stream is compressed."))
-    return Observed(
-        response.status, response.headers.get("Server", ""), compressed, bytes(body), verdict, arrivals
-    )
+    return Observed(response.status, response.headers.get("Server", ""), compressed, body, verdict, arrivals)
