@@ -61,6 +61,8 @@ class Admin:
                 web.get("/metrics", self._scrape),
                 web.get("/status", self._guarded(self._status)),
                 web.post("/requests/{id:.+}/cancel", self._guarded(self._cancel)),
+                # Browsers drop "." and ".." from a path, and those are valid ids.
+                web.post("/cancel", self._guarded(self._cancel)),
                 web.post("/drain", self._guarded(self._drain)),
                 web.post("/resume", self._guarded(self._resume)),
                 web.post("/restart", self._guarded(self._restart)),
@@ -103,7 +105,7 @@ class Admin:
         return _json(200, self._control.status(request.query.get("client")))
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        if cancelled := self._control.cancel(request.match_info["id"]):
+        if cancelled := self._control.cancel(request.match_info.get("id") or request.query.get("id", "")):
             return _json(200, {"cancelled": cancelled})
         return refuse(404, "No live request has this id. GET /status lists them.")
 
