@@ -20,6 +20,7 @@ class HttpSink:
     __slots__ = (
         "_chunked",
         "_connection",
+        "_ended",
         "_exchange",
         "_resets",
         "_started",
@@ -31,7 +32,7 @@ class HttpSink:
     def __init__(self, connection: Connection, exchange: Exchange, *, http10: bool) -> None:
         self._connection = connection
         self._exchange = exchange
-        self._started = False
+        self._started = self._ended = False
         self._resets = False
         self.http10 = http10
         self.keep_alive = False
@@ -57,6 +58,7 @@ class HttpSink:
         self._connection.write(frame(payload) if self._chunked else payload)
 
     def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
+        self._ended = True
         if self._chunked:
             self._connection.write(headers.serialize(b"0", trailers))
 
@@ -66,6 +68,7 @@ class HttpSink:
             self._set_resets(False)
 
     def fail(self, ending: Ending, *, between_events: bool) -> None:
+        self._ended = False
         if ending in (CLIENT_CLOSED, CLIENT_STALL):
             self.keep_alive = False
         elif not self._started:
@@ -93,10 +96,10 @@ class HttpSink:
 
     async def leave(self, *, unread_input: bool) -> bool:
         """Waits for what must precede the next request or the close. Returns whether to keep alive."""
-        if self._resets:
+        if self._resets and not self._ended:
             await self._connection.delivered()
         else:
-            await self._connection.flushed()
+            await self.flushed()
             if unread_input:
                 await self._connection.linger()
         return self.keep_alive

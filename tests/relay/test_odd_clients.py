@@ -1,4 +1,5 @@
 from tests.support import wire
+from tests.support.streams import CHAT, chat_events, request_body
 
 
 async def test_an_absolute_target_whose_host_cannot_be_decoded_is_relayed_by_its_path(tailrace):
@@ -31,3 +32,11 @@ async def test_an_unframed_stream_that_closes_inside_an_event_is_a_break(tailrac
     call.close()
     assert (await response.read_to_end()).ending == "closed"
     assert await tailrace.verdict() == (200, "truncated", "upstream_closed")
+
+
+async def test_an_http10_answer_that_is_whole_when_its_request_is_ended_gets_no_reset(tailrace):
+    _, call, response = await tailrace.begin_stream(wire.post(CHAT, request_body(), version="1.0"))
+    call.send(*map(wire.chunk, chat_events()))
+    call.close()
+    assert (await response.read_to_end()).ending == "complete"
+    assert await tailrace.verdict() == (200, "completed", None)
