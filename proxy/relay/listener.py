@@ -21,6 +21,7 @@ from proxy.settings import Settings
 
 MAX_AHEAD_BYTES = 128 * 1024
 LINGER_S = 10
+_BACKLOG_CHECKS = 20  # in one stall timeout
 _UPLOAD_BUFFER_BYTES = 64 * 1024
 _FULL_READ_BYTES = 256_000  # uvloop's buffer
 # Descriptors that clients cannot take: for the admin port, probes, and telling the others so.
@@ -89,6 +90,7 @@ class Connection(web.RequestHandler):
         self._lost_input = False
         self._stalled_at: float | None = None
         self._stalled_bytes = 0
+        self._backlog_due_at = 0.0
         self._flushed: asyncio.Future[None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -218,7 +220,9 @@ class Connection(web.RequestHandler):
     def sweep(self, now: float) -> None:
         if self.wire.is_closing() and self._stalled_at is None:
             return
-        if self._stalled_at is not None:
+        if self._stalled_at is not None and now >= self._backlog_due_at:
+            # A system call for each stalled client in every sweep would delay the other streams.
+            self._backlog_due_at = now + self._listener.stall_timeout_s / _BACKLOG_CHECKS
             if (backlog := self._backlog_bytes()) != self._stalled_bytes:
                 self._stalled_at, self._stalled_bytes = now, backlog
             elif now - self._stalled_at >= self._listener.stall_timeout_s:

@@ -67,18 +67,19 @@ def open_streams(rig: Rig, report: Report) -> None:
 def stalled(rig: Rig, report: Report) -> None:
     report.load = f"{UNREAD_CLIENTS:,} clients that stop reading, beside {loads.STREAMS} chat streams"
     plans = [loads.steady(shapes.chat, rig.window_s), loads.unread(UNREAD_CLIENTS)]
-    with (
-        rig.lane("tailrace", plans[:1], "usual", **RAISED) as usual,
-        rig.lane("tailrace", plans, "stalled", **RAISED) as burdened,
-    ):
+    # One process, before and after: a second one would share its core with the first one's sweeps.
+    with rig.lane("tailrace", plans, "stalled", **RAISED) as burdened:
+        delays = {
+            "usual": [burdened.run().event_delay.p99_ns / 1e3 for _ in range(rig.rounds)],
+            "stalled": [],
+        }
         before = _memory(burdened, "VmRSS")
         burdened.run(1)
-        delays = {"usual": [], "stalled": []}
-        for name, lane in turns([("usual", usual), ("stalled", burdened)], rig.rounds):
-            reading = lane.run()
-            if lane is burdened and reading.blocked_responses != UNREAD_CLIENTS:
+        for _ in range(rig.rounds):
+            reading = burdened.run()
+            if reading.blocked_responses != UNREAD_CLIENTS:
                 raise BenchError(f"only {reading.blocked_responses} streams were held back at the worker")
-            delays[name].append(reading.event_delay.p99_ns / 1e3)
+            delays["stalled"].append(reading.event_delay.p99_ns / 1e3)
         each_kib = (_memory(burdened, "VmHWM") - before) / UNREAD_CLIENTS / 1024
     column = "Others' 99th pct delay, µs"
     report.rows = {name: {column: Spread.of(values)} for name, values in delays.items()}
