@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+MAX_LOGGED_CHARACTERS = 256
+"""Of any text that a client chooses."""
+
 Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
 Prefill = Literal["handed_off", "skipped", "refused", "failed", "fell_back", "unfinished"]
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from proxy.exchange import CLIENT_STALL, EndedError, Exchange, refusal
+from proxy.exchange import CLIENT_STALL, MAX_LOGGED_CHARACTERS, EndedError, Exchange, refusal
 from proxy.gate.admission import Admission
 from proxy.gate.screen import Screen
 from proxy.kserve import replies
@@ -31,7 +31,6 @@ from proxy.worker.probes import Probes
 _ROUTE = "/v1/completions"
 _SERVICE = "/inference.GRPCInferenceService"
 _PASSED_ON = ("authorization", "traceparent", "tracestate")
-_MAX_LOGGED_CHARACTERS = 256
 _MAX_OPEN_LISTINGS = 4
 # Without a header of the caller's, the probes would send tailrace's own key.
 _NO_KEY = "Bearer"
@@ -65,7 +64,7 @@ class _Call:
         self.flights: set[Flight] = set()
 
     def loggable(self, key: str | None) -> str | None:
-        return self.metadata.get((key or "").lower(), "")[:_MAX_LOGGED_CHARACTERS] or None
+        return self.metadata.get((key or "").lower(), "")[:MAX_LOGGED_CHARACTERS] or None
 
 
 class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[misc]  # generated, untyped
@@ -163,7 +162,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
             method="POST",
             path=call.path,
             route=_ROUTE,
-            model=request.model_name[:_MAX_LOGGED_CHARACTERS],
+            model=request.model_name[:MAX_LOGGED_CHARACTERS],
         )
         reply_id = request.id[:MAX_NAME_CHARACTERS] or exchange.request_id
         refusals = Replies(request.model_name[:MAX_NAME_CHARACTERS], reply_id)

@@ -174,7 +174,7 @@ class Observer:
 
         outcome, reason = "completed", None
         if self._status >= 400:
-            outcome, reason = "http_error", _blame(self._status)
+            outcome, reason = "http_error", http_error_reason(self._status)
         elif self._body and reader.error:
             outcome, reason = "failed", "inband_4xx" if reader.error.is_4xx else "inband_error"
         elif self._body and reader.aborted:
@@ -207,7 +207,7 @@ class Observer:
         self._findings.fire(OBSERVER_FAILED)
 
 
-def _blame(status: int) -> str:
+def http_error_reason(status: int) -> str:
     if status in (429, 503):
         return "worker_overloaded"
     return "worker_4xx" if status < 500 else "worker_5xx"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import HttpVersion10, HttpVersion11, web
 
-from proxy.exchange import CLIENT_CLOSED, EndedError, Ending, Exchange, refusal
+from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, Ending, Exchange, refusal
 from proxy.gate.admission import Admission
 from proxy.gate.routes import route_of
 from proxy.gate.screen import Screen
@@ -20,7 +20,6 @@ from proxy.relay.malformed import MAX_HEAD_BYTES, head_too_large
 from proxy.relay.request import WorkerRequest
 from proxy.settings import Settings
 
-MAX_LOGGED_CHARACTERS = 256
 _SCHEME_AND_HOST = re.compile(r"^[a-z][a-z0-9+.-]*://[^/?#]*/?", re.IGNORECASE)
 _STREAM_IN_QUERY = re.compile(r"[?&]stream=(?:true|1)(?:&|$)", re.IGNORECASE)
 

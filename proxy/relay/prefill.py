@@ -11,6 +11,7 @@ from proxy.allow_list import allowed_target
 from proxy.exchange import CLIENT_STALL, EndedError, Ending, Exchange, refusal
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.transfer_params import might_name_remote_host, names_remote_host
+from proxy.observe.observer import http_error_reason
 from proxy.observe.reader import read_error
 from proxy.relay import headers, prefill_bodies
 from proxy.relay.request import WorkerRequest
@@ -33,7 +34,7 @@ class Handoff:
         self._allowed = settings.prefill_allow
         self._timeout_s = settings.prefill_timeout_s
         self._falls_back = settings.prefill_on_failure == "local"
-        self._stall_timeout_s = settings.client_stall_timeout_s or None
+        self._stall_timeout_s = settings.client_stall_timeout_s
         self._budget = budget
 
     async def screen(self, exchange: Exchange, request: WorkerRequest, body: Body) -> TcpAddress | None:
@@ -122,7 +123,7 @@ class Handoff:
         return reply
 
 
-async def _pass_on(reply: WholeReply, exchange: Exchange, sink: Sink, timeout_s: float | None) -> None:
+async def _pass_on(reply: WholeReply, exchange: Exchange, sink: Sink, timeout_s: float) -> None:
     """Our worker would refuse the same request in the same way."""
     if reply.head is None:
         return
@@ -138,4 +139,4 @@ async def _pass_on(reply: WholeReply, exchange: Exchange, sink: Sink, timeout_s:
             await sink.flushed()
     except TimeoutError:
         raise EndedError(CLIENT_STALL) from None
-    exchange.outcome, exchange.reason = "http_error", "worker_overloaded" if status == 429 else "worker_4xx"
+    exchange.outcome, exchange.reason = "http_error", http_error_reason(status)

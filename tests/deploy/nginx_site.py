@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-import socket
 import subprocess
 
 from tests.support.needs import program
 from tests.support.process import ROOT
 from tests.support.waiting import until
+from tests.support.wire import reserved_address
 
 SHIPPED = (ROOT / "deploy/nginx/tailrace.conf").read_text()
 MAIN = """
@@ -47,15 +47,6 @@ def with_cors():
 def at_most_once():
     two_servers = re.sub(r"(?m)^    server .* backup;.*$", "", SHIPPED)
     return edited("error http_503 non_idempotent", "http_503 non_idempotent", two_servers)
-
-
-@contextlib.contextmanager
-def reserved_address():
-    """It refuses connections until a server listens on it, and no other program is given its port."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 @contextlib.asynccontextmanager

@@ -7,13 +7,14 @@ import signal
 
 import pytest
 
-from tests.deploy.nginx_site import SHIPPED, at_most_once, reserved_address, site
+from tests.deploy.nginx_site import SHIPPED, at_most_once, site
 from tests.support import wire
 from tests.support.client import Client, fetch
 from tests.support.fake_worker import FakeWorker
 from tests.support.process import TailraceProcess
 from tests.support.streams import CHAT, chat_events, request_body
 from tests.support.waiting import until
+from tests.support.wire import reserved_address
 
 CLIENTS = 8
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import json
-import socket
 import subprocess
 import tempfile
 import threading
@@ -18,6 +17,7 @@ from proxy.cli import main
 from tests.support.needs import program
 from tests.support.nginx import CONFIG
 from tests.support.waiting import PATIENCE_S
+from tests.support.wire import reserved_address
 
 SAMPLE_TOKENS = 96
 
@@ -119,18 +119,9 @@ def serving(worker, tls=None):
 
 
 @contextlib.contextmanager
-def closed_port():
-    """Bound, so that no other process takes it, but not listening."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{holder.getsockname()[1]}"
-
-
-@contextlib.contextmanager
 def nginx_before(url, directives=""):
     binary = program("nginx", "NGINX")
-    with tempfile.TemporaryDirectory() as name, closed_port() as address:
+    with tempfile.TemporaryDirectory() as name, reserved_address() as address:
         config = Path(name, "nginx.conf")
         upstream = f"server {url.removeprefix('http://')};"
         template = CONFIG.replace("unix:{socket}", address)

@@ -9,8 +9,9 @@ from aiohttp import web
 
 from proxy.diagnose import conformance
 from proxy.diagnose.endpoint import UnreachableError, root_of
-from tests.diagnose.doctor_rig import Worker, closed_port, doctor, report, serving
+from tests.diagnose.doctor_rig import Worker, doctor, report, serving
 from tests.support.needs import program
+from tests.support.wire import reserved_address
 
 KEY = "sk-0123456789abcdef"
 
@@ -50,7 +51,7 @@ def test_what_is_not_a_url_is_said_to_be_none(url):
 
 
 def test_a_refused_connection_does_not_stop_the_other_urls():
-    with closed_port() as address, serving(Worker()) as url:
+    with reserved_address() as address, serving(Worker()) as url:
         status, (closed, sound), culprit = report(address, url + "/v1/")
     assert (status, culprit) == (2, None)
     assert closed["error"].startswith("Connection refused")

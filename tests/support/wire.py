@@ -1,5 +1,6 @@
 """Builders of exact HTTP/1 bytes, and socket helpers."""
 
+import contextlib
 import socket
 import struct
 
@@ -79,3 +80,12 @@ def socket_address(address):
 
 def reset_on_close(sock):
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+@contextlib.contextmanager
+def reserved_address():
+    """It refuses connections until a server listens on it, and no other program is given its port."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
