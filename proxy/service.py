@@ -17,30 +17,30 @@ import structlog
 import uvloop
 from aiohttp import web
 
-from proxy.address import BACKLOG, Address, address_of
-from proxy.collector import Collector
-from proxy.control import Control
-from proxy.drain import Drain
+from proxy.admin.access import Access
+from proxy.admin.control import Control
+from proxy.admin.drain import Drain
+from proxy.admin.routes import Admin
 from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget, keep_large_bodies_off_the_heap
-from proxy.loop_lag import TICK_S, LoopLag
+from proxy.http.connection import Connection, Listener, admin_connection
+from proxy.http.front import HttpFront
 from proxy.observe.observer import Policy
-from proxy.ports import Ports, open_ports
 from proxy.relay.flights import Flight, Flights
-from proxy.relay.http_front import HttpFront
-from proxy.relay.listener import Connection, Listener, admin_connection
 from proxy.relay.prefill import Handoff
 from proxy.relay.pump import Rules
-from proxy.report.admin import Admin
-from proxy.report.admin_access import Access
 from proxy.report.log import Log, log_loop_error
 from proxy.report.metrics import Metrics
-from proxy.report.systemd import Notifier
-from proxy.report.tracing import open_traces
+from proxy.report.traces import open_traces
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
+from proxy.runtime.address import BACKLOG, Address, address_of
+from proxy.runtime.loop_lag import TICK_S, LoopLag
+from proxy.runtime.memory import Collector
+from proxy.runtime.ports import Ports, open_ports
+from proxy.runtime.systemd import Notifier
+from proxy.runtime.tasks import first, forever, until, within
 from proxy.settings import PREFIX, Settings, SettingsError
-from proxy.tasks import first, forever, until, within
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
 from proxy.worker.kinds import Worker
@@ -84,7 +84,7 @@ class Service:
     async def run(self) -> int:
         """Serves until stopped, and returns the exit status."""
         async with AsyncExitStack() as stack:
-            ports = open_ports(stack, self._settings)
+            ports = open_ports(stack, self._settings.listen, self._settings.admin_listen)
             self._notifier = stack.enter_context(closing(Notifier()))
             self._collector = stack.enter_context(closing(Collector()))
             worker = await self._build(stack)

@@ -17,19 +17,16 @@ from pydantic import (
     model_validator,
 )
 
-from proxy import values
-from proxy.address import Address, TcpAddress, UnixAddress, parse_address
-from proxy.allow_list import Allowed, parse_entry
 from proxy.observe.observer import RULES
+from proxy.runtime import values
+from proxy.runtime.address import Address, TcpAddress, UnixAddress, parse_address
+from proxy.runtime.allow_list import Allowed, parse_entry
+from proxy.runtime.values import PREFIX as PREFIX
+from proxy.runtime.values import SettingsError as SettingsError
 
-PREFIX = "TAILRACE_"
 _CONTAINER_TOOLS = {"docker", "podman", "nerdctl", "docker-compose", "kubectl", "ctr"}
 _CONTAINER_VERBS = {"run", "exec", "start", "up"}
 _CREDENTIAL_HEADER = re.compile("authorization|cookie|api[-_]?key|token|secret|password", re.IGNORECASE)
-
-
-class SettingsError(Exception):
-    """Its text names each bad variable and shows a good value."""
 
 
 def _check_routes(patterns: tuple[str, ...]) -> tuple[str, ...]:

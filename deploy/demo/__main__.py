@@ -12,7 +12,7 @@ from pathlib import Path
 
 from deploy.demo import worker
 from deploy.demo.announce import announce, say
-from proxy.address import Address
+from proxy.runtime.address import Address
 from proxy.settings import SettingsError, load_settings
 
 TAILRACE = (sys.executable, "-m", "proxy")

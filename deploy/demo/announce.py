@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 import psutil
 
-from proxy.address import Address, TcpAddress, UnixAddress
+from proxy.runtime.address import Address, TcpAddress, UnixAddress
 
 POLL_S = 0.2
 PROGRESS_S = 5

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from proxy import values
 from proxy.diagnose import forms
 from proxy.diagnose.files import STDIN, UnreadableError, read_file
 from proxy.diagnose.saved_request import parse_request
@@ -12,6 +11,7 @@ from proxy.diagnose.saved_response import SavedResponse, parse_response
 from proxy.observe.asked import Asked
 from proxy.observe.findings import Finding
 from proxy.observe.observer import BROKEN, COMPRESSED_STREAM, RULES, Answer, Observer, Policy, Verdict
+from proxy.runtime import values
 
 T = TypeVar("T")
 _PIECE_BYTES = 64 * 1024

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from proxy import values
 from proxy.diagnose import delivery
 from proxy.diagnose.conformance import Check, Conformance, prompt_for
 from proxy.diagnose.endpoint import CHAT, COMPLETIONS, Endpoint, Observed, UnreachableError
 from proxy.observe.findings import Finding
 from proxy.observe.timing import BURST_DELIVERY
+from proxy.runtime import values
 
 # About 24 kB of vLLM's events: several of nginx's buffers, and a few seconds even on a CPU.
 _SAMPLE_TOKENS = 96

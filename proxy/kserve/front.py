@@ -24,8 +24,8 @@ from proxy.observe.budget import Budget
 from proxy.relay import headers
 from proxy.relay.flights import Flight, Flights
 from proxy.relay.request import WorkerRequest
+from proxy.runtime.tasks import first
 from proxy.settings import Settings
-from proxy.tasks import first
 from proxy.worker.probes import Probes
 
 _ROUTE = "/v1/completions"

@@ -10,10 +10,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from proxy.address import Address, TcpAddress
 from proxy.kserve.front import InferenceService, Parts
+from proxy.runtime.address import Address, TcpAddress
+from proxy.runtime.tasks import until
 from proxy.settings import PREFIX, SettingsError
-from proxy.tasks import until
 
 _HEALTH_SERVICES = ("", "inference.GRPCInferenceService")
 _LAST_WORDS_S = 1

@@ -7,7 +7,6 @@ from typing import cast
 
 import structlog
 
-from proxy.address import Address
 from proxy.exchange import (
     BROKEN_ANSWER,
     CLIENT_CLOSED,
@@ -23,14 +22,15 @@ from proxy.exchange import (
 from proxy.gate.admission import NOT_READY, Admission
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.routes import ENGINE_ROUTES
-from proxy.loop_lag import LoopLag
 from proxy.observe.observer import Verdict
 from proxy.relay import headers
 from proxy.relay.prefill import Handoff
 from proxy.relay.pump import Pump, Rules
 from proxy.relay.request import WorkerRequest
 from proxy.relay.sink import Sink
-from proxy.tasks import until, within
+from proxy.runtime.address import Address
+from proxy.runtime.loop_lag import LoopLag
+from proxy.runtime.tasks import until, within
 from proxy.worker.lifecycle import Failure
 
 log = structlog.get_logger()
@@ -128,7 +128,7 @@ class Flights:
         self._begin_span = begin_span
         self._handoff = handoff
         self._rules = rules
-        self.pulse = rules.pulse
+        self.evidence = rules.evidence
         self._lag = lag
         self._worker = worker
         self._admission = admission
@@ -252,11 +252,11 @@ class Flights:
         if exchange.outcome == "completed":
             # Routes such as /tokenize are answered without the engine, so they say nothing of it.
             if exchange.finish_reasons or exchange.route in ENGINE_ROUTES:
-                self.pulse.output_at = now
+                self.evidence.output_at = now
         elif flight.abandoned or exchange.reason == "worker_silent":
-            self.pulse.abandoned_at = now
+            self.evidence.abandoned_at = now
         elif flight.pump and exchange.reason != "worker_4xx":
-            self.pulse.trouble.set()
+            self.evidence.trouble.set()
 
 
 def _record(exchange: Exchange, verdict: Verdict, sent_at: float) -> None:

@@ -6,8 +6,6 @@ from time import monotonic
 
 import structlog
 
-from proxy.address import TcpAddress
-from proxy.allow_list import allowed_target
 from proxy.exchange import CLIENT_STALL, EndedError, Ending, Exchange, refusal
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.transfer_params import might_name_remote_host, names_remote_host
@@ -17,6 +15,8 @@ from proxy.relay import headers, prefill_bodies
 from proxy.relay.request import WorkerRequest
 from proxy.relay.sink import Sink
 from proxy.relay.whole_reply import WholeReply
+from proxy.runtime.address import TcpAddress
+from proxy.runtime.allow_list import allowed_target
 from proxy.settings import PREFIX, Settings
 
 log = structlog.get_logger()

@@ -9,7 +9,6 @@ from typing import Self
 import msgspec
 import structlog
 
-from proxy.address import Address
 from proxy.exchange import (
     BROKEN_ANSWER,
     CLIENT_CLOSED,
@@ -29,8 +28,9 @@ from proxy.relay.response_reader import ResponseReader
 from proxy.relay.sink import Sink
 from proxy.relay.strict import Holdback
 from proxy.relay.upstream import Upstream
+from proxy.runtime.address import Address
 from proxy.settings import Settings
-from proxy.worker.evidence import Pulse
+from proxy.worker.evidence import Evidence
 
 log = structlog.get_logger()
 
@@ -40,7 +40,7 @@ class Rules:
     """What every pump of one process shares."""
 
     policy: Policy
-    pulse: Pulse
+    evidence: Evidence
     strict: bool
     heartbeat_s: float
     idle_timeout_s: float
@@ -51,7 +51,12 @@ class Rules:
     def of(cls, settings: Settings, policy: Policy) -> Self:
         max_unobserved_s = min(1, settings.idle_timeout_s / 4, settings.worker_stall_timeout_s / 8)
         return cls(
-            policy, Pulse(), settings.strict, settings.heartbeat_s, settings.idle_timeout_s, max_unobserved_s
+            policy,
+            Evidence(),
+            settings.strict,
+            settings.heartbeat_s,
+            settings.idle_timeout_s,
+            max_unobserved_s,
         )
 
 
@@ -276,8 +281,8 @@ class Pump:
             self._event_at = times[-1]
             unread = self._is_event_stream and (stream is None or stream.reader.dialect is None)
             if unread or observer.timing.outputs != outputs:
-                pulse = self._rules.pulse
-                pulse.output_at = max(pulse.output_at, times[-1])
+                evidence = self._rules.evidence
+                evidence.output_at = max(evidence.output_at, times[-1])
 
     def _write(self, payload: bytes) -> None:
         if payload:

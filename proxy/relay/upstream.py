@@ -11,10 +11,10 @@ from typing import Protocol, cast
 
 import h11
 
-from proxy.address import Address, UnixAddress
 from proxy.exchange import NOT_ACCEPTED, EndedError, refusal
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import CRLF, ResponseReader
+from proxy.runtime.address import Address, UnixAddress
 
 READ_BYTES = 64 * 1024
 # One buffer serves every connection: each read is copied out before the next begins. Its size bounds

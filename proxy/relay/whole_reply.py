@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 
-from proxy.address import Address
 from proxy.exchange import NOT_ACCEPTED, EndedError
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import ResponseReader
 from proxy.relay.upstream import Upstream
+from proxy.runtime.address import Address
 
 CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 16 * 1024 * 1024

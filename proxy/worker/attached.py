@@ -4,9 +4,9 @@ import asyncio
 
 import structlog
 
-from proxy.address import Address
+from proxy.runtime.address import Address
+from proxy.runtime.tasks import first, forever, within
 from proxy.settings import Settings
-from proxy.tasks import first, forever, within
 from proxy.worker.child import run_hook
 from proxy.worker.diagnosis import Diagnosis
 from proxy.worker.launch import fill_in

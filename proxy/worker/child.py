@@ -14,8 +14,8 @@ from typing import IO, ClassVar, cast
 
 import structlog
 
+from proxy.runtime.tasks import until, within
 from proxy.settings import PREFIX
-from proxy.tasks import until, within
 
 log = structlog.get_logger()
 

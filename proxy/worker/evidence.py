@@ -7,7 +7,7 @@ from typing import Protocol
 from proxy.worker.lifecycle import Failure
 
 
-class Pulse:
+class Evidence:
     """Times are from `time.monotonic`."""
 
     __slots__ = ("abandoned_at", "output_at", "trouble")
@@ -22,7 +22,7 @@ class Pulse:
 
 
 class Traffic(Protocol):
-    pulse: Pulse
+    evidence: Evidence
 
     def is_waiting(self) -> bool:
         """Whether any request is waiting on the worker, and not on its own client."""

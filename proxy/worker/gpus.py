@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 import structlog
 
-from proxy.tasks import until, within
+from proxy.runtime.tasks import until, within
 from proxy.worker import nvml
 
 log = structlog.get_logger()

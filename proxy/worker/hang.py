@@ -3,7 +3,7 @@
 import asyncio
 from time import monotonic
 
-from proxy.tasks import first
+from proxy.runtime.tasks import first
 from proxy.worker.evidence import LostTime, Traffic
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Canary, Probes, Series
@@ -73,11 +73,11 @@ class HangWatch:
         await asyncio.sleep(min(1, self._stall_s / 25))
 
     def _silent_s(self) -> float:
-        now, lost_s, pulse = monotonic(), self._lost_s(), self._traffic.pulse
+        now, lost_s, evidence = monotonic(), self._lost_s(), self._traffic.evidence
         self._clock.excuse(lost_s - self._excused_s, now)
         self._excused_s = lost_s
-        self._clock.note_progress(pulse.output_at)
-        self._clock.note_demand(now if self._traffic.is_waiting() else pulse.abandoned_at)
+        self._clock.note_progress(evidence.output_at)
+        self._clock.note_demand(now if self._traffic.is_waiting() else evidence.abandoned_at)
         return self._clock.silent_s(now)
 
     async def _judge(self) -> Failure:

@@ -3,9 +3,9 @@
 import asyncio
 from time import monotonic
 
+from proxy.runtime.tasks import within
 from proxy.settings import Settings
-from proxy.tasks import within
-from proxy.worker.evidence import Pulse
+from proxy.worker.evidence import Evidence
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy
 
@@ -19,7 +19,7 @@ _MODELS_PERIOD_S = 30
 
 class HealthWatch:
     def __init__(
-        self, settings: Settings, probes: Probes, life: Lifecycle, pulse: Pulse, models: set[str]
+        self, settings: Settings, probes: Probes, life: Lifecycle, requests: Evidence, models: set[str]
     ) -> None:
         self._attached = settings.attached
         self._start_s = settings.start_timeout_s
@@ -27,7 +27,7 @@ class HealthWatch:
         self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
         self._probes = probes
         self._life = life
-        self._pulse = pulse
+        self._requests = requests
         self._models = models
 
     async def until_healthy(self) -> Failure | None:
@@ -54,7 +54,7 @@ class HealthWatch:
             asked_at = monotonic()
             reply = await self._probes.health(self._timeout_s)
             # A busy worker may be slow to answer, and what it generates says more than that does.
-            busy = reply is Miss.SILENT and self._pulse.output_at > asked_at - self._timeout_s
+            busy = reply is Miss.SILENT and self._requests.output_at > asked_at - self._timeout_s
             if is_healthy(reply) or busy or reply is Miss.UNKNOWN:
                 failures = 0
                 self._life.trust("health", "The health probe no longer fails.")
@@ -82,5 +82,5 @@ class HealthWatch:
         period_s = min(_PERIOD_S, self._stall_s / 4)
         # However many requests fail, they cannot turn into a flood of probes.
         await asyncio.sleep(min(_MIN_PERIOD_S, period_s))
-        await within(period_s - _MIN_PERIOD_S, self._pulse.trouble.wait())
-        self._pulse.trouble.clear()
+        await within(period_s - _MIN_PERIOD_S, self._requests.trouble.wait())
+        self._requests.trouble.clear()

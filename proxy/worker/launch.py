@@ -4,7 +4,7 @@ import os
 import re
 import socket
 
-from proxy.address import Address, TcpAddress, UnixAddress
+from proxy.runtime.address import Address, TcpAddress, UnixAddress
 from proxy.settings import Settings
 from proxy.worker.run_folder import RunFolder
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import structlog
 
-from proxy.address import Address, UnixAddress, remove_stale_socket
+from proxy.runtime.address import Address, UnixAddress, remove_stale_socket
+from proxy.runtime.tasks import first, within
+from proxy.runtime.values import show_command
 from proxy.settings import Settings
-from proxy.tasks import first, within
-from proxy.values import show_command
-from proxy.worker import listeners
+from proxy.worker import port_owner
 from proxy.worker.child import Child
 from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND, Diagnosis, diagnose
 from proxy.worker.gpus import GpuClaim, Gpus
@@ -51,7 +51,7 @@ class ManagedWorker:
         self._child = self._diagnosis = None
         if pids := await self._survey():
             return Failure("leftovers", f"An earlier tailrace left processes behind: {_listed(pids)}.")
-        if await to_thread(listeners.is_taken, self._address):
+        if await to_thread(port_owner.is_taken, self._address):
             return self._stranger()
         self._remove_socket()
         self._claim = GpuClaim(self._gpus, self._gpus.pids, self._gpus.used_bytes)
@@ -72,7 +72,7 @@ class ManagedWorker:
 
     async def check_identity(self) -> Failure | None:
         await self._gpus.refresh()
-        if await to_thread(listeners.stranger_listens, self._address, await self._survey()):
+        if await to_thread(port_owner.stranger_listens, self._address, await self._survey()):
             return self._stranger()
         return None
 

@@ -10,7 +10,7 @@ from typing import Literal, Self
 import aiohttp
 import msgspec
 
-from proxy.address import Address, UnixAddress
+from proxy.runtime.address import Address, UnixAddress
 from proxy.worker.evidence import LostTime
 
 USER_AGENT = "tailrace-probe"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from proxy.address import MAX_SOCKET_PATH_BYTES
+from proxy.runtime.address import MAX_SOCKET_PATH_BYTES
 from proxy.settings import SettingsError
 
 _RECORD = "processes.json"

@@ -5,9 +5,9 @@ from time import monotonic
 
 import structlog
 
-from proxy.address import Address
+from proxy.runtime.address import Address
+from proxy.runtime.tasks import first, until, within
 from proxy.settings import PREFIX, Settings
-from proxy.tasks import first, until, within
 from proxy.worker.child import run_hook
 from proxy.worker.evidence import LostTime, Traffic
 from proxy.worker.gpus import Gpus
@@ -50,7 +50,7 @@ class Supervisor:
         self._gpus = gpus
         self._traffic = traffic
         self._lost_s = lost_s
-        self._health = HealthWatch(settings, probes, life, traffic.pulse, models)
+        self._health = HealthWatch(settings, probes, life, traffic.evidence, models)
         self._hang: HangWatch | None = None
         self._backoff = Backoff(min(_HEALTHY_SPELL_S, settings.worker_stall_timeout_s))
         self._ready_at: float | None = None

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from proxy.address import TcpAddress, UnixAddress
+from proxy.runtime.address import TcpAddress, UnixAddress
+from proxy.runtime.values import show_command
 from proxy.settings import SettingsError, describe, load_settings, warnings_about
-from proxy.values import show_command
 from proxy.worker.launch import fill_in
 from tests.support.generated import assert_generated
 

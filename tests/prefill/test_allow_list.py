@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.allow_list import allowed_target, parse_entry
+from proxy.runtime.allow_list import allowed_target, parse_entry
 
 ENTRIES = "10.0.0.0/24:8000-8007 [fd00::/64]:8000 Prefill-0.svc:8000 0.0.0.0/0:9000 [::/0]:9000"
 ALLOWED = tuple(map(parse_entry, ENTRIES.split()))

@@ -147,5 +147,5 @@ async def test_with_traces_off_the_headers_pass_and_nothing_is_imported(worker):
     assert worker.saw(f"TraceParent: {TRACEPARENT}\r\ntracestate: a=1 , junk\r\n".encode())
     assert tailrace.wait_log(event="request")["trace_id"] is None
     imports = "\n".join(line["text"] for line in tailrace.log.find(event="not_json"))
-    assert "proxy.report.tracing" in imports
+    assert "proxy.report.traces" in imports
     assert "opentelemetry" not in imports

@@ -4,14 +4,14 @@ from collections import Counter, deque
 from dataclasses import asdict
 from time import monotonic, time
 
-from proxy.drain import Drain
+from proxy.admin.drain import Drain
+from proxy.admin.routes import ConflictError, Document
 from proxy.exchange import OPERATOR, Exchange
 from proxy.observe.observer import RULES
 from proxy.relay.flights import Flight, Flights
-from proxy.report.admin import ConflictError, Document
 from proxy.report.log import request_fields
+from proxy.runtime.tasks import until
 from proxy.settings import PREFIX, Settings
-from proxy.tasks import until
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
 from proxy.worker.lifecycle import Lifecycle

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, Exchange
+from proxy.http.connection import Connection
 from proxy.relay import headers
 from proxy.relay.errors import error_body, error_event
-from proxy.relay.listener import Connection
 from proxy.relay.response_head import Head
 from proxy.relay.upstream import frame, unframe
 

@@ -4,9 +4,9 @@ import socket
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from proxy.address import Address, UnixAddress, listen
-from proxy.report.systemd import passed_sockets
-from proxy.settings import PREFIX, Settings, SettingsError
+from proxy.runtime.address import Address, UnixAddress, listen
+from proxy.runtime.systemd import passed_sockets
+from proxy.runtime.values import PREFIX, SettingsError
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class Ports:
     """systemd holds the main port, so connections queue there while no tailrace accepts them."""
 
 
-def open_ports(stack: AsyncExitStack, settings: Settings) -> Ports:
+def open_ports(stack: AsyncExitStack, main_address: Address, admin_address: Address) -> Ports:
     main, admin = passed_sockets()
     for passed in (*main, *admin):
         stack.enter_context(passed)
     return Ports(
         # Anyone who can reach a loopback port can use it; a socket's folder can narrow that.
-        main or _bind(stack, "LISTEN", settings.listen, 0o666),
-        admin or _bind(stack, "ADMIN_LISTEN", settings.admin_listen, 0o660),
+        main or _bind(stack, "LISTEN", main_address, 0o666),
+        admin or _bind(stack, "ADMIN_LISTEN", admin_address, 0o660),
         activated=bool(main),
     )
 

@@ -7,9 +7,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from proxy.report.admin_access import Access, refuse
+from proxy.admin.access import Access, refuse
+from proxy.admin.page import Page
 from proxy.report.metrics import Metrics
-from proxy.report.page import Page
 
 Document = dict[str, object]
 

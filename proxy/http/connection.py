@@ -15,8 +15,8 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from aiohttp.web_protocol import _ErrInfo
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, EndedError, Ending, refusal
-from proxy.relay import client_socket
-from proxy.relay.malformed import MAX_HEAD_BYTES, MAX_HEADERS, explain, head_too_large
+from proxy.http import client_socket
+from proxy.http.malformed import MAX_HEAD_BYTES, MAX_HEADERS, explain, head_too_large
 from proxy.settings import Settings
 
 MAX_AHEAD_BYTES = 128 * 1024

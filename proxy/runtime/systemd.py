@@ -4,7 +4,7 @@ import os
 import socket
 from contextlib import suppress
 
-from proxy.settings import SettingsError
+from proxy.runtime.values import SettingsError
 
 _FIRST_PASSED_FD = 3
 _PERIOD_S = 1

@@ -10,7 +10,7 @@ from aiohttp import web
 
 class Page:
     def __init__(self) -> None:
-        self._html = files("proxy.report").joinpath("page.html").read_bytes()
+        self._html = files("proxy.admin").joinpath("page.html").read_bytes()
         # Only the page's own script and style may run, and no other site may frame its buttons.
         self._policy = (
             f"default-src 'none'; script-src {self._hash(b'script')}; style-src {self._hash(b'style')}; "

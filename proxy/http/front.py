@@ -12,11 +12,11 @@ from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, End
 from proxy.gate.admission import Admission
 from proxy.gate.routes import route_of
 from proxy.gate.screen import Screen
+from proxy.http.connection import Connection
+from proxy.http.malformed import MAX_HEAD_BYTES, head_too_large
+from proxy.http.sink import HttpSink
 from proxy.relay import headers
 from proxy.relay.flights import Flight, Flights
-from proxy.relay.http_sink import HttpSink
-from proxy.relay.listener import Connection
-from proxy.relay.malformed import MAX_HEAD_BYTES, head_too_large
 from proxy.relay.request import WorkerRequest
 from proxy.settings import Settings
 

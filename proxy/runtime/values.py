@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
+PREFIX = "TAILRACE_"
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -27,6 +28,10 @@ _SECRET_INSIDE = re.compile(
     re.IGNORECASE,
 )
 HIDDEN = "***"
+
+
+class SettingsError(Exception):
+    """Its text names each bad variable and shows a good value."""
 
 
 def tidy(text: str, *, keep_comment: bool = False) -> str:

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from proxy.address import Address, UnixAddress
+from proxy.runtime.address import Address, UnixAddress
 from proxy.settings import PREFIX
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from proxy.address import Address, TcpAddress, UnixAddress
+from proxy.runtime.address import Address, TcpAddress, UnixAddress
 
 _CONNECT_TIMEOUT_S = 1
 

@@ -24,6 +24,21 @@ async def forever() -> NoReturn:
         await asyncio.Event().wait()
 
 
+class Changes:
+    """Lets tasks wait for a state of ours. Whoever changes that state calls `announce`."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def until(self, holds: Callable[[], object]) -> None:
+        while not holds():
+            await self._changed.wait()
+
+
 async def until(holds: Callable[[], object]) -> None:
     """For states that announce no change: a process's exit, or what a thread has read."""
     while not holds():  # noqa: ASYNC110  # there is no event to wait for

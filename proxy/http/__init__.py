@@ -1,0 +1,1 @@
+"""The client side of HTTP: connections, head checks and the sink."""

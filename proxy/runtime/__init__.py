@@ -1,0 +1,1 @@
+"""What every part stands on: tasks, time, memory, addresses and systemd."""
