@@ -24,7 +24,6 @@ class AttachedWorker:
         self._settings = settings
         self._restart_command = fill_in(settings.worker_restart_command or (), settings.model, address)
         self._probes = probes
-        self._hung = False
         self._needs_a_token = False
         self._life = life
         self._poll_s = min(_POLL_S, settings.worker_stall_timeout_s / 4)
@@ -46,7 +45,6 @@ class AttachedWorker:
     async def stop(self, failure: Failure | None, canary: Canary | None) -> str | None:
         if failure is None or failure.reason not in ("hung", "unhealthy", "operator"):
             return None
-        self._hung = failure.reason == "hung"
         self._needs_a_token = canary is not None and canary.generated
         if not self._restart_command:
             advice = "Restart it, or set TAILRACE_WORKER_RESTART_COMMAND."
@@ -55,12 +53,12 @@ class AttachedWorker:
         else:
             advice = "TAILRACE_WORKER_RESTART_COMMAND ran, and it has not changed yet."
             await within(self._settings.stop_timeout_s, self._until_recovered())
-        return f"The attached worker is hung. {advice}" if self._hung else None
+        return f"The attached worker is hung. {advice}" if self._life.hung else None
 
     async def until_unblocked(self) -> None:
         if not self._restart_command:
             await self._until_recovered()
-        while self._hung:
+        while self._life.hung:
             # After a success, the worker may be loading its model behind an open socket.
             retry_s = self._settings.start_timeout_s
             if self.restart_problem:
@@ -69,7 +67,7 @@ class AttachedWorker:
                 await self._restart()
 
     def overlook_obstacle(self) -> None:
-        self._hung = False
+        """The only obstacle is the hang, and the lifecycle drops that with the block."""
 
     async def post_mortem(self) -> tuple[Diagnosis | None, list[str]]:
         return None, []
@@ -87,10 +85,9 @@ class AttachedWorker:
         return self.restart_problem
 
     async def _until_recovered(self) -> None:
-        if self._hung:
+        if self._life.hung:
             await first(self._until_refusing(), self._until_answering())
-            self._hung = False
-            self._life.hung = False
+            self._life.end_hang()
 
     async def _until_refusing(self) -> None:
         while await self._probes.health(1) is not Miss.REFUSED:  # noqa: ASYNC110  # it announces nothing

@@ -62,7 +62,7 @@ class Lifecycle:
         self.current = Change("stopped", time.time(), None, "The worker has not been started yet.")
         self.history: deque[Change] = deque(maxlen=_HISTORY)
         self.restarts = Counter[str]({reason: 0 for reason in get_args(Reason) if reason != "leftovers"})
-        self.hung = False
+        self._hung = False
 
     @property
     def state(self) -> State:
@@ -72,11 +72,24 @@ class Lifecycle:
     def serving(self) -> bool:
         return self.state in ("ready", "suspect")
 
+    @property
+    def hung(self) -> bool:
+        """True from a failure for that reason until `end_hang`, the end of a block, or the next start."""
+        return self._hung
+
+    def end_hang(self) -> None:
+        """The hung worker is gone, or works again. That can show before the next move is due."""
+        self._hung = False
+
     def move(self, move: Move, evidence: str, reason: str | None = None) -> None:
         previous = self.state
         state = TRANSITIONS[previous].get(move)
         if state is None:
             raise IllegalMoveError(f"{move} from {previous}")
+        if move == "fail":
+            self._hung = reason == "hung"
+        elif move in ("unblock", "start"):
+            self._hung = False
         if state == previous:
             return
         if state != "suspect":

@@ -81,7 +81,6 @@ class Supervisor:
     async def _live(self) -> Failure:
         self._ready_at = self._hang = None
         self._restart_wanted.clear()
-        self._life.hung = False
         attached = self._settings.attached
         self._life.move("start", "Waiting for the attached worker." if attached else "Starting the worker.")
         await self._gpus.refresh()
@@ -145,13 +144,13 @@ class Supervisor:
         if self._ready_at is None and failure.reason == "exit":
             failure = Failure("start_failed", failure.evidence)
         self._restart_wanted.clear()
-        life.hung = failure.reason == "hung"
         life.move("fail", failure.evidence, failure.reason)
         # An attached worker that has closed its port may still be finishing its streams.
         if not self._settings.attached or failure.reason in ("hung", "gpu_lost", "operator"):
             await self._traffic.end_all(failure)
         obstacle = await self.worker.stop(failure, self._hang.failed_canary if self._hang else None)
-        life.hung &= self._settings.attached and obstacle is not None
+        if not self._settings.attached:
+            life.end_hang()
         await self._gpus.refresh()
         loss = self._gpus.loss()
         if failure.reason == "start_failed" and not loss:

@@ -6,7 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from proxy.worker.hang import StallClock
-from proxy.worker.lifecycle import STATES, Backoff, IllegalMoveError, Lifecycle, Move
+from proxy.worker.lifecycle import STATES, Backoff, IllegalMoveError, Lifecycle, Move, Reason
 
 WAY_TO = {
     "stopped": [],
@@ -88,6 +88,43 @@ def test_a_doubt_does_not_outlive_its_worker():
     life.doubt("health", "A 500.")
     life.trust("health", "A 200.")
     assert life.state == "ready"
+
+
+@pytest.mark.parametrize("state", ["starting", "ready", "suspect", "stopping"])
+def test_only_a_failure_for_that_reason_makes_the_worker_hung(state):
+    for reason in get_args(Reason):
+        life = life_in(state)
+        life.move("fail", "Why.", reason)
+        assert life.hung == (reason == "hung")
+
+
+@pytest.mark.parametrize(
+    ("moves", "hung"),
+    [
+        (["block"], True),
+        (["block", "shut_down"], True),
+        (["block", "unblock"], False),
+        (["rest", "start"], False),
+    ],
+)
+def test_a_hang_lasts_until_the_block_ends_or_the_next_start(moves, hung):
+    life = life_in("ready")
+    life.move("fail", "No output.", "hung")
+    for move in moves:
+        life.move(move, "Why.")
+    assert life.hung == hung
+
+
+def test_a_hang_can_end_without_a_move():
+    life = life_in("ready")
+    life.move("fail", "No output.", "hung")
+    life.end_hang()
+    assert (life.hung, life.state, life.current.reason) == (False, "stopping", "hung")
+
+
+def test_hung_cannot_be_set_from_outside():
+    with pytest.raises(AttributeError):
+        life_in("ready").hung = True
 
 
 def test_the_history_is_bounded():
