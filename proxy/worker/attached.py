@@ -28,9 +28,23 @@ class AttachedWorker:
         self._life = life
         self._poll_s = min(_POLL_S, settings.worker_stall_timeout_s / 4)
         self.restart_problem: str | None = None
-        """What went wrong with the last run of the restart command."""
         self.pid: int | None = None
         self.environ: dict[str, str] = {}
+        self.starting_evidence = "Waiting for the attached worker."
+        # Its start is for its own supervisor to give up on.
+        self.start_timeout_s: float | None = None
+        # A worker that froze before we attached looks like one that is loading, but not for ever.
+        self.start_silence_timeout_s: float | None = settings.start_timeout_s
+        self.refusal_means_exit = True
+        self.stop_ends_hang = False
+
+    def ends_requests_after(self, failure: Failure) -> bool:
+        """A worker that has closed its port may still be finishing its streams."""
+        return failure.reason in ("hung", "gpu_lost", "operator")
+
+    def backs_off_after(self, failure: Failure) -> bool:
+        """Looking for the worker costs nothing, unless it is our own command that fails."""
+        return failure.reason == "start_failed"
 
     async def launch(self) -> Failure | None:
         return None

@@ -5,7 +5,8 @@ from time import monotonic
 
 from proxy.runtime.tasks import within
 from proxy.settings import Settings
-from proxy.worker.evidence import Evidence
+from proxy.worker.evidence import Traffic
+from proxy.worker.kinds import Worker
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy
 
@@ -19,23 +20,29 @@ _MODELS_PERIOD_S = 30
 
 class HealthWatch:
     def __init__(
-        self, settings: Settings, probes: Probes, life: Lifecycle, requests: Evidence, models: set[str]
+        self,
+        settings: Settings,
+        worker: Worker,
+        probes: Probes,
+        life: Lifecycle,
+        traffic: Traffic,
+        models: set[str],
     ) -> None:
-        self._attached = settings.attached
+        self._worker = worker
         self._start_s = settings.start_timeout_s
         self._stall_s = settings.worker_stall_timeout_s
         self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
         self._probes = probes
         self._life = life
-        self._requests = requests
+        self._traffic = traffic
         self._models = models
 
     async def until_healthy(self) -> Failure | None:
         wait_s, heard_at = 0.02, monotonic()
+        patience_s = self._worker.start_silence_timeout_s
         while not is_healthy(reply := await self._probes.health(min(_MAX_TIMEOUT_S, self._start_s))):
             heard_at = heard_at if reply is Miss.SILENT else monotonic()
-            # A worker that froze before we attached looks like one that is loading, but not for ever.
-            if self._attached and monotonic() - heard_at > self._start_s:
+            if patience_s is not None and monotonic() - heard_at > patience_s:
                 return Failure("hung", f"The worker has given no answer for {monotonic() - heard_at:.1f} s.")
             await asyncio.sleep(wait_s)
             wait_s = min(wait_s * 1.5, 0.25)
@@ -54,7 +61,7 @@ class HealthWatch:
             asked_at = monotonic()
             reply = await self._probes.health(self._timeout_s)
             # A busy worker may be slow to answer, and what it generates says more than that does.
-            busy = reply is Miss.SILENT and self._requests.output_at > asked_at - self._timeout_s
+            busy = reply is Miss.SILENT and self._traffic.evidence.output_at > asked_at - self._timeout_s
             if is_healthy(reply) or busy or reply is Miss.UNKNOWN:
                 failures = 0
                 self._life.trust("health", "The health probe no longer fails.")
@@ -69,7 +76,7 @@ class HealthWatch:
 
     def _judge(self, reply: Reply | Miss, failures: int, failing_s: float) -> Failure | None:
         evidence = f"The worker {describe(reply)} at its health route"
-        if self._attached and reply is Miss.REFUSED:
+        if self._worker.refusal_means_exit and reply is Miss.REFUSED:
             return Failure("exit", "The worker refuses connections.")
         silent = reply is Miss.SILENT
         patience_s = self._stall_s if silent else min(_ERROR_PATIENCE_S, self._stall_s)
@@ -82,5 +89,6 @@ class HealthWatch:
         period_s = min(_PERIOD_S, self._stall_s / 4)
         # However many requests fail, they cannot turn into a flood of probes.
         await asyncio.sleep(min(_MIN_PERIOD_S, period_s))
-        await within(period_s - _MIN_PERIOD_S, self._requests.trouble.wait())
-        self._requests.trouble.clear()
+        trouble = self._traffic.evidence.trouble
+        await within(period_s - _MIN_PERIOD_S, trouble.wait())
+        trouble.clear()

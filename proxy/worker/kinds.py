@@ -8,9 +8,29 @@ from proxy.worker.probes import Canary
 
 
 class Worker(Protocol):
+    """A managed or an attached worker. All that differs between the two is behind these names."""
+
     pid: int | None
     environ: dict[str, str]
     """For commands that run beside the worker."""
+    restart_problem: str | None
+    """What went wrong with the last run of the restart command, for a worker that has one."""
+    starting_evidence: str
+    """What the `starting` state says that tailrace is doing."""
+    start_timeout_s: float | None
+    """A start that takes longer has failed. None waits without limit."""
+    start_silence_timeout_s: float | None
+    """A starting worker that gives no answer for longer is hung. None never concludes that."""
+    refusal_means_exit: bool
+    """Whether one refused health probe is taken for an exit, since nothing else would show one."""
+    stop_ends_hang: bool
+    """Whether a hang is over once `stop` returns, even if something stands in the way of a new start."""
+
+    def ends_requests_after(self, failure: Failure) -> bool:
+        """Whether open requests are ended, or left for the worker to finish."""
+
+    def backs_off_after(self, failure: Failure) -> bool:
+        """Whether the next start waits for the back-off."""
 
     async def launch(self) -> Failure | None: ...
 

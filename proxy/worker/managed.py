@@ -46,6 +46,18 @@ class ManagedWorker:
         self._diagnosis: Diagnosis | None = None
         self.pid: int | None = None
         self.environ = tree.environ
+        self.restart_problem: str | None = None
+        self.starting_evidence = "Starting the worker."
+        self.start_timeout_s: float | None = settings.start_timeout_s
+        self.start_silence_timeout_s: float | None = None
+        self.refusal_means_exit = False
+        self.stop_ends_hang = True
+
+    def ends_requests_after(self, failure: Failure) -> bool:
+        return True
+
+    def backs_off_after(self, failure: Failure) -> bool:
+        return True
 
     async def launch(self) -> Failure | None:
         self._child = self._diagnosis = None

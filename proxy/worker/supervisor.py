@@ -50,7 +50,7 @@ class Supervisor:
         self._gpus = gpus
         self._traffic = traffic
         self._lost_s = lost_s
-        self._health = HealthWatch(settings, probes, life, traffic.evidence, models)
+        self._health = HealthWatch(settings, worker, probes, life, traffic, models)
         self._hang: HangWatch | None = None
         self._backoff = Backoff(min(_HEALTHY_SPELL_S, settings.worker_stall_timeout_s))
         self._ready_at: float | None = None
@@ -81,8 +81,7 @@ class Supervisor:
     async def _live(self) -> Failure:
         self._ready_at = self._hang = None
         self._restart_wanted.clear()
-        attached = self._settings.attached
-        self._life.move("start", "Waiting for the attached worker." if attached else "Starting the worker.")
+        self._life.move("start", self.worker.starting_evidence)
         await self._gpus.refresh()
         if loss := self._gpus.loss():
             return Failure("gpu_lost", loss)
@@ -93,8 +92,7 @@ class Supervisor:
     async def _serve(self) -> Failure:
         settings, began_at = self._settings, monotonic()
         try:
-            # An attached worker's start is for its own supervisor to give up on.
-            async with asyncio.timeout(None if settings.attached else settings.start_timeout_s):
+            async with asyncio.timeout(self.worker.start_timeout_s):
                 if failure := await self._prepare():
                     return failure
         except TimeoutError:
@@ -145,11 +143,10 @@ class Supervisor:
             failure = Failure("start_failed", failure.evidence)
         self._restart_wanted.clear()
         life.move("fail", failure.evidence, failure.reason)
-        # An attached worker that has closed its port may still be finishing its streams.
-        if not self._settings.attached or failure.reason in ("hung", "gpu_lost", "operator"):
+        if self.worker.ends_requests_after(failure):
             await self._traffic.end_all(failure)
         obstacle = await self.worker.stop(failure, self._hang.failed_canary if self._hang else None)
-        if not self._settings.attached:
+        if self.worker.stop_ends_hang:
             life.end_hang()
         await self._gpus.refresh()
         loss = self._gpus.loss()
@@ -164,8 +161,7 @@ class Supervisor:
             life.move("unblock", await first(self._until_clear(), self._until_resumed()))
         else:
             life.move("rest", f"{failure.evidence} The next start is in {wait_s:g} s.", failure.reason)
-            # Looking for an attached worker costs nothing, unless it is our own command that fails.
-            if not self._settings.attached or failure.reason == "start_failed":
+            if self.worker.backs_off_after(failure):
                 await within(wait_s, self._restart_wanted.wait())
         if failure.reason in life.restarts:
             life.restarts[failure.reason] += 1
