@@ -14,8 +14,9 @@ from typing import IO, ClassVar, cast
 
 import structlog
 
-from proxy.runtime.tasks import until, within
+from proxy.runtime.tasks import within
 from proxy.settings import PREFIX
+from proxy.worker.threads import ThreadChanges
 
 log = structlog.get_logger()
 
@@ -88,9 +89,12 @@ class Child:
             self.pid = self._process.pid
             self._awaited_pids.add(self.pid)
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._output_ended = False
+        self._changes = ThreadChanges()
         # A thread, so that a flood of lines cannot hold the loop.
-        self._reader = threading.Thread(target=self._read, args=[log_event], name=log_event, daemon=True)
-        self._reader.start()
+        threading.Thread(target=self._read, args=[log_event], name=log_event, daemon=True).start()
+        # Not a pidfd, which takes a free descriptor and a kernel that has them.
+        threading.Thread(target=self._announce_exit, name=f"exit of {self.pid}", daemon=True).start()
 
     def poll(self) -> int | None:
         status = self._process.poll()
@@ -103,12 +107,12 @@ class Child:
 
     async def exited(self) -> str:
         """Waits, then says how: "exited with status 0"."""
-        await until(lambda: self.poll() is not None)
+        await self._changes.until(lambda: self.poll() is not None)
         status = self._process.returncode
         return f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
 
     async def last_lines(self) -> list[str]:
-        await within(1, until(lambda: not self._reader.is_alive()))
+        await within(1, self._changes.until(lambda: self._output_ended))
         return list(self._lines.copy())
 
     async def kill_group(self) -> None:
@@ -117,7 +121,20 @@ class Child:
                 os.killpg(self.pid, signal.SIGKILL)
             await within(1, self.exited())
 
+    def _announce_exit(self) -> None:
+        # WNOWAIT leaves the reaping to `poll`, so the pid stays ours for as long as we may signal it.
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        self._changes.announce()
+
     def _read(self, log_event: str) -> None:
+        try:
+            self._log_output(log_event)
+        finally:
+            self._output_ended = True
+            self._changes.announce()
+
+    def _log_output(self, log_event: str) -> None:
         ration = _Ration(log_event)
         # Universal newlines also end a line at the CR with which a progress bar redraws itself.
         with io.TextIOWrapper(cast(IO[bytes], self._process.stdout), "utf-8", "backslashreplace") as output:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 from time import monotonic
@@ -9,13 +10,15 @@ from typing import Literal, Self
 
 import structlog
 
-from proxy.runtime.tasks import until, within
+from proxy.runtime.tasks import within
 from proxy.worker import nvml
+from proxy.worker.threads import ThreadChanges
 
 log = structlog.get_logger()
 
 _PERIOD_S = 1
 _PATIENCE_S = 5
+_TIMER_RESOLUTION_S = 0.001
 _MEMORY_MARGIN_BYTES = 256 * 1024 * 1024
 
 
@@ -34,6 +37,7 @@ class Gpus:
         self._cards: list[nvml.Card] = []
         self._read_at = float("-inf")
         self._wake = threading.Event()
+        self._changes = ThreadChanges()
         self._closing = False
         self._excused: set[str] = set()
         # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
@@ -75,6 +79,19 @@ class Gpus:
             return None
         return f"GPU {', '.join(sorted(lost))} is lost. It needs a reset, or the machine a reboot."
 
+    async def until_lost(self) -> str:
+        while not (loss := self.loss()):
+            await self._changes.until(self.loss)
+        return loss
+
+    async def until(self, holds: Callable[[], object]) -> None:
+        """Looks again after each reading, and when the driver falls silent."""
+        while not holds():
+            # A thread that hangs in the driver announces nothing, so that moment takes a timer.
+            left_s = self._asking_since + _PATIENCE_S - monotonic()
+            wait_s = left_s + _TIMER_RESOLUTION_S if 0 <= left_s < _PATIENCE_S else _PATIENCE_S
+            await within(wait_s, self._changes.until(holds))
+
     def excuse_losses(self) -> None:
         self._excused = {reading.index for reading in self._readings if reading.lost}
         for card in self._cards:
@@ -83,7 +100,7 @@ class Gpus:
     async def refresh(self) -> None:
         asked_at = monotonic()
         self._wake.set()
-        await within(2 * _PATIENCE_S, until(lambda: self._read_at > asked_at or self.silent))
+        await within(2 * _PATIENCE_S, self.until(lambda: self._read_at > asked_at or self.silent))
         if self.silent:
             log.warning("gpu_silent", message="The GPU driver does not answer. Check `nvidia-smi`.")
 
@@ -97,6 +114,7 @@ class Gpus:
                 began_at = self._asking_since = monotonic()
                 self._readings = [card.read() for card in self._cards]
                 self._read_at, self._asking_since = began_at, float("inf")
+                self._changes.announce()
                 self._wake.wait(_PERIOD_S)
         except nvml.UnavailableError as error:
             log.info("gpu_unavailable", message=f"No GPU is watched: {error}.")
@@ -105,6 +123,7 @@ class Gpus:
             log.exception("internal_error")
         finally:
             self._read_at = self._asking_since = float("inf")
+            self._changes.announce()
 
 
 @dataclass

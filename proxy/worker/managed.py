@@ -109,8 +109,7 @@ class ManagedWorker:
 
     async def until_unblocked(self) -> None:
         await self._until_gone(signal.SIGKILL, period_s=0.5)
-        while self._claim.held() == "surely":  # noqa: ASYNC110  # NVML announces nothing
-            await asyncio.sleep(0.5)
+        await self._gpus.until(lambda: self._claim.held() != "surely")
 
     def overlook_obstacle(self) -> None:
         self._tree.spare_survivors()
@@ -157,6 +156,7 @@ class ManagedWorker:
             self._child.poll()
 
     async def _until_released(self) -> None:
+        """Asks the driver more often than the thread would, since the next start waits for this."""
         await self._gpus.refresh()
         while self._claim.held():
             await asyncio.sleep(_POLL_S)

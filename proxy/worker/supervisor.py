@@ -6,7 +6,7 @@ from time import monotonic
 import structlog
 
 from proxy.runtime.address import Address
-from proxy.runtime.tasks import first, until, within
+from proxy.runtime.tasks import first, within
 from proxy.settings import PREFIX, Settings
 from proxy.worker.child import run_hook
 from proxy.worker.evidence import LostTime, Traffic
@@ -128,9 +128,7 @@ class Supervisor:
             )
 
     async def _until_gpu_lost(self) -> Failure:
-        while not (loss := self._gpus.loss()):  # noqa: ASYNC110  # a thread writes the readings
-            await asyncio.sleep(0.25)
-        return Failure("gpu_lost", loss)
+        return Failure("gpu_lost", await self._gpus.until_lost())
 
     async def _until_restart_wanted(self) -> Failure:
         await self._restart_wanted.wait()
@@ -180,7 +178,7 @@ class Supervisor:
 
     async def _until_clear(self) -> str:
         await self.worker.until_unblocked()
-        await until(lambda: not self._gpus.loss())
+        await self._gpus.until(lambda: not self._gpus.loss())
         return "The cause has cleared."
 
     async def _until_resumed(self) -> str:

@@ -160,6 +160,16 @@ def test_a_restart_waits_for_the_memory_of_the_old_worker(driver):
         assert len(tailrace.log.find(state="blocked")) == 1
 
 
+def test_a_block_for_gpu_memory_ends_when_the_driver_falls_silent(driver):
+    with driver.tailrace(SERVE_ONCE_LOADED) as tailrace:
+        driver.set(0, used=GIB, pids=[launched(tailrace).pid])
+        tailrace.wait_ready()
+        launched(tailrace).kill()
+        state(tailrace, "blocked")
+        driver.set(0, hangs=True)
+        tailrace.wait_ready(count=2)
+
+
 def test_a_driver_that_hangs_stops_neither_requests_nor_a_restart_nor_the_exit(driver):
     with driver.tailrace(SERVE_ONCE_LOADED) as tailrace:
         driver.set(0, used=GIB, pids=[launched(tailrace).pid])
