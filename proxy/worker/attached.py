@@ -83,7 +83,7 @@ class AttachedWorker:
     def overlook_obstacle(self) -> None:
         """The only obstacle is the hang, and the lifecycle drops that with the block."""
 
-    async def post_mortem(self) -> tuple[Diagnosis | None, list[str]]:
+    async def diagnose_start(self) -> tuple[Diagnosis | None, list[str]]:
         return None, []
 
     async def _restart(self) -> str | None:

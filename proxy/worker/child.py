@@ -26,7 +26,7 @@ _KEPT_CHARACTERS = 1000
 _BURST_CHARACTERS = 1024 * 1024
 _CHARACTERS_PER_S = 512 * 1024
 _LINE_OVERHEAD_CHARACTERS = 100
-_OURS_ALONE = {
+_NOT_INHERITED = {
     f"{PREFIX}ADMIN_TOKEN",
     "LISTEN_FDNAMES",
     "LISTEN_FDS",
@@ -37,7 +37,7 @@ _OURS_ALONE = {
 }
 
 
-class _Ration:
+class _RateLimitedLog:
     """Keeps a flood of output from crowding tailrace's own lines out of the log."""
 
     def __init__(self, log_event: str) -> None:
@@ -64,6 +64,8 @@ class _Ration:
 
 
 class Child:
+    """A running command: its exit status, and the last lines of its output."""
+
     _awaited_pids: ClassVar[set[int]] = set()
     # A command that is reaped before its pid is noted would seem to have exited with status 0.
     _spawning = threading.Lock()
@@ -75,11 +77,11 @@ class Child:
                 os.waitpid(pid, os.WNOHANG)
 
     def __init__(self, command: list[str], log_event: str, environ: Mapping[str, str]) -> None:
-        inherited = {name: value for name, value in os.environ.items() if name.upper() not in _OURS_ALONE}
+        inherited = {name: value for name, value in os.environ.items() if name.upper() not in _NOT_INHERITED}
         with self._spawning:
             self._process = subprocess.Popen(
                 command,
-                # Through a pipe, Python would hold its last words back until it is too late.
+                # Through a pipe, Python would buffer its output, and lose the last lines in a crash.
                 env={"PYTHONUNBUFFERED": "1", **inherited, **environ},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -135,14 +137,14 @@ class Child:
             self._changes.announce()
 
     def _log_output(self, log_event: str) -> None:
-        ration = _Ration(log_event)
+        limited = _RateLimitedLog(log_event)
         # Universal newlines also end a line at the CR with which a progress bar redraws itself.
         with io.TextIOWrapper(cast(IO[bytes], self._process.stdout), "utf-8", "backslashreplace") as output:
             while line := output.readline(MAX_LINE_CHARACTERS):
                 if line := line.removesuffix("\n"):
                     self._lines.append(line[:_KEPT_CHARACTERS])
-                    ration.write(line)
-        ration.report_skipped()
+                    limited.write(line)
+        limited.report_skipped()
 
 
 async def run_hook(name: str, command: list[str], timeout_s: float, environ: Mapping[str, str]) -> str | None:

@@ -8,7 +8,7 @@ from proxy.worker.lifecycle import Failure
 
 
 class Evidence:
-    """Times are from `time.monotonic`."""
+    """What requests have shown of the worker's health. Times are from `time.monotonic`."""
 
     __slots__ = ("abandoned_at", "output_at", "trouble")
 
@@ -22,6 +22,8 @@ class Evidence:
 
 
 class Traffic(Protocol):
+    """The open requests, as far as the supervisor reads and ends them."""
+
     evidence: Evidence
 
     def is_waiting(self) -> bool:

@@ -32,6 +32,8 @@ def _visible_devices() -> tuple[str, ...] | None:
 
 
 class Gpus:
+    """Reads the GPUs in a thread while it is entered, and holds the latest readings."""
+
     def __init__(self, wanted: tuple[str, ...] | None) -> None:
         self._wanted = wanted or _visible_devices()
         self._cards: list[nvml.Card] = []
@@ -128,7 +130,7 @@ class Gpus:
 
 @dataclass
 class GpuClaim:
-    """What one life of the worker has on the GPUs, told apart from what was there before it."""
+    """What one run of the worker has on the GPUs, told apart from what was there before it."""
 
     gpus: Gpus
     pids_before: set[int]

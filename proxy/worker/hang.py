@@ -43,7 +43,7 @@ class StallClock:
 
 
 class HangWatch:
-    """Watches one life of the worker."""
+    """Watches for a hang, from the moment one worker is ready until it fails."""
 
     def __init__(
         self, stall_s: float, probes: Probes, life: Lifecycle, traffic: Traffic, lost_s: LostTime
@@ -73,11 +73,11 @@ class HangWatch:
         await asyncio.sleep(min(1, self._stall_s / 25))
 
     def _silent_s(self) -> float:
-        now, lost_s, evidence = monotonic(), self._lost_s(), self._traffic.evidence
+        now, lost_s, traffic = monotonic(), self._lost_s(), self._traffic
         self._clock.excuse(lost_s - self._excused_s, now)
         self._excused_s = lost_s
-        self._clock.note_progress(evidence.output_at)
-        self._clock.note_demand(now if self._traffic.is_waiting() else evidence.abandoned_at)
+        self._clock.note_progress(traffic.evidence.output_at)
+        self._clock.note_demand(now if traffic.is_waiting() else traffic.evidence.abandoned_at)
         return self._clock.silent_s(now)
 
     async def _judge(self) -> Failure:

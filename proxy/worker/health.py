@@ -19,6 +19,8 @@ _MODELS_PERIOD_S = 30
 
 
 class HealthWatch:
+    """Probes the health route, first until the worker answers and then until it fails."""
+
     def __init__(
         self,
         settings: Settings,

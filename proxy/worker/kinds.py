@@ -46,5 +46,5 @@ class Worker(Protocol):
 
     def overlook_obstacle(self) -> None: ...
 
-    async def post_mortem(self) -> tuple[Diagnosis | None, list[str]]:
+    async def diagnose_start(self) -> tuple[Diagnosis | None, list[str]]:
         """Why the last start failed, if that shows, and the worker's last lines."""

@@ -48,6 +48,8 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One entry in the worker's history: the state that it entered, and why."""
+
     state: State
     at: float
     """Seconds since the epoch."""
@@ -56,6 +58,8 @@ class Change:
 
 
 class Lifecycle:
+    """The worker's state, with its history and whether it is hung."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._doubts: dict[str, str] = {}

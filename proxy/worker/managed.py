@@ -61,7 +61,7 @@ class ManagedWorker:
 
     async def launch(self) -> Failure | None:
         self._child = self._diagnosis = None
-        if pids := await self._survey():
+        if pids := await self._scan_processes():
             return Failure("leftovers", f"An earlier tailrace left processes behind: {_listed(pids)}.")
         if await to_thread(port_owner.is_taken, self._address):
             return self._stranger()
@@ -80,21 +80,21 @@ class ManagedWorker:
         if self._child is None:
             raise RuntimeError("not launched")
         # Status 0 is a failure too: it is what vLLM gives when its engine dies.
-        return Failure("exit", f"The worker {await first(self._child.exited(), self._keep_record())}.")
+        return Failure("exit", f"The worker {await first(self._child.exited(), self._keep_scanning())}.")
 
     async def check_identity(self) -> Failure | None:
         await self._gpus.refresh()
-        if await to_thread(port_owner.stranger_listens, self._address, await self._survey()):
+        if await to_thread(port_owner.stranger_listens, self._address, await self._scan_processes()):
             return self._stranger()
         return None
 
     async def stop(self, failure: Failure | None, canary: Canary | None) -> str | None:
-        await self._survey()
+        await self._scan_processes()
         # SIGCONT, since a stopped process would sit on the SIGTERM.
         await to_thread(self._tree.signal, signal.SIGTERM, signal.SIGCONT)
-        await within(self._stop_timeout_s, first(self._until_gone(), self._out_of_patience()))
+        await within(self._stop_timeout_s, first(self._until_gone(), self._until_hurried()))
         if not await within(_KILL_TIMEOUT_S, self._until_gone(signal.SIGKILL)):
-            pids = _listed(await self._survey())
+            pids = _listed(await self._scan_processes())
             return f"These processes outlive SIGKILL, and may hold the GPU: {pids}."
         self.pid = None
         self._remove_socket()
@@ -118,7 +118,7 @@ class ManagedWorker:
         if self._child:
             self._child.disown()
 
-    async def post_mortem(self) -> tuple[Diagnosis | None, list[str]]:
+    async def diagnose_start(self) -> tuple[Diagnosis | None, list[str]]:
         lines = await self._child.last_lines() if self._child else []
         return self._diagnosis or await to_thread(diagnose, lines), lines[-_LAST_LINES:]
 
@@ -132,25 +132,28 @@ class ManagedWorker:
             with suppress(OSError):
                 remove_stale_socket(self._address.path)
 
-    async def _survey(self) -> set[int]:
+    async def _scan_processes(self) -> set[int]:
         pids = await to_thread(self._tree.refresh)
         self._claim.note(pids)
         return pids
 
-    async def _keep_record(self) -> str:
+    async def _keep_scanning(self) -> str:
+        """Keeps the record of processes fresh, and reaps orphans. Runs until cancelled."""
         while True:
             # A spell with no descriptors to read /proc with says nothing about the worker.
             with suppress(OSError):
-                await self._survey()
+                await self._scan_processes()
             await asyncio.sleep(_RECORD_PERIOD_S)
 
-    async def _out_of_patience(self) -> None:
+    async def _until_hurried(self) -> None:
         await self._hurry.wait()
         await asyncio.sleep(_HURRIED_STOP_S)
 
     async def _until_gone(self, *signals: signal.Signals, period_s: float = _POLL_S) -> None:
         # One scan can miss a process that forks and exits meanwhile, so two in a row must be empty.
-        while await to_thread(self._tree.signal, *signals) or await self._survey():  # noqa: ASYNC110  # polled
+        while (  # noqa: ASYNC110  # /proc announces nothing
+            await to_thread(self._tree.signal, *signals) or await self._scan_processes()
+        ):
             await asyncio.sleep(period_s)
         if self._child:
             self._child.poll()

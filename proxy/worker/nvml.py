@@ -44,6 +44,8 @@ class Reading:
 
 
 class Card:
+    """One GPU, and what NVML has reported of it so far."""
+
     def __init__(self, index: str, find_handle: Callable[[], Any]) -> None:
         self.index = index
         self._find_handle = find_handle

@@ -38,18 +38,24 @@ class Miss(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The worker's HTTP answer to a probe."""
+
     status: int
     body: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Series:
+    """What the worker's /metrics shows: the lines of its token counters, and whether it sleeps."""
+
     progress: list[bytes]
     asleep: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Canary:
+    """The result of a request that only a working engine can answer."""
+
     result: Literal["passed", "failed", "asleep", "refused", "unclear"]
     evidence: str
     generated: bool = False
@@ -61,6 +67,8 @@ class _Model(msgspec.Struct):
 
 
 class _Listing(msgspec.Struct):
+    """The body of /v1/models."""
+
     data: list[_Model]
 
 
@@ -74,6 +82,8 @@ def is_healthy(reply: Reply | Miss) -> bool:
 
 
 class Probes:
+    """The HTTP client for tailrace's own questions to the worker."""
+
     def __init__(self, address: Address, health_path: str, key: str | None, lost_s: LostTime) -> None:
         self._health_path = health_path
         self._lost_s = lost_s

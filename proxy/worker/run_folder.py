@@ -23,6 +23,8 @@ _RECORD = "processes.json"
 
 @dataclass
 class Record:
+    """What the next tailrace needs to find this one's worker processes."""
+
     boot_id: str
     marks: set[str] = field(default_factory=set)
     """Values of the variable that a worker's processes inherit."""
@@ -32,6 +34,8 @@ class Record:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """This instance's folder, and the record that dead instances left to it."""
+
     path: Path
     inherited: Record
 

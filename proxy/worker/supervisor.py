@@ -166,7 +166,7 @@ class Supervisor:
 
     async def _count_failed_start(self, failure: Failure) -> None:
         self._failed_starts += 1
-        diagnosis, lines = await self.worker.post_mortem()
+        diagnosis, lines = await self.worker.diagnose_start()
         known = {"cause": diagnosis.cause, "fix": diagnosis.fix} if diagnosis else {}
         if self._failed_starts < self._settings.start_attempts:
             log.warning("start_failed", attempt=self._failed_starts, evidence=failure.evidence, **known)

@@ -21,6 +21,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class _Stat(NamedTuple):
+    """The fields of /proc/PID/stat that matter here."""
+
     pid: int
     started: int
     """Clock ticks since boot. psutil's `create_time` shifts when the wall clock is set."""
