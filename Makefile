@@ -29,9 +29,24 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The interpreter's build changes tailrace's figures, so an optimised one is sought unless PYTHON is named.
+ifneq ($(filter bench,$(MAKECMDGOALS)),)
+BENCH_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(shell $(PYTHON) tests/bench/pythons.py)),$(PYTHON))
+endif
+# The interpreter is in the file's name, so that choosing another makes the environment anew.
+BENCH_INSTALLED := .venv-bench-tailrace/installed-$(subst /,-,$(BENCH_PYTHON))
+
 # BENCH_PEERS_BIN names a folder that already has the peers' programs.
-bench: .venv/installed-dev $(if $(BENCH_PEERS_BIN),,.venv-bench/installed)
-	$(BIN)/python -m tests.bench $(ARGS)
+bench: $(BENCH_INSTALLED) $(if $(BENCH_PEERS_BIN),,.venv-bench/installed)
+	.venv-bench-tailrace/bin/python -m tests.bench $(ARGS)
+
+$(BENCH_INSTALLED): PYTHON := $(BENCH_PYTHON)
+$(BENCH_INSTALLED): pyproject.toml requirements.lock
+	@$(CHECK_PYTHON)
+	$(PYTHON) -m venv --clear .venv-bench-tailrace
+	.venv-bench-tailrace/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--constraint requirements.lock --editable '.[dev,grpc]'
+	@touch $@
 
 .venv-bench/installed: tests/bench/requirements.txt
 	@echo "Installing the benchmark's peers into .venv-bench"

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from tests.bench import chart, generator, peers
+from tests.bench import chart, generator, peers, pythons
 from tests.bench.generator import BenchError
 from tests.bench.report import Report
 from tests.bench.rig import Rig
@@ -61,9 +61,7 @@ def parse_arguments() -> argparse.Namespace:
 def describe_machine() -> str:
     model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor = model[1] if model else platform.machine()
-    return (
-        f"{processor}, {os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}"
-    )
+    return f"{processor}, {os.cpu_count()} cores, Linux {platform.release()}, {pythons.describe()}"
 
 
 def reserve_proxy_core() -> int:
