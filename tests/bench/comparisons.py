@@ -56,6 +56,17 @@ def _judge_against_routers(report: Report, column: str, times: float = 1) -> Non
         report.judge(claim, report.rows["tailrace"][column].median, times * best, rows)
 
 
+def _judge_ratio(report: Report, column: str, heading: str, peer: str, limit: float) -> None:
+    """Adds each row's ratio to `peer` under `heading`, and judges tailrace's."""
+    if base := report.rows.get(peer, {}).get(column):
+        for row in report.rows.values():
+            if column in row:
+                row[heading] = row[column] / base
+    claim, rows = f"{column}: ratio to {peer}'s at most {limit}", ("tailrace", peer)
+    if report.has(claim, column, rows):
+        report.judge(claim, report.rows["tailrace"][heading].median, limit, rows)
+
+
 def _add_delay(
     report: Report, readings: Mapping[str, Sequence[Reading]], column: str, series: str, field: str
 ) -> None:
@@ -97,6 +108,22 @@ def other_shape(shape: loads.Shape, rig: Rig, report: Report) -> None:
     judge_against_nginx(report, 1.6)
 
 
+def steps(rig: Rig, report: Report) -> None:
+    report.load = f"{loads.STREAMS} chat streams that get their events in one burst every 20 ms"
+    plans = dict.fromkeys(FAST_PEERS, loads.steps(rig.window_s))
+    readings = rig.compare(plans, report.failures)
+    add_cpu_per_event(report, plans, readings)
+    _judge_ratio(report, CPU, "Ratio to vllm-router", "vllm-router", 1)
+    p99 = "99th pct delay, µs"
+    for name, rounds in readings.items():
+        report.rows[name]["Median delay, µs"] = Spread.of(r.event_delay.median_ns / 1e3 for r in rounds)
+        report.rows[name][p99] = Spread.of(r.event_delay.p99_ns / 1e3 for r in rounds)
+    _judge_ratio(report, p99, "99th pct ratio to nginx", "nginx", 2)
+    report.notes.append(
+        "Delays are whole. The clients read once a burst is written, which direct's row shows."
+    )
+
+
 def short(rig: Rig, report: Report) -> None:
     report.load = "200 requests/s, each 2 KB in and 20 events out"
     shape = functools.partial(shapes.long_prompt, size=1800)
@@ -109,6 +136,23 @@ def short(rig: Rig, report: Report) -> None:
     report.notes.append("litellm is left out: it cannot carry this load.")
     for column in (cpu, delay):
         _judge_against_routers(report, column, 1.5)
+
+
+def saturated(rig: Rig, report: Report) -> None:
+    report.load = f"small embeddings requests, {loads.AT_ONCE} at a time"
+    for variant, own_connections in {"kept alive": False, "new connection": True}.items():
+        plan, failures = loads.saturated(rig.window_s, own_connections), {}
+        # Each variant has processes and ports of its own, so it meets none of the other's closed connections.
+        apart = dataclasses.replace(rig, folder=rig.folder / variant.replace(" ", "-"))
+        readings = apart.compare({name: plan for name in FAST_PEERS if name != "direct"}, failures)
+        report.failures |= {f"{name}, {variant}": cause for name, cause in failures.items()}
+        cpu = f"CPU per request, {variant}, µs"
+        for name, rounds in readings.items():
+            row = report.rows.setdefault(name, {})
+            row[cpu] = Spread.of(r.proxy_cpu_ns / plan.requests / 1e3 for r in rounds)
+            row[f"Requests/s, {variant}"] = Spread.of(plan.requests / r.window_ns * 1e9 for r in rounds)
+        _judge_ratio(report, cpu, f"CPU ratio, {variant}", "vllm-router", 2.5)
+    report.notes.append(f"A window is {plan.requests:,} requests. Ratios are to vllm-router.")
 
 
 def image(rig: Rig, report: Report) -> None:

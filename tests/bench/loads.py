@@ -17,6 +17,17 @@ RAMP_S = 0.25
 SETTLE_S = 0.15
 # Streams play different texts, so that neighbouring events are not copies of each other.
 TEXTS = 32
+# Twice the 40 chunks that tailrace observes in a batch, so that a window holds that work in its true share.
+FEWEST_STEPS = 80
+# The wait for the first step, in which a proxy can open every stream.
+PREFILL_STEPS = 25
+AT_ONCE = 32
+# Their lengths differ, so that a proxy cannot serve them from a small cache of whole heads.
+ANSWERS = 500
+# A closed connection can hold its port for a minute, and `connect` slows down once half of Linux's 28,232
+# ports are held towards one address. The default rounds and their warm-up make 12,000 connections.
+REQUESTS_PER_WINDOW_S = 3000
+MOST_REQUESTS = 12_000
 
 
 def whole_requests(shape: Shape, tokens: int, requests: int, spacing_s: float, tick_s: float) -> Plan:
@@ -33,6 +44,33 @@ def steady(shape: Shape, window_s: float, streams: int = STREAMS) -> Plan:
     tokens = math.ceil((start_s + window_s) / TICK_S) + 2
     plan = whole_requests(shape, tokens, streams, ramp_ticks * TICK_S / streams, TICK_S)
     return dataclasses.replace(plan, window_start_s=start_s, window_s=window_s)
+
+
+def steps(window_s: float) -> Plan:
+    """Streams that get their events in one burst a tick, as an engine's steps send them."""
+
+    def after_prefill(rng: random.Random, tokens: int) -> Script:
+        script = shapes.chat(rng, tokens)
+        head, *rest = script.response
+        later = [dataclasses.replace(piece, tick=piece.tick + PREFILL_STEPS) for piece in rest]
+        return dataclasses.replace(script, response=[head, *later])
+
+    settling, measured = math.ceil(SETTLE_S / TICK_S), max(FEWEST_STEPS, round(window_s / TICK_S))
+    plan = whole_requests(after_prefill, settling + measured + 2, STREAMS, 0, TICK_S)
+    # The window opens and closes just before a step, so that it cuts no burst in two.
+    start_s = (PREFILL_STEPS + settling - 0.05) * TICK_S
+    return dataclasses.replace(plan, window_start_s=start_s, window_s=measured * TICK_S, in_step=True)
+
+
+def saturated(window_s: float, own_connections: bool) -> Plan:
+    """A fixed number of embeddings requests, as fast as the proxy answers them."""
+    rng = random.Random(0)
+    scripts = [shapes.embedding(rng, rng.randint(3, 85), own_connections) for _ in range(ANSWERS)]
+    requests = min(round(REQUESTS_PER_WINDOW_S * window_s), MOST_REQUESTS)
+    # A proxy that answers fewer than 100 requests a second fails the run.
+    return Plan(
+        scripts, shapes.PROBE_ROUTES, requests, 0, TICK_S, grace_s=8 + requests / 100, at_once=AT_ONCE
+    )
 
 
 def events_per_s(steady_plan: Plan) -> float:

@@ -37,10 +37,13 @@ class Script:
     delay_s: float = 0
     # The client never reads, and the request stays open after the run, until the generator ends.
     unread: bool = False
+    # The client opens a connection for this request, and closes it after the response.
+    own_connection: bool = False
 
     def encode(self) -> bytes:
         response = _counted([piece.encode() for piece in self.response])
-        return _numbers(round(self.delay_s * 1e9), self.unread) + Piece(self.request).encode() + response
+        options = _numbers(round(self.delay_s * 1e9), self.unread, self.own_connection)
+        return options + Piece(self.request).encode() + response
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,20 @@ class Plan:
     grace_s: float = 8
     # For a proxy that re-encodes events: at least as many must arrive, but their bytes are not compared.
     count_only: bool = False
+    # A closed loop: this many requests begin at the start, and one more whenever one ends.
+    # `spacing_s` and the scripts' delays then do not apply.
+    at_once: int = 0
+    # Ticks count from a request's planned start, however late it reaches the worker. So streams that
+    # start together send their nth events together.
+    in_step: bool = False
 
     def encode(self) -> bytes:
         last_tick = max(script.response[-1].tick for script in self.scripts)
         deadline_s = self.requests * self.spacing_s + last_tick * self.tick_s + self.grace_s
         times_s = (self.spacing_s, self.tick_s, self.window_start_s, self.window_s, deadline_s)
         return (
-            _numbers(self.requests, *(round(time_s * 1e9) for time_s in times_s), self.count_only)
+            _numbers(self.requests, self.at_once, *(round(time_s * 1e9) for time_s in times_s))
+            + _numbers(self.count_only, self.in_step)
             + Piece(REQUEST_LABEL.removesuffix(REQUEST_ID).encode()).encode()
             + _counted(
                 [Piece(start).encode() + Piece(answer).encode() for start, answer in self.routes.items()]

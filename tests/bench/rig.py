@@ -61,7 +61,8 @@ class Rig:
     ) -> Iterator[Lane]:
         folder = self.folder / (label or name)
         folder.mkdir(parents=True, exist_ok=True)
-        plans = [*plans, loads.warm_up(plans[0].count_only)]
+        # A closed loop is measured from its first request, so it needs its own route and connections warm.
+        plans = [*plans, plans[0] if plans[0].at_once else loads.warm_up(plans[0].count_only)]
         with (
             generator.started(self.program, plans, folder) as load,
             peers.started(name, load.worker_port, self.core, folder, settings) as peer,

@@ -4,6 +4,7 @@ import base64
 import json
 import random
 import secrets
+import struct
 from collections.abc import Iterable
 
 from tests.bench.plan import REQUEST_ID, REQUEST_LABEL, Piece, Script
@@ -33,6 +34,14 @@ STREAM_HEAD = (
     b"vary: Origin\r\n"
     b"transfer-encoding: chunked\r\n\r\n"
 )
+PLAIN_HEAD = (
+    b"HTTP/1.1 200 OK\r\n"
+    b"date: Fri, 25 Dec 2026 08:50:31 GMT\r\n"
+    b"server: uvicorn\r\n"
+    b"content-length: %d\r\n"
+    b"content-type: application/json\r\n"
+    b"vary: Origin\r\n\r\n"
+)
 
 
 def _json(value: object) -> bytes:
@@ -50,13 +59,16 @@ PROBE_ROUTES = {
 }
 
 
+def _post(path: str, request: object, close: bool = False) -> bytes:
+    start = f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer {API_KEY}"
+    return _json_message(start + ("\r\nconnection: close" if close else ""), _json(request))
+
+
 def stream_script(path: str, request: object, events: Iterable[tuple[int, bytes]]) -> Script:
     """Each event, given with its tick, is one HTTP chunk and one write, as uvicorn sends it."""
     chunks = [Piece(b"%x\r\n" % len(event), event, b"\r\n", tick) for tick, event in events]
     return Script(
-        request=_json_message(
-            f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer {API_KEY}", _json(request)
-        ),
+        request=_post(path, request),
         response=[Piece(STREAM_HEAD), *chunks, Piece(b"0\r\n\r\n", tick=chunks[-1].tick)],
     )
 
@@ -130,6 +142,24 @@ def image(rng: random.Random, tokens: int, size: int) -> Script:
     url = "data:image/png;base64," + base64.b64encode(rng.randbytes(size * 3 // 4)).decode()
     content = [{"type": "text", "text": PROMPT}, {"type": "image_url", "image_url": {"url": url}}]
     return chat(rng, tokens, messages=[{"role": "user", "content": content}])
+
+
+def embedding(rng: random.Random, dimensions: int, own_connection: bool = False) -> Script:
+    """A plain answer. Its head and its body are a write each, as uvicorn sends them."""
+    tokens = rng.randint(4, 24)
+    # vLLM prints 32-bit floats with all the digits of 64-bit ones.
+    vector = [struct.unpack("f", struct.pack("f", rng.gauss(0, 0.1)))[0] for _ in range(dimensions)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0}
+    answer = {"id": f"embd-{REQUEST_ID}", "object": "list", "created": CREATED, "model": MODEL}
+    answer["data"] = [{"index": 0, "object": "embedding", "embedding": vector}]
+    answer["usage"] = usage | {"prompt_tokens_details": None}
+    body = _json(answer)
+    request = {"model": MODEL, "input": f"{REQUEST_LABEL}:{_text(rng, tokens)}"}
+    return Script(
+        request=_post("/v1/embeddings", request, close=own_connection),
+        response=[Piece(PLAIN_HEAD % len(body)), Piece(event=body)],
+        own_connection=own_connection,
+    )
 
 
 def tool_calls(rng: random.Random, tokens: int) -> Script:

@@ -15,8 +15,9 @@ typedef struct Client {
     Connection connection;
     Exchange *exchange; /* NULL while idle */
     void (*on_complete)(void);
-    bool in_body, close_after;
+    bool in_body, close_after, chunked;
     Chunked body;
+    size_t plain_left; /* what is still to come of a body that has a Content-Length */
     LIST_ENTRY(Client) idle_link;
 } Client;
 
@@ -30,12 +31,22 @@ static void drop(Client *client) {
 static void complete(Client *client) {
     exchange_check_end(client->exchange);
     client->exchange = NULL;
-    client->on_complete();
+    void (*on_complete)(void) = client->on_complete;
     if (client->close_after) drop(client);
     else LIST_INSERT_HEAD(&idle_clients, client, idle_link);
+    /* Last, so that a request which begins now finds this connection idle. */
+    on_complete();
 }
 
-static void read_body(Client *client, const char *cursor, const char *end) {
+static void read_plain_body(Client *client, const char *bytes, size_t length) {
+    if (length > client->plain_left)
+        fail("request %zu: the body is longer than its Content-Length", client->exchange->number);
+    exchange_check_body(client->exchange, bytes, length, now_ns());
+    client->plain_left -= length;
+    if (client->plain_left == 0) complete(client);
+}
+
+static void read_chunked_body(Client *client, const char *cursor, const char *end) {
     int64_t arrived_ns = now_ns();
     while (cursor < end) {
         size_t length = chunked_next(&client->body, &cursor, end);
@@ -46,15 +57,23 @@ static void read_body(Client *client, const char *cursor, const char *end) {
     if (client->body.state == CHUNK_DONE) complete(client);
 }
 
+static void read_body(Client *client, const char *cursor, const char *end) {
+    if (client->chunked) read_chunked_body(client, cursor, end);
+    else read_plain_body(client, cursor, end - cursor);
+}
+
 static void read_head(Client *client) {
     Connection *connection = &client->connection;
     size_t head_length = connection_head_length(connection);
     if (!head_length) return;
-    if (strncmp(connection->kept, "HTTP/1.1 200", 12) != 0 ||
-        !connection_header_is(connection, "transfer-encoding", "chunked"))
-        fail("request %zu: expected a chunked 200, but got:\n%.1000s", client->exchange->number,
-             connection->kept);
-    client->close_after = connection_header_is(connection, "connection", "close");
+    const char *content_length = connection_header(connection, "content-length");
+    client->chunked = connection_header_is(connection, "transfer-encoding", "chunked");
+    if (strncmp(connection->kept, "HTTP/1.1 200", 12) != 0 || client->chunked == (*content_length != '\0'))
+        fail("request %zu: expected a 200 with either chunks or a Content-Length, but got:\n%.1000s",
+             client->exchange->number, connection->kept);
+    client->plain_left = strtoull(content_length, NULL, 10);
+    client->close_after =
+        client->exchange->script->own_connection || connection_header_is(connection, "connection", "close");
     client->in_body = true;
     client->body = (Chunked){0};
     read_body(client, connection->kept + head_length, connection->kept + connection->kept_length);
@@ -107,7 +126,7 @@ static Client *connect_client(int port, bool unread) {
 
 void client_send(int port, Exchange *exchange, void (*on_complete)(void)) {
     bool unread = exchange->script->unread;
-    Client *client = unread ? NULL : LIST_FIRST(&idle_clients);
+    Client *client = unread || exchange->script->own_connection ? NULL : LIST_FIRST(&idle_clients);
     if (client) LIST_REMOVE(client, idle_link);
     else client = connect_client(port, unread);
     client->exchange = exchange;

@@ -29,8 +29,16 @@ static void report_if_finished(void) {
     meter_print(worker_blocked());
 }
 
+static void on_complete(void);
+
+static void fill_closed_loop(void) {
+    while (scheduled < plan.request_count && scheduled - completed < plan.at_once)
+        client_send(target_port, exchange_begin(scheduled++, now_ns()), on_complete);
+}
+
 static void on_complete(void) {
     completed++;
+    if (plan.at_once) fill_closed_loop();
     report_if_finished();
 }
 
@@ -43,7 +51,7 @@ static void begin_request(void *argument) {
     if (exchange->script->unread) on_complete();
 }
 
-/* Requests begin by the clock, never because another ended: a slow proxy gets the same load. */
+/* Outside a closed loop, requests begin by the clock alone: a slow proxy gets the same load. */
 static void schedule_request(void *unused) {
     size_t number = scheduled++;
     int64_t slot_ns = start_ns + number * plan.spacing_ns;
@@ -87,7 +95,8 @@ static void on_command(Watch *unused) {
     start_ns = now_ns();
     if (plan.window_start_ns) loop_call_at(start_ns + plan.window_start_ns, open_window, NULL);
     else open_window(NULL);
-    loop_call_at(start_ns, schedule_request, NULL);
+    if (plan.at_once) fill_closed_loop();
+    else loop_call_at(start_ns, schedule_request, NULL);
     loop_call_at(start_ns + plan.deadline_ns, on_deadline, NULL);
 }
 

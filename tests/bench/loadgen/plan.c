@@ -35,6 +35,7 @@ static Script read_script(FILE *file) {
     Script script;
     script.delay_ns = read_number(file);
     script.unread = read_number(file);
+    script.own_connection = read_number(file);
     script.request = read_piece(file);
     script.response_count = read_number(file);
     script.response = allocate(script.response_count, sizeof(Piece));
@@ -47,12 +48,14 @@ Plan plan_load(const char *path) {
     FILE *file = fopen(path, "rb");
     if (!file) fail("cannot open the plan file %s", path);
     plan.request_count = read_number(file);
+    plan.at_once = read_number(file);
     plan.spacing_ns = read_number(file);
     plan.tick_ns = read_number(file);
     plan.window_start_ns = read_number(file);
     plan.window_ns = read_number(file);
     plan.deadline_ns = read_number(file);
     plan.count_only = read_number(file);
+    plan.in_step = read_number(file);
     plan.id_label = read_piece(file);
 
     plan.route_count = read_number(file);

@@ -20,7 +20,7 @@ typedef struct {
     Piece *response;
     size_t response_count;
     int64_t delay_ns;
-    bool unread;
+    bool unread, own_connection;
 } Script;
 
 /* A fixed answer, for the probes that proxies send. */
@@ -29,9 +29,9 @@ typedef struct {
 } Route;
 
 typedef struct {
-    size_t request_count;
+    size_t request_count, at_once;
     int64_t spacing_ns, tick_ns, window_start_ns, window_ns, deadline_ns;
-    bool count_only;
+    bool count_only, in_step;
     Piece id_label;
     Route *routes;
     size_t route_count;

@@ -70,6 +70,7 @@ static bool choose_script(Replay *replay, const char *id) {
        whatever the proxy does. Bunched events are cheaper to relay. */
     int64_t now = now_ns();
     replay->tick_zero_ns = now - (now - exchange->planned_ns) % plan.tick_ns;
+    if (plan.in_step) replay->tick_zero_ns = exchange->planned_ns;
     return true;
 }
 
