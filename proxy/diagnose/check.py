@@ -10,7 +10,8 @@ from proxy.diagnose.saved_request import parse_request
 from proxy.diagnose.saved_response import SavedResponse, parse_response
 from proxy.observe.asked import Asked
 from proxy.observe.findings import Finding
-from proxy.observe.observer import BROKEN, COMPRESSED_STREAM, RULES, Answer, Observer, Policy, Verdict
+from proxy.observe.observer import BROKEN, Answer, Observer, Policy, Verdict
+from proxy.observe.rules import COMPRESSED_STREAM, RULES
 from proxy.runtime import values
 
 T = TypeVar("T")
@@ -20,6 +21,8 @@ _IGNORE = "TAILRACE_IGNORE_FINDINGS"
 
 @dataclass(frozen=True, slots=True)
 class Checked:
+    """The result of `tailrace check`."""
+
     verdict: Verdict
     notes: list[str]
     """What the verdict leaves out."""

@@ -21,6 +21,8 @@ _SETTLE_POLLS = 30
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one conformance check."""
+
     name: str
     result: Literal["passed", "failed", "refused", "skipped"]
     detail: str = ""
@@ -57,6 +59,8 @@ def _judge(name: str, observed: Observed, *faults: str) -> Check:
 
 
 class Conformance:
+    """Checks whether an endpoint honours the parameters of a request."""
+
     def __init__(
         self, endpoint: Endpoint, route: str, sample: Observed, metrics_at: Sequence[Endpoint]
     ) -> None:

@@ -30,6 +30,8 @@ class InnerTiming(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Delivery:
+    """How one stream's output was spread over time when it reached `doctor`."""
+
     pattern: Pattern
     outputs: int
     first_output_s: float | None

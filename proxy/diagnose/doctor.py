@@ -9,7 +9,7 @@ from proxy.diagnose import delivery
 from proxy.diagnose.conformance import Check, Conformance, prompt_for
 from proxy.diagnose.endpoint import CHAT, COMPLETIONS, Endpoint, Observed, UnreachableError
 from proxy.observe.findings import Finding
-from proxy.observe.timing import BURST_DELIVERY
+from proxy.observe.rules import BURST_DELIVERY
 from proxy.runtime import values
 
 # About 24 kB of vLLM's events: several of nginx's buffers, and a few seconds even on a CPU.
@@ -18,6 +18,8 @@ _SAMPLE_TOKENS = 96
 
 @dataclass(eq=False)
 class Target:
+    """One URL given to `doctor`, and all that was learned about it."""
+
     url: str
     model: str | None = None
     error: str | None = None
@@ -47,6 +49,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Culprit:
+    """The layer that `doctor` blames, with the fault and its cure."""
+
     url: str
     fault: str
     cure: str

@@ -15,7 +15,8 @@ import msgspec
 
 from proxy.observe.asked import read_request
 from proxy.observe.findings import Finding
-from proxy.observe.observer import BROKEN, COMPRESSED_STREAM, Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.rules import COMPRESSED_STREAM
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TIMEOUT_S = 120
@@ -34,6 +35,8 @@ class UnreachableError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
+    """One read of a response: when it came, and how many bytes and output events it held."""
+
     at_s: float
     wire_bytes: int
     outputs: int
@@ -41,6 +44,8 @@ class Arrival:
 
 @dataclass
 class Observed:
+    """A response that `doctor` got, with its verdict."""
+
     status: int
     server: str
     compressed: bool
@@ -93,6 +98,8 @@ def _explain(error: Exception) -> UnreachableError:
 
 
 class Endpoint:
+    """A client for one OpenAI-compatible URL."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None) -> None:
         self.root = root_of(url)
         self.model = ""

@@ -18,6 +18,8 @@ _NOTHING_MORE = re.compile(rb"\s*+\Z")
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """A saved HTTP request or response, split at the end of its head."""
+
     headers: Headers
     head_is_whole: bool
     rest: bytes
@@ -39,6 +41,8 @@ class Message:
 
 
 class Chunks(NamedTuple):
+    """A saved chunked body, taken apart."""
+
     payloads: list[bytes]
     """Of the chunks whose size was right."""
     partial: bytes = b""

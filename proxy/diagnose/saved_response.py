@@ -36,6 +36,8 @@ class SavedResponse:
 
 
 class _TopKeys(Shape):
+    """The top-level keys that tell a JSON response from a request."""
+
     object: msgspec.Raw = NULL
     choices: msgspec.Raw = NULL
     error: msgspec.Raw = NULL

@@ -112,7 +112,7 @@ class GrpcSink:
             self._error_body = (self._error_body + payload)[:_MAX_ERROR_BYTES]
             return
         self._splitter.feed(payload, self)
-        if self._findings.blind:
+        if self._findings.skipped_events:
             self._give_up(_UNREADABLE)
 
     def write_chunk(self, chunk: bytes) -> None:

@@ -37,7 +37,7 @@ _TRUE = {"1", "1.0", "on", "t", "true", "y", "yes"}
 
 @dataclass(slots=True)
 class Asked:
-    """The defaults make every rule that needs the request stay silent."""
+    """What a request asked for. The defaults make every rule that needs the request stay silent."""
 
     dialect: Dialect | None = None
     any_dialect: bool = True
@@ -62,7 +62,7 @@ class Asked:
 
 
 class _Body(Shape):
-    """Raw fields are views, so an image in the body is skipped and never copied."""
+    """A request's body. Raw fields are views, so an image in it is skipped and never copied."""
 
     model: Raw = NULL
     stream: Raw = NULL
@@ -83,6 +83,8 @@ class _Body(Shape):
 
 
 class _Extensions(Shape):
+    """The request's `nvext` object."""
+
     annotations: list[Raw] | None = None
 
 

@@ -14,6 +14,8 @@ def bounded(index: float) -> float:
 
 
 class Budget:
+    """The bytes that all the observers of a process may still hold."""
+
     def __init__(self, total_bytes: int = SHARED_BYTES) -> None:
         self.left_bytes = total_bytes
 

@@ -6,66 +6,28 @@ import msgspec
 
 from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
-from proxy.observe.choice import FINISH_DUPLICATE, Choice
+from proxy.observe.choice import Choice
 from proxy.observe.decoding import NULL, Loose, OversizedError, Shape, decode
-from proxy.observe.findings import Findings, Rule
-from proxy.observe.reader import FINISH_MISSING, Envelope, Piece, Reader, Usage
+from proxy.observe.findings import Findings
+from proxy.observe.reader import Envelope, Piece, Reader, Usage
+from proxy.observe.rules import (
+    CHOICE_INDEX,
+    CHOICE_MISSING,
+    DONE_MISSING,
+    FINISH_DUPLICATE,
+    FINISH_MISSING,
+    ID_CHANGED,
+    LOGPROBS_MISSING,
+    USAGE_MISSING,
+)
 from proxy.observe.tools import CallDelta, Calls, Function
-
-CHOICE_MISSING = Rule(
-    "choice_missing",
-    "Ending",
-    meaning="Some of the `n` x prompts choices never appeared.",
-    cause="The server ignores `n`, as Ollama does, or ends every choice when the first one stops.",
-    fix="Send separate requests, or use a server that supports `n`.",
-    needs_request=True,
-    needs_every_event=True,
-    truncates=True,
-)
-DONE_MISSING = Rule(
-    "done_missing",
-    "Ending",
-    meaning="Every choice finished, and the stream ended cleanly without `[DONE]`.",
-    cause="Some servers never send it, `transformers serve` among them.",
-    fix="Harmless unless a client waits for it; otherwise add this to TAILRACE_IGNORE_FINDINGS.",
-)
-CHOICE_INDEX = Rule(
-    "choice_index",
-    "Content",
-    meaning="A choice's index is not a whole number from 0 up, or is not below `n` x prompts.",
-    cause="The server numbers events, or its own slots, in place of choices.",
-    fix="Clients that gather text by index scatter it. Upgrade the server.",
-)
-ID_CHANGED = Rule(
-    "id_changed",
-    "Content",
-    meaning="A chunk's id differs from the first one's.",
-    cause="A gateway makes an id for each chunk, or joined two answers after a retry.",
-    fix="Turn off retries in mid-stream in whatever stands between tailrace and the engine.",
-)
-USAGE_MISSING = Rule(
-    "usage_missing",
-    "Content",
-    meaning="`include_usage` was set, and no usage came.",
-    cause="The server ignores `stream_options`, or a gateway drops the event that has no choices.",
-    fix="Token counts are too low until it is sent. Upgrade the server.",
-    needs_request=True,
-    needs_every_event=True,
-)
-LOGPROBS_MISSING = Rule(
-    "logprobs_missing",
-    "Content",
-    meaning="Logprobs were asked for and text was generated, but no chunk had any.",
-    cause="The server ignores `logprobs` on this route.",
-    fix="Use a server or route that supports them.",
-    needs_request=True,
-    needs_every_event=True,
-)
 
 _ANY_NUMBER = re.compile(rb"\d")
 
 
 class _Part(Shape):
+    """One element of a `content` that is a list."""
+
     text: Loose = None
 
 
@@ -97,6 +59,8 @@ class _ChoiceDelta(Shape):
 
 
 class _Chunk(Envelope):
+    """One event of a stream, which OpenAI calls a chunk, or a plain body."""
+
     id: str | int | None = None
     choices: list[_ChoiceDelta] | None = None
     usage: Usage | None = None
@@ -226,7 +190,7 @@ class CompletionsReader(Reader):
             if self.allowance.take(choice.window_bytes):
                 self._choices[index] = choice
             else:
-                self.findings.blind = True
+                self.findings.skipped_events = True
         return index
 
     def _update(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> bool:

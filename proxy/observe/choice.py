@@ -1,7 +1,17 @@
 """One choice of a chat or completions answer, and the rules about its content."""
 
-from proxy.observe.findings import Rule
 from proxy.observe.reader import Reader
+from proxy.observe.rules import (
+    ECHO_MISSING,
+    EMPTY_OUTPUT,
+    ENGINE_ABORT,
+    FINISH_DUPLICATE,
+    FINISH_UNKNOWN,
+    ROLE_MISSING,
+    STOP_LEAKED,
+    TOOL_FINISH_MISMATCH,
+    TOOL_MARKUP_LEAKED,
+)
 from proxy.observe.tools import Calls
 
 KNOWN_REASONS = frozenset(
@@ -10,82 +20,10 @@ KNOWN_REASONS = frozenset(
 MAX_REASON_CHARACTERS = 64
 _TOOL_MARKUP = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 
-ENGINE_ABORT = Rule(
-    "engine_abort",
-    "Ending",
-    meaning="A choice finished with `abort` or `error`.",
-    cause="The engine gave the request up: it was shutting down or pausing, or could not load its KV cache.",
-    fix="Read the worker's output at that time, and retry the request.",
-)
-FINISH_DUPLICATE = Rule(
-    "finish_duplicate",
-    "Ending",
-    meaning="A finished choice got more output, or a different finish reason.",
-    cause="The server or a gateway mixes up its choices, or finishes one early.",
-    fix="Clients that stop at the first reason lose text. Try `n: 1`, and upgrade the server.",
-)
-FINISH_UNKNOWN = Rule(
-    "finish_unknown",
-    "Ending",
-    meaning="A finish reason is not one that OpenAI's API or vLLM defines.",
-    cause="The server passes on its backend's own word, such as `eos`.",
-    fix="See `finish_reasons` in the log. If clients accept it, add this to TAILRACE_IGNORE_FINDINGS.",
-)
-ROLE_MISSING = Rule(
-    "role_missing",
-    "Content",
-    meaning="A chat choice finished, and none of its deltas had a role.",
-    cause="The server leaves out the opening delta, or sends it for the first choice only.",
-    fix="SDK helpers that assemble a message fail on this. Upgrade the server.",
-    needs_every_event=True,
-)
-EMPTY_OUTPUT = Rule(
-    "empty_output",
-    "Content",
-    meaning="A choice finished with `stop` and had no text, reasoning, refusal, audio or tool call.",
-    cause="The first token was end-of-text, often from a wrong chat template; or a parser ate it all.",
-    fix="Check the chat template, and the reasoning and tool parsers.",
-    needs_request=True,
-    needs_every_event=True,
-)
-ECHO_MISSING = Rule(
-    "echo_missing",
-    "Content",
-    meaning="`echo` was asked for, and a choice's text does not start with its prompt.",
-    cause="The server ignores `echo`, as llama.cpp and Ollama do, and vLLM with `return_token_ids`.",
-    fix="Evaluation scores that rest on echoed logprobs are wrong. Use a server that echoes.",
-    needs_request=True,
-    needs_every_event=True,
-)
-STOP_LEAKED = Rule(
-    "stop_leaked",
-    "Content",
-    meaning="A choice's generated text contains one of the request's stop strings.",
-    cause="The server matches stop strings token by token, or sends text before it has checked it.",
-    fix="Upgrade the server, or trim the text in the client.",
-    needs_request=True,
-    needs_every_event=True,
-)
-TOOL_FINISH_MISMATCH = Rule(
-    "tool_finish_mismatch",
-    "Tools",
-    meaning="The reason is `tool_calls` and there was no call, or calls were made and the reason is `stop`.",
-    cause="The tool parser and the server disagree about whether a call was made.",
-    fix="Agents that branch on the reason go wrong. Check --tool-call-parser, or branch on the calls.",
-    needs_every_event=True,
-)
-TOOL_MARKUP_LEAKED = Rule(
-    "tool_markup_leaked",
-    "Tools",
-    meaning="The request has tools, no call was made or cut by `length`, and the text holds tool markup.",
-    cause="The worker's tool parser is off, or is for another model family.",
-    fix="Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser.",
-    needs_request=True,
-    needs_every_event=True,
-)
-
 
 class Choice:
+    """What one choice has produced so far, as far as the rules need it."""
+
     __slots__ = (
         "_echo_left",
         "_echo_start",

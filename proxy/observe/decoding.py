@@ -23,19 +23,21 @@ _UP_TO_LONE_SURROGATE = re.compile(
 
 
 class Shape(msgspec.Struct, gc=False):
-    """Unknown keys are skipped without being built, so a bare `Shape` stands for any object."""
+    """The keys read from a JSON object. Others are skipped unbuilt, so a bare `Shape` fits any object."""
 
 
 Loose = str | int | float | bool | Shape | None
 
 
 class MalformedError(Exception):
+    """The bytes are not UTF-8 JSON of the expected shape."""
+
     def __init__(self, *, cut_short: bool = False) -> None:
         self.cut_short = cut_short
 
 
 class OversizedError(Exception):
-    pass
+    """Reading this JSON would stall the event loop."""
 
 
 def is_null(raw: msgspec.Raw) -> bool:

@@ -19,12 +19,16 @@ READERS: dict[Dialect | None, type[Reader]] = {
 
 
 class _ChoiceKeys(Shape):
+    """The keys of a choice that tell chat from completions."""
+
     delta: msgspec.Raw = NULL
     message: msgspec.Raw = NULL
     text: msgspec.Raw = NULL
 
 
 class Clues(Envelope):
+    """The keys of an event or body that give away its dialect."""
+
     choices: list[_ChoiceKeys] | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""What a rule is, and the findings of one answer. Each rule is declared beside the check that fires it."""
+"""What a rule is, and the findings of one answer."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,12 +6,10 @@ from typing import Literal
 
 Group = Literal["Framing", "Ending", "Content", "Tools", "Responses and Messages", "Timing"]
 
-DECLARED: dict[str, "Rule"] = {}
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Rule:
-    """Declaring one puts it in the docs, the metrics and IGNORE_FINDINGS."""
+    """One fault that an answer can have, with what the operator is told about it."""
 
     name: str
     group: Group
@@ -23,12 +21,11 @@ class Rule:
     """It is off once an event has been skipped, since that event might have satisfied it."""
     truncates: bool = False
 
-    def __post_init__(self) -> None:
-        DECLARED[self.name] = self
-
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A rule that fired, and where in the answer."""
+
     rule: Rule
     event: int
     """Counted from 1. 0 is the head, or a plain body."""
@@ -38,12 +35,15 @@ class Finding:
 
 
 class Findings:
-    __slots__ = ("_ignored", "blind", "event", "found", "offset")
+    """The rules that have fired for one answer, and the place that is being read."""
+
+    __slots__ = ("_ignored", "event", "found", "offset", "skipped_events")
 
     def __init__(self, ignored: Collection[str] = ()) -> None:
         self._ignored = ignored
         self.found: dict[Rule, Finding] = {}
-        self.blind = False
+        self.skipped_events = False
+        """Whether some event, or part of one, went unread because of a limit."""
         self.event = 0
         self.offset = 0
 
@@ -57,6 +57,10 @@ class Findings:
 
     def fire(self, rule: Rule, detail: str = "", place: tuple[int, int] | None = None) -> None:
         """`detail` must hold nothing from the prompt or the output."""
-        if rule in self.found or rule.name in self._ignored or (self.blind and rule.needs_every_event):
+        if (
+            rule in self.found
+            or rule.name in self._ignored
+            or (self.skipped_events and rule.needs_every_event)
+        ):
             return
         self.found[rule] = Finding(rule, *(place or self.place), detail or rule.meaning)

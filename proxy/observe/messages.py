@@ -7,8 +7,9 @@ from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import MAX_REASON_CHARACTERS
 from proxy.observe.decoding import Loose, MalformedError, Shape, decode
 from proxy.observe.findings import Findings
-from proxy.observe.reader import ENVELOPE, EVENT_ORDER, FINISH_MISSING, Envelope, Reader, Usage
-from proxy.observe.tools import TOOL_ARGS_INVALID, TOOL_HEADER_MISSING, Arguments
+from proxy.observe.reader import Envelope, Reader, Usage
+from proxy.observe.rules import EVENT_ORDER, FINISH_MISSING, TOOL_ARGS_INVALID, TOOL_HEADER_MISSING
+from proxy.observe.tools import Arguments
 
 KNOWN_TYPES = {
     "message_start",
@@ -84,8 +85,7 @@ class MessagesReader(Reader):
         try:
             event = decode(_EVENT, data)
         except MalformedError:
-            envelope = decode(ENVELOPE, data)
-            if self.check_error(envelope, data) or str(envelope.type) not in KNOWN_TYPES:
+            if self.check_error_or_unknown(data, KNOWN_TYPES):
                 return False
             raise
         kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")

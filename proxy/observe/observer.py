@@ -6,44 +6,17 @@ from dataclasses import dataclass, field
 from proxy.observe.asked import Asked
 from proxy.observe.budget import Allowance, Budget
 from proxy.observe.dialects import READERS
-from proxy.observe.findings import DECLARED, Finding, Findings, Rule
+from proxy.observe.findings import Finding, Findings
+from proxy.observe.findings import Rule as Rule  # a released import
 from proxy.observe.plain import ErrorBody, PlainBody
 from proxy.observe.reader import WorkerError
+from proxy.observe.rules import COMPRESSED_STREAM, HTTP10_HOP, OBSERVER_FAILED, STREAM_MODE_MISMATCH
+from proxy.observe.rules import RULES as RULES
 from proxy.observe.stream import EventStream
 from proxy.observe.timing import Timing
 
-STREAM_MODE_MISMATCH = Rule(
-    "stream_mode_mismatch",
-    "Framing",
-    meaning="A stream was asked for and the answer is not `text/event-stream`, or the reverse.",
-    cause="vLLM ignores `?stream=true` in the URL; or something in between collects the stream.",
-    fix='Put `"stream": true` in the JSON body.',
-    needs_request=True,
-)
-COMPRESSED_STREAM = Rule(
-    "compressed_stream",
-    "Framing",
-    meaning="The event stream has a Content-Encoding. tailrace relays it without reading it.",
-    cause="A gzip middleware or proxy compresses event streams, which also delivers them in lumps.",
-    fix="Exclude `text/event-stream` from compression.",
-)
-HTTP10_HOP = Rule(
-    "http10_hop",
-    "Timing",
-    meaning="A stream was served to an HTTP/1.0 peer, where a cut can pass for an end.",
-    cause="nginx speaks HTTP/1.0 to its upstreams by default.",
-    fix="Add `proxy_http_version 1.1;` to nginx's location.",
-)
-OBSERVER_FAILED = Rule(
-    "observer_failed",
-    "Timing",
-    meaning="The observer raised and was detached. The relay went on, and HTTP framing gave the outcome.",
-    cause="A bug in tailrace.",
-    fix="Save the answer, confirm it with `tailrace check`, and report it.",
-)
-
-RULES = DECLARED
-"""Every rule by name: importing this module has declared them all."""
+DECLARED = RULES
+"""A released name for `RULES`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +54,8 @@ BROKEN = Cut("truncated", "upstream_closed")
 
 @dataclass(slots=True)
 class Verdict:
+    """How an answer ended, with its findings, counts and times."""
+
     outcome: str
     reason: str | None
     dialect: str | None

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from proxy.observe.decoding import ANY_JSON, MalformedError, OversizedError, decode
 from proxy.observe.dialects import READERS, clues_in
-from proxy.observe.reader import BAD_EVENT, FINISH_MISSING, Reader, read_error
+from proxy.observe.reader import Reader, read_error
+from proxy.observe.rules import BAD_EVENT, FINISH_MISSING
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 
 
 class PlainBody:
+    """Collects a body that is not a stream, to read it at its end."""
+
     __slots__ = ("_body", "reader")
 
     def __init__(self, reader: Reader) -> None:

@@ -1,56 +1,16 @@
 """What the four dialects share: errors, usage, and the rules about both."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import msgspec
 
 from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import Allowance
-from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none, is_null
-from proxy.observe.findings import Findings, Rule
-
-BAD_EVENT = Rule(
-    "bad_event",
-    "Framing",
-    meaning="An event or body is not UTF-8 JSON of the dialect's shape, or the stream ends inside an event.",
-    cause="The server, or something between it and tailrace, cuts, joins or re-encodes events.",
-    fix="Save the stream with curl and look at the event that `tailrace check` points to.",
-)
-INBAND_ERROR = Rule(
-    "inband_error",
-    "Ending",
-    meaning="The worker reported an error inside a 200.",
-    cause="vLLM sends its head before any work, so a bad parameter or a dead engine arrives this way.",
-    fix="Read `error_type` and `error_code` in the log line, and the worker's output at that time.",
-)
-FINISH_MISSING = Rule(
-    "finish_missing",
-    "Ending",
-    meaning="The answer ended cleanly, but with a choice unfinished or without its terminal event.",
-    cause="The engine died and the server closed the stream as if it were done. Clients raise nothing.",
-    fix="Look for the crash in the worker's output. TAILRACE_STRICT=true makes clients raise.",
-    needs_every_event=True,
-    truncates=True,
-)
-USAGE_INCONSISTENT = Rule(
-    "usage_inconsistent",
-    "Content",
-    meaning="The last usage contradicts itself or the text.",
-    cause="The server or a gateway miscounts, often around cached tokens.",
-    fix="Do not bill from these counts, and report it to the server's makers.",
-    needs_every_event=True,
-)
-EVENT_ORDER = Rule(
-    "event_order",
-    "Responses and Messages",
-    meaning="There is no opening event, a delta has no open item or block of its type, "
-    "or a sequence number does not rise.",
-    cause="The server translates from chat chunks and mishandles a switch between text, reasoning and tools.",
-    fix="SDK stream helpers fail on this. Upgrade the server, or use chat completions.",
-    needs_every_event=True,
-)
+from proxy.observe.decoding import NULL, Loose, Shape, decode, decode_or_none, is_null
+from proxy.observe.findings import Findings
+from proxy.observe.rules import INBAND_ERROR, USAGE_INCONSISTENT
 
 _IDENTIFIER = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 Count = int | float | None
@@ -82,12 +42,14 @@ class _ErrorFields(Envelope):
     code: Loose = None
 
 
-ENVELOPE = msgspec.json.Decoder(Envelope)
+_ENVELOPE = msgspec.json.Decoder(Envelope)
 _ERROR_FIELDS = msgspec.json.Decoder(_ErrorFields)
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerError:
+    """The type and code of an error that the worker reported. It is not an exception."""
+
     type: str | None = None
     code: str | int | None = None
 
@@ -119,7 +81,7 @@ Piece = tuple[str, Callable[[str], None] | None]
 
 
 class Reader:
-    """By itself it reads no dialect. `event` and `whole` raise what `decoding.decode` does."""
+    """The base of each dialect's reader. `event` and `whole` raise what `decoding.decode` does."""
 
     dialect: Dialect | None = None
     names_events = False
@@ -180,10 +142,15 @@ class Reader:
             self.fail(data)
         return failed
 
+    def check_error_or_unknown(self, data: bytes, known_types: Container[str]) -> bool:
+        """Whether an event that failed to decode is an error or of an unknown type, which have any shape."""
+        envelope = decode(_ENVELOPE, data)
+        return self.check_error(envelope, data) or str(envelope.type) not in known_types
+
     def track_one_more(self) -> bool:
         if self.allowance.take_entry():
             return True
-        self.findings.blind = True
+        self.findings.skipped_events = True
         return False
 
     def note_usage(self, usage: Usage) -> None:

@@ -18,6 +18,8 @@ _decode_string = msgspec.json.Decoder(str).decode
 
 @dataclass(frozen=True, slots=True)
 class Repeat:
+    """The bytes around one event's text, by which the next such event is known without decoding it."""
+
     before: bytes
     after: bytes
     on_text: Callable[[str], None] | None

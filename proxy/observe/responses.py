@@ -8,18 +8,16 @@ from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES, Allowance
 from proxy.observe.choice import MAX_REASON_CHARACTERS
 from proxy.observe.decoding import Loose, MalformedError, Shape, decode, is_json
-from proxy.observe.findings import Findings, Rule
-from proxy.observe.reader import ENVELOPE, EVENT_ORDER, FINISH_MISSING, Envelope, Reader, Usage
-from proxy.observe.tools import MAX_ARGUMENT_BYTES, TOOL_ARGS_INVALID, TOOL_HEADER_MISSING
-
-FINAL_MISMATCH = Rule(
-    "final_mismatch",
-    "Responses and Messages",
-    meaning="A text `.done` event differs from the deltas before it, or a call's `call_id` changed.",
-    cause="The server builds the final items afresh, and not from what it streamed.",
-    fix="A tool result sent with the streamed id may be refused. Use the final items, or upgrade the server.",
-    needs_every_event=True,
+from proxy.observe.findings import Findings
+from proxy.observe.reader import Envelope, Reader, Usage
+from proxy.observe.rules import (
+    EVENT_ORDER,
+    FINAL_MISMATCH,
+    FINISH_MISSING,
+    TOOL_ARGS_INVALID,
+    TOOL_HEADER_MISSING,
 )
+from proxy.observe.tools import MAX_ARGUMENT_BYTES
 
 _TERMINAL = {"response.completed", "response.incomplete", "response.failed"}
 _ITEM_TYPE_BY_STREAM = {
@@ -72,7 +70,7 @@ _RESPONSE = msgspec.json.Decoder(_Response)
 
 
 class _Tracked:
-    """Holds hashes, not text, so that its size does not depend on the worker."""
+    """An output item seen so far. It holds hashes, not text, so that the worker cannot make it grow."""
 
     __slots__ = ("call_id", "digests", "is_open", "type")
 
@@ -104,8 +102,7 @@ class ResponsesReader(Reader):
         try:
             event = decode(_EVENT, data)
         except MalformedError:
-            envelope = decode(ENVELOPE, data)
-            if self.check_error(envelope, data) or str(envelope.type) not in _KNOWN_TYPES:
+            if self.check_error_or_unknown(data, _KNOWN_TYPES):
                 return False
             raise
         if self.check_error(event, data):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from proxy.observe.budget import Allowance
-from proxy.observe.findings import Findings, Rule
+from proxy.observe.findings import Findings
+from proxy.observe.rules import DATA_PREFIX_MISSING, EMPTY_DATA, EVENT_TOO_LARGE
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
@@ -16,36 +17,18 @@ _START_OF_EVENT = re.compile(rb"(?:event: ([\w.]{1,128})\n)?data: (?=\{)")
 # How JSON starts, on one line or several. `[note]: text` is only an unknown field.
 _BARE_JSON = re.compile(rb'[ \t]*+[{\[][ \t]*+(?:[{}\[\]"]|\d++[,\]]|$)')
 
-DATA_PREFIX_MISSING = Rule(
-    "data_prefix_missing",
-    "Framing",
-    meaning="A line of the event stream is bare JSON, which clients drop without a word.",
-    cause="The server writes JSON lines or a raw error under an SSE content type.",
-    fix="Have it send `data: ` before each JSON value and a blank line after it.",
-)
-EMPTY_DATA = Rule(
-    "empty_data",
-    "Framing",
-    meaning="An event has empty data, or a field but no data. Both crash openai-python.",
-    cause="A server or gateway sends keep-alives or annotations as events.",
-    fix="Send them as comments: lines that start with a colon.",
-)
-EVENT_TOO_LARGE = Rule(
-    "event_too_large",
-    "Framing",
-    meaning="An event is over 16 MiB. It was relayed but not read.",
-    cause="Prompt logprobs for a long prompt, or a server that never ends its line.",
-    fix="Ask for fewer logprobs, or check that each event ends with a blank line.",
-)
-
 
 class EventSink(Protocol):
+    """Takes the events that a `Splitter` finds."""
+
     def on_event(self, name: bytes, data: bytes) -> None: ...
 
     def on_error_field(self, value: bytes) -> None: ...
 
 
 class Splitter:
+    """Turns the chunks of an event stream into whole events."""
+
     __slots__ = (
         "_after_cr",
         "_allowance",
@@ -213,7 +196,7 @@ class Splitter:
             self.events += 1
         if self._skipping:
             # Only now: an event that never ends reaches no client, and so satisfies no rule.
-            self._findings.blind, self._skipping = True, False
+            self._findings.skipped_events, self._skipping = True, False
         elif data and not data.isspace():
             sink.on_event(name, bytes(data))
         else:

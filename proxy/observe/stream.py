@@ -7,17 +7,10 @@ from proxy.observe.chat import ChatReader
 from proxy.observe.decoding import MalformedError, OversizedError, is_json
 from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.findings import Rule
-from proxy.observe.reader import BAD_EVENT, Reader
+from proxy.observe.reader import Reader
+from proxy.observe.rules import BAD_EVENT, DATA_AFTER_END
 from proxy.observe.sse import Splitter
 from proxy.observe.timing import Timing
-
-DATA_AFTER_END = Rule(
-    "data_after_end",
-    "Framing",
-    meaning="An event follows the terminal one, where clients have stopped reading.",
-    cause="A gateway appends usage or a second `[DONE]`, or ends the stream when one choice stops.",
-    fix="Have it send the terminal event last, and once.",
-)
 
 _DONE = b"[DONE]"
 # Streams whose events never repeat, such as those with logprobs, soon stop paying for the attempt.
@@ -25,6 +18,8 @@ _TRIES_TO_LEARN = 8
 
 
 class EventStream:
+    """Passes each event of a streamed body to the dialect's reader, and notes where the answer ends."""
+
     __slots__ = (
         "_foreign",
         "_now",
@@ -134,7 +129,7 @@ class EventStream:
             if reader.event(name, data):
                 self._timing.output(self._now)
         except OversizedError:
-            reader.findings.blind = True
+            reader.findings.skipped_events = True
         except MalformedError:
             # In chat and completions every named event is of an unknown type, which is allowed.
             if name in (b"", b"message") or (reader.names_events and name != b"ping"):

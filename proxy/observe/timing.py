@@ -3,22 +3,9 @@
 import operator
 from collections.abc import Callable, Sequence
 
-from proxy.observe.findings import Findings, Rule
+from proxy.observe.findings import Findings
+from proxy.observe.rules import BURST_DELIVERY, LONG_SILENCE
 
-BURST_DELIVERY = Rule(
-    "burst_delivery",
-    "Timing",
-    meaning="After a wait of over a second, 20 or more output events arrived all at once.",
-    cause="Something buffered the stream: a proxy, a gzip middleware, or a server that blocks its loop.",
-    fix="Turn off buffering and gzip for event streams between here and the engine.",
-)
-LONG_SILENCE = Rule(
-    "long_silence",
-    "Timing",
-    meaning="Over 30 s passed between two output events.",
-    cause="The engine preempted the request for lack of KV cache, or long prefills held it up.",
-    fix="Check `vllm:num_preemptions_total`. Lower TAILRACE_MAX_INFLIGHT, or give the cache more memory.",
-)
 _SILENCE_S = 30
 _BURST_EVENTS = 20
 _BURST_WAIT_S = 1
@@ -27,7 +14,7 @@ _BURST_GAP_S = 0.0002
 
 
 class Timing:
-    """Time spent paused for the client is taken out of every figure."""
+    """The wait for a stream's output and the gaps in it, less any time spent paused for the client."""
 
     __slots__ = (
         "_findings",

@@ -2,38 +2,16 @@
 
 from proxy.observe.budget import bounded
 from proxy.observe.decoding import Loose, Shape, is_json
-from proxy.observe.findings import Rule
 from proxy.observe.reader import Piece, Reader
+from proxy.observe.rules import TOOL_ARGS_INVALID, TOOL_HEADER_MISSING, TOOL_INDEX_REUSED
 
 MAX_ARGUMENT_BYTES = 1024 * 1024
 _MAX_ID_CHARACTERS = 128
 
-TOOL_HEADER_MISSING = Rule(
-    "tool_header_missing",
-    "Tools",
-    meaning="A tool call ended without an id or without a name.",
-    cause="The tool parser lost the call's first delta.",
-    fix="Check that vLLM's --tool-call-parser matches the model, or upgrade the server.",
-    needs_every_event=True,
-)
-TOOL_INDEX_REUSED = Rule(
-    "tool_index_reused",
-    "Tools",
-    meaning="A second id arrived at one tool index, so clients join two calls into one.",
-    cause="The server gives every parallel call the same index.",
-    fix="Upgrade the server, or send `parallel_tool_calls: false`.",
-)
-TOOL_ARGS_INVALID = Rule(
-    "tool_args_invalid",
-    "Tools",
-    meaning="A finished tool call's arguments are not JSON.",
-    cause="The model wrote bad JSON, or the streaming tool parser dropped or repeated a piece.",
-    fix="Try the request without streaming. If that works, blame the parser; if not, use `strict` tools.",
-    needs_every_event=True,
-)
-
 
 class Function(Shape):
+    """The `function` object of a tool call."""
+
     name: str | None = None
     arguments: str | Shape | None = None
 
@@ -75,6 +53,8 @@ class Arguments:
 
 
 class _Call:
+    """What one tool call's deltas have given so far."""
+
     __slots__ = ("arguments", "id", "named")
 
     def __init__(self, reader: Reader) -> None:
