@@ -2,35 +2,21 @@
 
 import contextlib
 import re
-import subprocess
 
-from tests.support.needs import program
+from tests.support import nginx
 from tests.support.process import ROOT
-from tests.support.waiting import until
 from tests.support.wire import reserved_address
 
 SHIPPED = (ROOT / "deploy/nginx/tailrace.conf").read_text()
-MAIN = """
-daemon off;
-master_process off;
-pid nginx.pid;
-events { worker_connections 768; }
-http {
+HTTP = """
     sendfile on;
     tcp_nopush on;
     types { text/html html; }
     default_type application/octet-stream;
     gzip on;
     gzip_types *;
-    access_log off;
-    client_body_temp_path body;
-    proxy_temp_path proxy;
-    fastcgi_temp_path fastcgi;
-    uwsgi_temp_path uwsgi;
-    scgi_temp_path scgi;
     include tailrace.conf;
     server { listen ADDRESS default_server; server_name _; return 418; }
-}
 """
 
 
@@ -52,7 +38,7 @@ def at_most_once():
 @contextlib.asynccontextmanager
 async def site(directory, instances, text=SHIPPED):
     """Yields the address to call. An instance that is None or left out is down."""
-    binary, address, left = program("nginx", "NGINX"), f"unix:{directory}/nginx.sock", list(instances)
+    address, left = f"unix:{directory}/nginx.sock", list(instances)
     with contextlib.ExitStack() as stack:
 
         def next_server(_):
@@ -63,9 +49,5 @@ async def site(directory, instances, text=SHIPPED):
         text, listens = re.subn(r"(?m)(^    listen \S+;\n)+", f"    listen {address};\n", text)
         assert (left, listens) == ([], 1)
         (directory / "tailrace.conf").write_text(text)
-        (directory / "nginx.conf").write_text(MAIN.replace("ADDRESS", address))
-        command = [binary, "-p", directory, "-c", directory / "nginx.conf", "-e", "stderr"]
-        process = stack.enter_context(subprocess.Popen(command))
-        stack.callback(process.kill)
-        await until((directory / "nginx.pid").exists, "nginx to start")
-        yield address
+        with nginx.running(directory, HTTP.replace("ADDRESS", address)):
+            yield address

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import json
-import subprocess
 import tempfile
 import threading
 import time
@@ -14,9 +13,7 @@ from pathlib import Path
 from aiohttp import web
 
 from proxy.cli import main
-from tests.support.needs import program
-from tests.support.nginx import CONFIG
-from tests.support.waiting import PATIENCE_S
+from tests.support import nginx
 from tests.support.wire import reserved_address
 
 SAMPLE_TOKENS = 96
@@ -120,21 +117,12 @@ def serving(worker, tls=None):
 
 @contextlib.contextmanager
 def nginx_before(url, directives=""):
-    binary = program("nginx", "NGINX")
-    with tempfile.TemporaryDirectory() as name, reserved_address() as address:
-        config = Path(name, "nginx.conf")
-        upstream = f"server {url.removeprefix('http://')};"
-        template = CONFIG.replace("unix:{socket}", address)
-        config.write_text(template.format(servers=upstream, directives=directives))
-        with subprocess.Popen([binary, "-p", name, "-c", config, "-e", "stderr"]) as process:
-            try:
-                deadline = time.monotonic() + PATIENCE_S
-                while not Path(name, "nginx.pid").exists():
-                    assert time.monotonic() < deadline, "nginx did not start"
-                    time.sleep(0.002)
-                yield f"http://{address}"
-            finally:
-                process.kill()
+    with (
+        tempfile.TemporaryDirectory() as name,
+        reserved_address() as address,
+        nginx.running(Path(name), nginx.balancer(address, [url.removeprefix("http://")], directives)),
+    ):
+        yield f"http://{address}"
 
 
 def doctor(*arguments):

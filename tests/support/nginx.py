@@ -1,16 +1,17 @@
-"""A real nginx in front of some addresses, without root."""
+"""A real nginx, without root."""
 
 import contextlib
 import subprocess
+import time
 
 from tests.support.needs import program
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_S
 
-CONFIG = """
+MAIN = """
 daemon off;
 master_process off;
 pid nginx.pid;
-events {{}}
+events {{ worker_connections 768; }}  # as in Debian
 http {{
     access_log off;
     client_body_temp_path body;
@@ -18,26 +19,46 @@ http {{
     fastcgi_temp_path fastcgi;
     uwsgi_temp_path uwsgi;
     scgi_temp_path scgi;
-    upstream replicas {{ {servers} }}
-    server {{
-        listen unix:{socket};
-        location / {{ proxy_pass http://replicas; {directives} }}
-    }}
+    {http}
 }}
 """
+BALANCER = """
+    upstream replicas {{ {servers} }}
+    server {{
+        listen {address};
+        location / {{ proxy_pass http://replicas; {directives} }}
+    }}
+"""
+
+
+@contextlib.contextmanager
+def running(directory, http):
+    """Runs nginx in `directory`, with `http` in its http block. It listens once the block is entered."""
+    binary, config, pid = program("nginx", "NGINX"), directory / "nginx.conf", directory / "nginx.pid"
+    config.write_text(MAIN.format(http=http))
+    # nginx writes its pid once it listens, and leaves the file behind when it is killed.
+    pid.unlink(missing_ok=True)
+    with subprocess.Popen([binary, "-p", directory, "-c", config, "-e", "stderr"]) as process:
+        try:
+            deadline = time.monotonic() + PATIENCE_S
+            while not pid.exists():
+                assert process.poll() is None, "nginx exited: see its stderr"
+                assert time.monotonic() < deadline, "nginx did not start"
+                time.sleep(0.002)
+            yield
+        finally:
+            process.kill()
+
+
+def balancer(address, servers, directives=""):
+    """An http block for `running`. `servers` are the arguments of each `server` line of the upstream."""
+    lines = " ".join(f"server {server};" for server in servers)
+    return BALANCER.format(servers=lines, address=address, directives=directives)
 
 
 @contextlib.asynccontextmanager
 async def nginx(directory, servers, directives=""):
-    """Yields the address to call. `servers` are the arguments of each `server` line of the upstream."""
-    binary = program("nginx", "NGINX")
-    socket, config = directory / "nginx.sock", directory / "nginx.conf"
-    lines = " ".join(f"server {server};" for server in servers)
-    config.write_text(CONFIG.format(servers=lines, socket=socket, directives=directives))
-    with subprocess.Popen([binary, "-p", directory, "-c", config, "-e", "stderr"]) as process:
-        try:
-            # nginx writes its pid once it listens.
-            await until((directory / "nginx.pid").exists, "nginx to start")
-            yield f"unix:{socket}"
-        finally:
-            process.kill()
+    """A `balancer` on a Unix socket. Yields the address to call."""
+    address = f"unix:{directory}/nginx.sock"
+    with running(directory, balancer(address, servers, directives)):
+        yield address
