@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 MAX_LOGGED_CHARACTERS = 256
 """Of any text that a client chooses."""
 
 Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
+Side = Literal["client", "worker", "operator", "tailrace"]
 Prefill = Literal["handed_off", "skipped", "refused", "failed", "fell_back", "unfinished"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Ending:
-    """Why a request did not run to the end of the worker's answer."""
+    """What ended a request before its answer was whole. `relay/outcome.py` turns it into an outcome."""
 
-    outcome: Outcome
+    side: Side
     reason: str
     status: int
     """What the client gets if it has had no head yet. 503 promises that the worker saw nothing."""
@@ -22,43 +25,46 @@ class Ending:
 
 
 class EndedError(Exception):
+    """Ends the request whose task raises it."""
+
     def __init__(self, ending: Ending) -> None:
         super().__init__(ending.reason)
         self.ending = ending
 
 
 def refusal(status: int, reason: str, message: str) -> EndedError:
-    return EndedError(Ending("rejected", reason, status, message))
+    return EndedError(Ending("client" if status < 500 else "tailrace", reason, status, message))
 
 
-CLIENT_CLOSED = Ending("cancelled", "client_closed", 499, "The client closed its connection.")
-CLIENT_STALL = Ending("timed_out", "client_stall", 504, "The client stopped reading.")
-DRAINING = Ending("rejected", "draining", 503, "tailrace is draining. Retry, or use another replica.")
-NOT_ACCEPTED = Ending(
-    "rejected", "not_ready", 503, "The worker did not accept the connection. Retry shortly."
-)
+CLIENT_CLOSED = Ending("client", "client_closed", 499, "The client closed its connection.")
+CLIENT_STALL = Ending("client", "client_stall", 504, "The client stopped reading.")
+
+DRAINING = Ending("operator", "draining", 503, "tailrace is draining. Retry, or use another replica.")
 SHUTDOWN = Ending(
-    "cancelled", "shutdown", 502, "tailrace stopped before the answer was complete. Send the request again."
+    "operator", "shutdown", 502, "tailrace stopped before the answer was complete. Send the request again."
 )
-OPERATOR = Ending("cancelled", "operator", 502, "An operator cancelled this request.")
-WORKER_HUNG = Ending("timed_out", "worker_hung", 504, "The worker is hung. Send the request again.")
-NO_ANSWER = Ending(
-    "failed", "upstream_closed", 502, "The worker broke off without a valid answer. See the worker's log."
+OPERATOR = Ending("operator", "operator", 502, "An operator cancelled this request.")
+
+NOT_READY = Ending(
+    "worker", "not_ready", 503, "The worker is not ready. Retry shortly; GET /health says why."
 )
-BROKEN_ANSWER = Ending(
-    "truncated", "upstream_closed", 502, "The worker broke off before the answer was complete."
+NOT_ACCEPTED = Ending("worker", "not_ready", 503, "The worker did not accept the connection. Retry shortly.")
+WORKER_LOST = Ending("worker", "upstream_closed", 502, "The worker broke off before the answer was complete.")
+WORKER_HUNG = Ending("worker", "worker_hung", 504, "The worker is hung. Send the request again.")
+WORKER_SILENT = Ending(
+    "worker", "worker_silent", 504, "The worker sent no event within TAILRACE_IDLE_TIMEOUT."
 )
 UNFINISHED = Ending(
-    "truncated", "unfinished", 502, "The worker ended the stream before the answer was complete."
+    "worker", "unfinished", 502, "The worker ended the stream before the answer was complete."
 )
-WORKER_SILENT = Ending(
-    "timed_out", "worker_silent", 504, "The worker sent no event within TAILRACE_IDLE_TIMEOUT."
+
+OWN_FAULT = Ending(
+    "tailrace", "internal_error", 500, "tailrace failed while relaying. Its log has an internal_error line."
 )
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
-    """Times are from `time.monotonic`. None means unknown, or not reached."""
+class Exchange(msgspec.Struct, eq=False, gc=False):
+    """What is reported of a request. Times are from `time.monotonic`. None means unknown, or not reached."""
 
     request_id: str
     started_at: float

@@ -4,42 +4,40 @@ import asyncio
 import functools
 import gc
 import os
-import resource
-import signal
-import socket
 import sys
-import time
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, ExitStack, closing
-from typing import cast
 
 import structlog
 import uvloop
-from aiohttp import web
 
 from proxy.admin.access import Access
 from proxy.admin.control import Control
 from proxy.admin.drain import Drain
 from proxy.admin.routes import Admin
+from proxy.admin.server import serving_admin
 from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
-from proxy.gate.bodies import BodyBudget, keep_large_bodies_off_the_heap
-from proxy.http.connection import Connection, Listener, admin_connection
+from proxy.gate.bodies import BodyBudget
 from proxy.http.front import HttpFront
+from proxy.http.server import HttpServer, admin_connection
 from proxy.observe.observer import Policy
-from proxy.relay.flights import Flight, Flights
+from proxy.relay.attempt import connect_to
 from proxy.relay.prefill import Handoff
-from proxy.relay.pump import Rules
+from proxy.relay.relay import Relay
+from proxy.relay.response import ResponseOptions
 from proxy.report.log import Log, log_loop_error
 from proxy.report.metrics import Metrics
 from proxy.report.traces import open_traces
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
-from proxy.runtime.address import BACKLOG, Address, address_of
+from proxy.runtime.address import Address, address_of
 from proxy.runtime.loop_lag import TICK_S, LoopLag
-from proxy.runtime.memory import Collector
+from proxy.runtime.memory import GarbageSchedule, keep_large_bodies_off_the_heap
 from proxy.runtime.ports import Ports, open_ports
+from proxy.runtime.process import allow_all_descriptors, on_stop_signals
 from proxy.runtime.systemd import Notifier
-from proxy.runtime.tasks import first, forever, until, within
+from proxy.runtime.tasks import Changes, first, forever, within
+from proxy.runtime.ticker import Ticker
 from proxy.settings import PREFIX, Settings, SettingsError
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
@@ -54,21 +52,24 @@ from proxy.worker.tree import ProcessTree
 
 log = structlog.get_logger()
 
-_LAST_WORDS_S = 1
+_GRACE_S = 1
 _FIRST_PROBE_S = 3
-_SWEEP_SLICE = 64
 
 
 class Service:
+    """One tailrace, from its ports to its worker."""
+
     def __init__(self, settings: Settings, process_log: Log) -> None:
         self._settings = settings
         self._log = process_log
         self._admission = Admission(settings)
         self._budget = BodyBudget(settings)
-        self._lag = LoopLag(min(TICK_S, settings.sweep_period_s))
-        self._life = Lifecycle(lambda: self._admission.set_ready(self._life.serving))
+        self._changes = Changes()
+        """Of the worker's state and of the drain."""
+        self._life = Lifecycle(self._on_worker_change)
         self._models: set[str] = set()
         self._metrics = Metrics(self._models)
+        self._lag = LoopLag(min(TICK_S, settings.sweep_period_s), self._metrics.loop_lag.pending.append)
         self._gpus = Gpus(settings.gpus)
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
@@ -86,10 +87,17 @@ class Service:
         async with AsyncExitStack() as stack:
             ports = open_ports(stack, self._settings.listen, self._settings.admin_listen)
             self._notifier = stack.enter_context(closing(Notifier()))
-            self._collector = stack.enter_context(closing(Collector()))
+            garbage = stack.enter_context(closing(GarbageSchedule()))
             worker = await self._build(stack)
-            await self._open_admin_port(stack, ports.admin)
-            stack.push_async_callback(self._listener.close, _LAST_WORDS_S)
+            access = Access(self._settings.admin_token, [address_of(listening) for listening in ports.admin])
+            admin, keep_alive_s = (
+                Admin(self._control, self._metrics, access),
+                self._settings.body_timeout_s + 60,
+            )
+            await stack.enter_async_context(
+                serving_admin(admin.app(), ports.admin, keep_alive_s, admin_connection)
+            )
+            stack.push_async_callback(self._http.close, _GRACE_S)
             grpc_address = await self._open_grpc_port(stack)
             log.info(
                 "listening",
@@ -100,7 +108,7 @@ class Service:
             )
             stack.enter_context(self._gpus)
             self._pass_on_signals()
-            status = await first(self._supervise(), self._accept(ports), self._keep_time())
+            status = await first(self._supervise(), self._accept(ports), self._ticker(garbage).run())
             self._notifier.say(self.failure or "Stopped.")
             return status
 
@@ -109,7 +117,7 @@ class Service:
         folder = None if settings.attached else stack.enter_context(run_folder())
         address = worker_address(settings, folder)
         probes = self._probes = await stack.enter_async_context(
-            Probes(address, settings.health_path, api_key(settings), self._lost_s)
+            Probes(address, settings.health_path, api_key(settings), self._lag.lost_s)
         )
         worker: Worker
         if folder:
@@ -118,30 +126,30 @@ class Service:
         else:
             worker = AttachedWorker(settings, address, probes, self._life)
         self._policy = Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend)
-        rules = Rules.of(settings, self._policy)
         traces = self._traces = open_traces()
         if traces:
             stack.push_async_callback(asyncio.to_thread, traces.close)
         handoff = Handoff(settings, self._budget) if settings.prefill_allow else None
-        flights = self._flights = Flights(
-            address,
-            rules,
+        relay = self._relay = Relay(
+            functools.partial(connect_to, address),
+            ResponseOptions.of(settings, self._policy, self._lag.lost_s),
             self._admission,
             self._budget,
-            self._lag,
             self._report,
             handoff,
             traces.begin if traces else None,
         )
         self._supervisor = Supervisor(
-            settings, address, worker, self._life, probes, self._gpus, flights, self._models, self._lost_s
+            settings, address, worker, self._life, probes, self._gpus, relay, self._models, self._lag.lost_s
         )
-        drain = self._drain = Drain(settings, self._admission, flights)
-        self._control = Control(settings, self._life, self._supervisor, drain, flights, self._gpus)
+        drain = self._drain = Drain(settings, self._admission, relay, self._changes)
+        self._control = Control(
+            settings, self._life, self._supervisor, drain, relay, self._gpus, self._changes
+        )
         front = HttpFront(
-            settings, flights, self._admission, self._control.readiness, lambda: bool(drain.causes)
+            settings, relay, self._admission, self._control.readiness, lambda: bool(drain.causes)
         )
-        self._listener = Listener(settings, front)
+        self._http = HttpServer(settings, front)
         self._watch_in_metrics()
         return address
 
@@ -152,29 +160,13 @@ class Service:
         metrics.watch_gauge(
             "requests_awaiting_first_token",
             "Streams at the worker with no output yet.",
-            self._flights.awaiting_first_token,
+            self._relay.awaiting_first_token,
         )
         metrics.watch_gauge("body_bytes", "Request bodies held in memory.", lambda: self._budget.held_bytes)
         metrics.watch_gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
         metrics.watch_counter("log_dropped", "Log lines that found no reader.", lambda: self._log.dropped)
         metrics.watch(lambda: worker_metrics(self._life))
         metrics.watch(lambda: gpu_metrics(self._gpus))
-
-    async def _open_admin_port(self, stack: AsyncExitStack, sockets: list[socket.socket]) -> None:
-        access = Access(self._settings.admin_token, [address_of(listening) for listening in sockets])
-        runner = web.AppRunner(
-            Admin(self._control, self._metrics, access).app(),
-            access_log=None,
-            handler_cancellation=True,
-            keepalive_timeout=self._settings.body_timeout_s + 60,
-            shutdown_timeout=_LAST_WORDS_S,
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        connect = functools.partial(admin_connection, cast(web.Server, runner.server))
-        for listening in sockets:
-            server = await asyncio.get_running_loop().create_server(connect, sock=listening, backlog=BACKLOG)
-            stack.callback(server.close)
 
     async def _open_grpc_port(self, stack: AsyncExitStack) -> Address | None:
         if self._settings.grpc_listen is None:
@@ -189,29 +181,29 @@ class Service:
             ) from None
         parts = Parts(
             self._settings,
-            self._flights,
+            self._relay,
             self._admission,
             self._probes,
             self._models,
             lambda: self._control.readiness()[0] == 200,
+            self._changes,
             self._policy.budget,
         )
         return await stack.enter_async_context(serving(self._settings.grpc_listen, parts))
 
     async def _accept(self, ports: Ports) -> int:
         """Runs until cancelled."""
-        settings, loop = self._settings, asyncio.get_running_loop()
+        settings = self._settings
         if ports.activated and settings.attached:
             # What queued during our restart should not be refused just before the first probe's answer.
-            await within(_FIRST_PROBE_S, until(lambda: self._life.serving))
+            await within(_FIRST_PROBE_S, self._changes.until(lambda: self._life.serving))
         with ExitStack() as servers:
             for listening in ports.main:
-                server = await loop.create_server(self._listener, sock=listening, backlog=BACKLOG)
-                servers.callback(server.close)
+                servers.callback((await self._http.accept_on(listening)).close)
             if ports.activated and settings.hold_timeout_s:
                 # Where requests may wait, those that come during our shutdown wait for the next tailrace.
                 await self._stop.wait()
-                await until(lambda: self._admission.draining)
+                await self._changes.until(lambda: self._admission.draining)
                 servers.close()
             await forever()
 
@@ -229,38 +221,34 @@ class Service:
 
     async def _until_drained(self) -> int:
         await self._stop.wait()
-        await until(lambda: self._drain and self._drain.phase == "drained")
+        await self._changes.until(lambda: self._drain and self._drain.phase == "drained")
         return 0
 
-    async def _keep_time(self) -> int:
-        period_s = self._settings.sweep_period_s
-        swept_at = time.monotonic()
-        put_off = False
-        while True:
-            lag_s = await self._lag.tick()
-            self._metrics.loop_lag.pending.append(lag_s)
-            now = time.monotonic()
-            self._control.advance(now)
-            if self._notifier.enabled:
-                ready, stopping = self._life.serving, self._stop.is_set()
-                self._notifier.update(now, self._control.summary(), ready=ready, stopping=stopping)
-            # After a pause of our own, what waits in the sockets is read before any deadline is.
-            put_off = lag_s > period_s and not put_off
-            if not put_off and now - swept_at > period_s * 0.9:
-                swept_at = now
-                self._admission.sweep(now)
-                self._metrics.fold()
-                self._collector.advance(now, len(self._listener.open))
-                await _sweep([*self._flights, *self._listener.open])
+    def _ticker(self, garbage: GarbageSchedule) -> Ticker:
+        ticker = Ticker(self._lag, self._settings.sweep_period_s)
+        ticker.each_tick += [self._control.advance, self._notify_systemd]
+        ticker.each_sweep += [
+            self._admission.sweep,
+            lambda _: self._metrics.fold(),
+            lambda now: garbage.advance(now, len(self._http.open)),
+        ]
+        ticker.swept += [self._relay, self._http.open]
+        return ticker
+
+    def _notify_systemd(self, now: float) -> None:
+        if self._notifier.enabled:
+            ready, stopping = self._life.serving, self._stop.is_set()
+            self._notifier.update(now, self._control.summary(), ready=ready, stopping=stopping)
+
+    def _on_worker_change(self) -> None:
+        self._admission.set_ready(self._life.serving)
+        self._changes.announce()
 
     def _pass_on_signals(self) -> None:
         if self._drain and self._stop.is_set():
             self._drain.begin("shutdown")
             if self._hurry.is_set():
                 self._drain.hurry()
-
-    def _lost_s(self) -> float:
-        return self._lag.lost_s
 
     def _report(self, exchange: Exchange) -> None:
         self._log.request(exchange)
@@ -270,30 +258,15 @@ class Service:
             self._traces.end(exchange)
 
 
-async def _sweep(holders: list[Flight | Connection]) -> None:
-    """Reads every deadline, in slices, so that ten thousand of them do not hold the streams up."""
-    for start in range(0, len(holders), _SWEEP_SLICE):
-        now = time.monotonic()
-        for holder in holders[start : start + _SWEEP_SLICE]:
-            holder.sweep(now)
-        await asyncio.sleep(0)
-
-
 def serve(settings: Settings, warnings: Iterable[str]) -> int:
     """Runs tailrace as this process."""
-    # A stream takes two descriptors, and the usual soft limit is 1024.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    allow_all_descriptors()
     keep_large_bodies_off_the_heap()
 
     async def main(process_log: Log) -> int:
         service = Service(settings, process_log)
-        loop = asyncio.get_running_loop()
-        loop.set_exception_handler(log_loop_error)
-        # SIGHUP too, or a closed terminal would leave the worker running; `nohup` still works.
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                loop.add_signal_handler(number, service.request_stop)
+        asyncio.get_running_loop().set_exception_handler(log_loop_error)
+        on_stop_signals(service.request_stop)
         # What is loaded by now lives for ever, and need not be walked again.
         gc.freeze()
         status = await service.run()

@@ -8,11 +8,11 @@ from proxy.admin.drain import Drain
 from proxy.admin.routes import ConflictError, Document
 from proxy.exchange import OPERATOR, Exchange
 from proxy.observe.observer import RULES
-from proxy.relay.flights import Flight, Flights
+from proxy.relay.relay import Relay
+from proxy.relay.request import Request
 from proxy.report.log import request_fields
-from proxy.runtime.tasks import until
+from proxy.runtime.tasks import Changes
 from proxy.settings import PREFIX, Settings
-from proxy.worker.attached import AttachedWorker
 from proxy.worker.gpus import Gpus
 from proxy.worker.lifecycle import Lifecycle
 from proxy.worker.supervisor import Supervisor
@@ -22,20 +22,24 @@ _RECENT = 50
 
 
 class Control:
+    """Answers the admin routes from the lifecycle, the drain and the live requests."""
+
     def __init__(
         self,
         settings: Settings,
         life: Lifecycle,
         supervisor: Supervisor,
         drain: Drain,
-        flights: Flights,
+        relay: Relay,
         gpus: Gpus,
+        changes: Changes,
     ) -> None:
         self._settings = settings
         self._life = life
         self._supervisor = supervisor
         self._drain = drain
-        self._flights = flights
+        self._relay = relay
+        self._changes = changes
         self._gpus = gpus
         self._outcomes = Counter[str | None]()
         self._first_tokens, self._first_token_s = 0, 0.0
@@ -59,9 +63,9 @@ class Control:
         """One line for `systemctl status`."""
         worker = self._life.current
         if self._drain.causes and self._life.serving:
-            return f"Draining: {len(self._flights)} open, for at most {self._settings.drain_timeout_s:g} s."
+            return f"Draining: {len(self._relay)} open, for at most {self._settings.drain_timeout_s:g} s."
         if worker.state == "ready":
-            return f"Ready. Open requests: {len(self._flights)}."
+            return f"Ready. Open requests: {len(self._relay)}."
         return f"Worker {worker.state} for {time() - worker.at:.0f} s. {worker.evidence}"
 
     def worker_liveness(self) -> tuple[int, Document]:
@@ -72,9 +76,11 @@ class Control:
 
     def status(self, client: str | None) -> Document:
         life, now = self._life, monotonic()
-        flights = [flight for flight in self._flights if flight.exchange.reported]
-        callers = Counter(_caller(flight.exchange) for flight in flights)
-        listed = flights if client is None else [f for f in flights if _caller(f.exchange) == client]
+        live = [request for request in self._relay if request.exchange.reported]
+        callers = Counter(_caller(request.exchange) for request in live)
+        listed = (
+            live if client is None else [request for request in live if _caller(request.exchange) == client]
+        )
         return {
             "ready": self.readiness()[0] == 200,
             "draining": sorted(self._drain.causes),
@@ -88,9 +94,9 @@ class Control:
                 "history": [asdict(change) for change in reversed(life.history)],
             },
             "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in self._gpus.readings],
-            "live": len(flights),
+            "live": len(live),
             "callers": [{"client": name, "live": count} for name, count in callers.most_common(MAX_LISTED)],
-            "requests": [_describe(flight, now) for flight in listed[:MAX_LISTED]],
+            "requests": [_describe(request, now) for request in listed[:MAX_LISTED]],
             "recent_failures": [
                 {"at": at, "message": done.message} | request_fields(done)
                 for at, done in reversed(self._failures)
@@ -115,18 +121,20 @@ class Control:
             self._first_token_s += exchange.ttft_s
         if exchange.findings or (exchange.outcome != "completed" and exchange.reason != "client_closed"):
             self._failures.append((time(), exchange))
+        if self._drain.phase == "closed":
+            self._drain.advance(monotonic())
 
     def cancel(self, request_id: str) -> int:
         """Clients choose their ids, so several requests may share one."""
-        flights = [flight for flight in self._flights if flight.exchange.request_id == request_id]
-        for flight in flights:
-            flight.end(OPERATOR)
-        return len(flights)
+        live = [request for request in self._relay if request.exchange.request_id == request_id]
+        for request in live:
+            request.end(OPERATOR)
+        return len(live)
 
     async def drain(self, *, wait: bool) -> None:
         self._drain.begin("operator")
         if wait:
-            await until(lambda: self._drain.phase in ("drained", "serving"))
+            await self._changes.until(lambda: self._drain.phase in ("drained", "serving"))
             if self._drain.phase == "serving":
                 raise ConflictError("Someone resumed before the drain was done.")
 
@@ -146,14 +154,15 @@ class Control:
         self._drain.begin("restart")
         if wait:
             life = self._life
-            await until(lambda: "restart" not in self._drain.causes or "shutdown" in self._drain.causes)
+            await self._changes.until(
+                lambda: "restart" not in self._drain.causes or "shutdown" in self._drain.causes
+            )
             self._refuse_during_shutdown()
-            await until(lambda: life.serving or life.state in ("blocked", "stopped"))
+            await self._changes.until(lambda: life.serving or life.state in ("blocked", "stopped"))
             if not life.serving:
                 raise ConflictError(life.current.evidence)
-            worker = self._supervisor.worker
-            if isinstance(worker, AttachedWorker) and worker.restart_problem:
-                raise ConflictError(worker.restart_problem)
+            if problem := self._supervisor.worker.restart_problem:
+                raise ConflictError(problem)
 
     def advance(self, now: float) -> None:
         drain = self._drain
@@ -171,8 +180,8 @@ def _caller(exchange: Exchange) -> str | None:
     return exchange.client or exchange.peer
 
 
-def _describe(flight: Flight, now: float) -> Document:
-    exchange = flight.exchange
+def _describe(request: Request, now: float) -> Document:
+    exchange = request.exchange
     return {
         "request_id": exchange.request_id,
         "client": _caller(exchange),
@@ -180,6 +189,6 @@ def _describe(flight: Flight, now: float) -> Document:
         "path": exchange.path,
         "model": exchange.model,
         "age_s": round(now - exchange.started_at, 3),
-        "waiting_for": flight.waiting_for,
+        "waiting_for": request.waiting_for,
         "bytes_out": exchange.bytes_out,
     }

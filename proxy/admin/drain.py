@@ -7,7 +7,8 @@ import structlog
 
 from proxy.exchange import DRAINING, SHUTDOWN
 from proxy.gate.admission import Admission
-from proxy.relay.flights import Flights
+from proxy.relay.relay import Relay
+from proxy.runtime.tasks import Changes
 from proxy.settings import Settings
 
 log = structlog.get_logger()
@@ -17,12 +18,13 @@ Phase = Literal["serving", "announced", "closed", "drained"]
 
 
 class Drain:
-    """It has no task of its own: `advance` is called on every tick."""
+    """It has no task of its own: `advance` is called on every tick, and when a request finishes."""
 
-    def __init__(self, settings: Settings, admission: Admission, flights: Flights) -> None:
+    def __init__(self, settings: Settings, admission: Admission, relay: Relay, changes: Changes) -> None:
         self._settings = settings
         self._admission = admission
-        self._flights = flights
+        self._relay = relay
+        self._changes = changes
         self._due_at = 0.0
         self._hurried = False
         self.causes: set[Cause] = set()
@@ -31,7 +33,7 @@ class Drain:
     def begin(self, cause: Cause) -> None:
         if cause not in self.causes:
             self.causes.add(cause)
-            log.info("draining", cause=cause, open_requests=len(self._flights))
+            log.info("draining", cause=cause, open_requests=len(self._relay))
         if self.phase == "serving":
             self.phase, self._due_at = "announced", monotonic() + self._settings.drain_delay_s
         self._set_gate()
@@ -57,21 +59,23 @@ class Drain:
         if self.phase != "closed":
             return
         if now >= self._due_at or self._hurried:
-            for flight in self._flights:
-                if flight.admitted:
-                    flight.end(SHUTDOWN)
+            for request in self._relay:
+                if request.admitted:
+                    request.end(SHUTDOWN)
         # A request that has just been given a slot has no connection to the worker yet.
-        if not self._flights.any_admitted() and not self._admission.inflight:
+        if not self._relay.any_admitted() and not self._admission.inflight:
             self.phase = "drained"
             log.info("drained")
+            self._changes.announce()
 
     def _set_gate(self) -> None:
+        self._changes.announce()
         closed = self.phase in ("closed", "drained")
         # The worker will be back after a restart, so requests that may wait for it do.
         holds = self.causes == {"restart"} and self._settings.hold_timeout_s > 0
         self._admission.set_draining(closed and not holds)
         self._admission.set_holding(closed and holds)
         if closed and not holds:
-            for flight in self._flights:
-                if flight.exchange.reported and not flight.admitted:
-                    flight.end(DRAINING)
+            for request in self._relay:
+                if request.exchange.reported and not request.admitted:
+                    request.end(DRAINING)

@@ -4,18 +4,15 @@ import asyncio
 import time
 from collections import OrderedDict
 
-from proxy.exchange import DRAINING, EndedError, Ending, refusal
+from proxy.exchange import DRAINING, NOT_READY, EndedError, Ending, refusal
 from proxy.settings import Settings
 
 _QUEUE_TIMEOUT = Ending(
-    "rejected",
+    "tailrace",
     "queue_timeout",
     503,
     "The request waited too long for a place at the worker. "
     "Retry, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_QUEUE_TIMEOUT.",
-)
-NOT_READY = Ending(
-    "rejected", "not_ready", 503, "The worker is not ready. Retry shortly; GET /health says why."
 )
 
 

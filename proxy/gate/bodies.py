@@ -1,7 +1,6 @@
 """Request bodies: the limit on each, the budget that all share, and the time they may take."""
 
 import asyncio
-import ctypes
 from collections.abc import Awaitable, Callable
 
 from proxy.exchange import EndedError, refusal
@@ -9,16 +8,6 @@ from proxy.settings import Settings
 
 SMALL_BODY_BYTES = 256 * 1024
 MIN_UPLOAD_BYTES_PER_S = 1024
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_OWN_MAPPING_BYTES = 1024 * 1024
-
-
-def keep_large_bodies_off_the_heap() -> None:
-    """glibc would put up to 32 MiB there, and bodies that grow leave holes that no budget counts."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
-        # That also stops this one from adapting, and at its default every read would grow and trim the heap.
-        mallopt(_M_TRIM_THRESHOLD, 8 * _OWN_MAPPING_BYTES)
 
 
 def _no_room() -> EndedError:

@@ -10,9 +10,11 @@ import termios
 _MAX_UNSENT_BYTES = 16 * 1024
 
 
-def limit_unsent_bytes(client: socket.socket) -> None:
-    if client.family != socket.AF_UNIX:
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+def set_inherited_options(listening: socket.socket) -> None:
+    """Each connection that is made from now on has them, which saves system calls for every client."""
+    if listening.family != socket.AF_UNIX:
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
 
 
 def set_reset_on_close(client: socket.socket, reset: bool) -> None:

@@ -1,19 +1,14 @@
 """Writes one answer, the worker's or ours, to an HTTP/1.1 or HTTP/1.0 client."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from http import HTTPStatus
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, Exchange
 from proxy.http.connection import Connection
 from proxy.relay import headers
-from proxy.relay.errors import error_body, error_event
-from proxy.relay.response_head import Head
-from proxy.relay.upstream import frame, unframe
-
-
-def _write_unframed(connection: Connection, chunk: bytes) -> None:
-    connection.write(unframe(chunk))
+from proxy.relay.chunks import frame, unframe
+from proxy.relay.notices import error_body, error_event
+from proxy.relay.response_head import ID_PLACE, Head
 
 
 class HttpSink:
@@ -22,11 +17,11 @@ class HttpSink:
         "_connection",
         "_ended",
         "_exchange",
+        "_head",
         "_resets",
         "_started",
         "http10",
         "keep_alive",
-        "write_chunk",
     )
 
     def __init__(self, connection: Connection, exchange: Exchange, *, http10: bool) -> None:
@@ -34,10 +29,18 @@ class HttpSink:
         self._exchange = exchange
         self._started = self._ended = False
         self._resets = False
+        self._head = b""
         self.http10 = http10
         self.keep_alive = False
         self._chunked = False
-        self.write_chunk: Callable[[bytes], object] = functools.partial(_write_unframed, connection)
+
+    @property
+    def gone(self) -> bool:
+        return self._connection.wire.is_closing()
+
+    @property
+    def write_chunk(self) -> Callable[[bytes], object]:
+        return self._connection.wire.write if self._chunked else lambda chunk: self.write(unframe(chunk))
 
     def start(self, head: Head) -> None:
         status, ours = head.status, b""
@@ -47,17 +50,19 @@ class HttpSink:
             if status == 100 or self.http10:
                 return
         else:
-            if not head.has_length and self._exchange.method != "HEAD" and status not in (204, 304):
+            if head.length is None and self._exchange.method != "HEAD" and status not in (204, 304):
                 ours = self._frame_open_ended_body()
             ours += self._connection_header()
         self._started = status == 101 or status >= 200
         request_id = self._exchange.request_id.encode()
-        self._connection.write(b"".join((head.before_id, request_id, head.after_id, ours, b"\r\n")))
+        self._head += head.lines.replace(ID_PLACE, request_id) + ours + b"\r\n"
 
     def write(self, payload: bytes) -> None:
-        self._connection.write(frame(payload) if self._chunked else payload)
+        data, self._head = self._head + (frame(payload) if self._chunked and payload else payload), b""
+        if data:
+            self._connection.write(data)
 
-    def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
+    def end(self, trailers: headers.Headers) -> None:
         self._ended = True
         if self._chunked:
             self._connection.write(headers.serialize(b"0", trailers))
@@ -69,6 +74,8 @@ class HttpSink:
 
     def fail(self, ending: Ending, *, between_events: bool) -> None:
         self._ended = False
+        if self._head:
+            self.write(b"")
         if ending in (CLIENT_CLOSED, CLIENT_STALL):
             self.keep_alive = False
         elif not self._started:
@@ -105,7 +112,7 @@ class HttpSink:
         return self.keep_alive
 
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
-        self._connection.open_tunnel(to_worker)
+        self._connection.divert(to_worker)
 
     def set_reading(self, reading: bool) -> None:
         if reading:
@@ -120,7 +127,6 @@ class HttpSink:
             self._set_resets(True)
             return b""
         self._chunked = True
-        self.write_chunk = self._connection.wire.write
         return b"Transfer-Encoding: chunked\r\n"
 
     def _set_resets(self, resets: bool) -> None:

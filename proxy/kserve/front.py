@@ -22,9 +22,10 @@ from proxy.kserve.replies import Problem, Replies
 from proxy.kserve.sink import GrpcSink
 from proxy.observe.budget import Budget
 from proxy.relay import headers
-from proxy.relay.flights import Flight, Flights
-from proxy.relay.request import WorkerRequest
-from proxy.runtime.tasks import first
+from proxy.relay.relay import Relay
+from proxy.relay.request import Request
+from proxy.relay.worker_request import WorkerRequest
+from proxy.runtime.tasks import Changes, first
 from proxy.settings import Settings
 from proxy.worker.probes import Probes
 
@@ -38,12 +39,16 @@ _NO_KEY = "Bearer"
 
 @dataclass(frozen=True)
 class Parts:
+    """What the gRPC front end needs of the rest of tailrace."""
+
     settings: Settings
-    flights: Flights
+    relay: Relay
     admission: Admission
     probes: Probes
     models: set[str]
     is_ready: Callable[[], bool]
+    changes: Changes
+    """Announces each change of `is_ready`."""
     budget: Budget
 
 
@@ -61,7 +66,7 @@ class _Call:
         self.peer = "unix" if kind == "unix" else address.rpartition(":")[0].strip("[]")
         self.path = f"{_SERVICE}/{method}"
         self.outbox = outbox
-        self.flights: set[Flight] = set()
+        self.live: set[Request] = set()
 
     def loggable(self, key: str | None) -> str | None:
         return self.metadata.get((key or "").lower(), "")[:MAX_LOGGED_CHARACTERS] or None
@@ -147,8 +152,8 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
 
     async def _until_stalled(self, call: _Call, outbox: Outbox) -> Problem | None:
         await outbox.until_stalled(self._parts.settings.client_stall_timeout_s)
-        for flight in call.flights:
-            flight.end(CLIENT_STALL)
+        for live in call.live:
+            live.end(CLIENT_STALL)
         return Problem(StatusCode.DEADLINE_EXCEEDED, CLIENT_STALL.message)
 
     async def _infer(self, call: _Call, request: Any) -> tuple[GrpcSink, Any]:
@@ -168,26 +173,26 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
         refusals = Replies(request.model_name[:MAX_NAME_CHARACTERS], reply_id)
         sink = GrpcSink(refusals, call.outbox, self._parts.budget)
         try:
-            await self._parts.flights.fly(
+            await self._parts.relay.serve(
                 exchange, sink, functools.partial(self._receive, call, request, sink), call.metadata
             )
         finally:
-            call.flights.discard(sink.flight)
+            call.live.discard(sink.request)
             result = sink.conclude(exchange)
         return sink, result
 
-    async def _receive(self, call: _Call, request: Any, sink: GrpcSink, flight: Flight) -> WorkerRequest:
-        call.flights.add(flight)
-        sink.flight = flight
+    async def _receive(self, call: _Call, request: Any, sink: GrpcSink, live: Request) -> WorkerRequest:
+        call.live.add(live)
+        sink.request = live
         self._screen.check_route(_ROUTE)
         self._parts.admission.check()
         inference = read_inference(request, may_stream=call.outbox is not None)
-        flight.body.add(inference.body)
+        live.body.add(inference.body)
         for name in dict.fromkeys((request.model_name, inference.model)):
             await self._check_model(call, name, request.model_version)
-        reply_id = request.id or flight.exchange.request_id
+        reply_id = request.id or live.exchange.request_id
         sink.begin(inference, Replies(request.model_name, reply_id, inference.outputs, inference.n))
-        fields = [(b"Content-Type", b"application/json")]
+        fields = [headers.DEFAULT_HOST, (b"Content-Type", b"application/json")]
         fields += [(key.encode(), call.metadata[key].encode()) for key in _PASSED_ON if key in call.metadata]
         return WorkerRequest("POST", _ROUTE.encode(), fields, has_body=True, generates=True, needs_slot=True)
 

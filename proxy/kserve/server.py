@@ -12,11 +12,11 @@ from tritonclient.grpc import service_pb2_grpc
 
 from proxy.kserve.front import InferenceService, Parts
 from proxy.runtime.address import Address, TcpAddress
-from proxy.runtime.tasks import until
+from proxy.runtime.ticker import retrying
 from proxy.settings import PREFIX, SettingsError
 
 _HEALTH_SERVICES = ("", "inference.GRPCInferenceService")
-_LAST_WORDS_S = 1
+_GRACE_S = 1
 _MAX_MESSAGE_BYTES = 2**31 - 1
 
 
@@ -41,14 +41,16 @@ async def serving(address: Address, parts: Parts) -> AsyncIterator[Address]:
             f"{PREFIX}GRPC_LISTEN: cannot listen on {address}. "
             f"Free that address or choose another, as in {PREFIX}GRPC_LISTEN=127.0.0.1:8001"
         ) from None
-    reporter = asyncio.get_running_loop().create_task(_report_health(checks, parts), name="gRPC health")
+    reporter = asyncio.get_running_loop().create_task(
+        retrying(lambda: _report_health(checks, parts)), name="gRPC health"
+    )
     try:
         await server.start()
         yield replace(address, port=port) if isinstance(address, TcpAddress) else address
     finally:
         reporter.cancel()
         await asyncio.wait([reporter])
-        await server.stop(_LAST_WORDS_S)
+        await server.stop(_GRACE_S)
 
 
 async def _report_health(checks: Any, parts: Parts) -> None:
@@ -57,4 +59,4 @@ async def _report_health(checks: Any, parts: Parts) -> None:
         ready = parts.is_ready()
         for service in _HEALTH_SERVICES:
             await checks.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
-        await until(parts.is_ready if not ready else lambda: not parts.is_ready())
+        await parts.changes.until(parts.is_ready if not ready else lambda: not parts.is_ready())

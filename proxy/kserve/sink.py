@@ -14,18 +14,18 @@ from proxy.observe.budget import Allowance, Budget
 from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none, is_null
 from proxy.observe.findings import Findings
 from proxy.observe.sse import Splitter
-from proxy.relay.flights import Flight
+from proxy.relay.chunks import unframe
+from proxy.relay.request import Request
 from proxy.relay.response_head import Head
-from proxy.relay.upstream import unframe
 
 MAX_FOLDED_CHARACTERS = 16 * 1024 * 1024
 _MAX_ERROR_BYTES = 64 * 1024
 _MAX_UNWRITTEN_REPLIES = 16
 _UNREADABLE = Ending(
-    "failed", "upstream_closed", 502, "The worker's answer is not a readable completions stream."
+    "worker", "upstream_closed", 502, "The worker's answer is not a readable completions stream."
 )
 _TOO_LONG = Ending(
-    "failed", "upstream_closed", 413, "The answer is too long to fold into one reply. Stream it."
+    "tailrace", "upstream_closed", 413, "The answer is too long to fold into one reply. Stream it."
 )
 
 
@@ -55,6 +55,7 @@ def _read_error(data: bytes, status: object = None) -> Problem:
 
 class GrpcSink:
     http10 = False
+    gone = False  # a call that ends cancels its requests
 
     def __init__(self, replies: Replies, outbox: Outbox | None, budget: Budget) -> None:
         self.replies = replies
@@ -62,7 +63,7 @@ class GrpcSink:
         self._findings = Findings()
         self._allowance = Allowance(budget)
         self._splitter = Splitter(self._findings, self._allowance)
-        self.flight: Flight | None = None
+        self.request: Request | None = None
         self._streams = False
         self._texts: list[list[str]] = []
         self._reasons: list[str] = []
@@ -82,7 +83,7 @@ class GrpcSink:
     def conclude(self, exchange: Exchange) -> Any | Problem:
         """The last reply, which waits for the verdict: a final flag must never precede an error."""
         self._allowance.close()
-        self.flight = None
+        self.request = None
         if self._status >= 300:
             return _read_error(self._error_body, self._status)
         if self._problem:
@@ -99,8 +100,8 @@ class GrpcSink:
         self._unwritten += 1
         self._written.clear()
         self._outbox.put(message, self._on_written)
-        if self._unwritten == _MAX_UNWRITTEN_REPLIES and self.flight:
-            self.flight.set_client_reading(False)
+        if self._unwritten == _MAX_UNWRITTEN_REPLIES and self.request:
+            self.request.set_client_reading(False)
 
     def start(self, head: Head) -> None:
         self._status = head.status
@@ -141,8 +142,8 @@ class GrpcSink:
         await self._written.wait()
 
     def fail(self, ending: Ending, *, between_events: bool) -> None:
-        if self.flight and not self._status:
-            self.flight.exchange.status = None if ending.reason == "client_closed" else ending.status
+        if self.request and not self._status:
+            self.request.exchange.status = None if ending.reason == "client_closed" else ending.status
         self._problem = self._problem or Problem.of_ending(ending)
 
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
@@ -166,12 +167,12 @@ class GrpcSink:
 
     def _give_up(self, ending: Ending) -> None:
         self._problem = self._problem or Problem.of_ending(ending)
-        if self.flight:
-            self.flight.end(ending)
+        if self.request:
+            self.request.end(ending)
 
     def _on_written(self) -> None:
         self._unwritten -= 1
         if not self._unwritten:
             self._written.set()
-            if self.flight:
-                self.flight.set_client_reading(True)
+            if self.request:
+                self.request.set_client_reading(True)

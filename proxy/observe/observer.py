@@ -69,6 +69,8 @@ class Verdict:
     """From `sent_at` to the first output."""
     max_gap_s: float | None
     per_token_s: float | None
+    cut_short: bool = False
+    """Whether the outcome is that of the cut, as the answer had neither failed nor been whole before it."""
 
 
 class Observer:
@@ -147,7 +149,7 @@ class Observer:
         if lag_s is not None:
             timing.end(lag_s, reader.width)
 
-        outcome, reason = "completed", None
+        outcome, reason, cut_short = "completed", None, False
         if self._status >= 400:
             outcome, reason = "http_error", http_error_reason(self._status)
         elif self._body and reader.error:
@@ -155,7 +157,7 @@ class Observer:
         elif self._body and reader.aborted:
             outcome, reason = "failed", "engine_abort"
         elif cut:
-            outcome, reason = cut.outcome, cut.reason
+            outcome, reason, cut_short = cut.outcome, cut.reason, True
         elif self.unfinished:
             outcome, reason = "truncated", "unfinished"
         verdict = Verdict(
@@ -171,6 +173,7 @@ class Observer:
             wait_s=timing.wait_s,
             max_gap_s=timing.max_gap_s if timing.outputs > 1 else None,
             per_token_s=timing.per_token_s((reader.output_tokens or 0) / reader.width),
+            cut_short=cut_short,
         )
         reader.close()
         return verdict

@@ -1,7 +1,7 @@
 """What tailrace changes in a head. All else keeps its order, case and repeats."""
 
+import os
 import re
-import secrets
 from collections.abc import Iterable, Sequence
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -23,11 +23,13 @@ _HOP_BY_HOP = frozenset(
 _NOT_FOR_THE_WORKER = _HOP_BY_HOP | {b"expect", b"trailer"}
 # Naming these in Connection must not unframe a message.
 _ALWAYS_KEPT = frozenset({b"content-length", b"host"})
+DEFAULT_HOST = b"Host", b"localhost"
+"""HTTP/1.1 needs one, and neither HTTP/1.0 nor gRPC does."""
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 def request_id_from(offered: str | None) -> str:
-    return offered if offered and _REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else os.urandom(16).hex()
 
 
 def value_of(headers: Headers, wanted: bytes) -> bytes | None:
@@ -53,19 +55,25 @@ def is_compressed(headers: Headers) -> bool:
     return bool(tokens(value_of(headers, b"content-encoding")) - {b"identity", b""})
 
 
-def _rewrite(headers: Headers, dropped: frozenset[bytes], ours: Headers) -> list[tuple[bytes, bytes]]:
-    """Drops hop-by-hop headers. Each of `ours` takes the place of its namesakes, or goes last."""
-    dropped |= tokens(value_of(headers, b"connection")) - _ALWAYS_KEPT
-    pending = {name.lower(): (name, value) for name, value in ours}
-    dropped |= pending.keys()
-    kept = []
-    for name, value in headers:
-        lowered = name.lower()
-        if lowered not in dropped:
-            kept.append((name, value))
-        elif lowered in pending:
-            kept.append((name, pending.pop(lowered)[1]))
-    return [*kept, *pending.values()]
+def _rewrite(
+    headers: Headers, dropped: frozenset[bytes], ours: dict[bytes, tuple[bytes, bytes]]
+) -> list[tuple[bytes, bytes]]:
+    """Drops hop-by-hop headers. Each of `ours`, keyed in lower case, replaces its namesakes or goes last."""
+    kept, replaced, named = [], [], None
+    for header in headers:
+        name = header[0].lower()
+        if name in ours:
+            kept.append((header[0], ours.pop(name)[1]))
+            replaced.append(name)
+        elif name not in dropped:
+            if name not in replaced:
+                kept.append(header)
+        elif name == b"connection" and header[1].lower() not in (b"close", b"keep-alive"):
+            named = tokens(value_of(headers, b"connection"))
+    if named:
+        kept = list(without(kept, *named.difference(_ALWAYS_KEPT, replaced)))
+    kept += ours.values()
+    return kept
 
 
 def serialize(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
@@ -75,11 +83,9 @@ def serialize(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> byte
 def head_for_worker(
     method: str, target: bytes, headers: Headers, request_id: str, body_bytes: int | None, *, websocket: bool
 ) -> bytes:
-    ours = [(b"X-Request-Id", request_id.encode())]
-    if value_of(headers, b"host") is None:
-        ours.append((b"Host", b"localhost"))
+    ours = {b"x-request-id": (b"X-Request-Id", request_id.encode())}
     if body_bytes is not None:
-        ours.append((b"Content-Length", b"%d" % body_bytes))
+        ours[b"content-length"] = b"Content-Length", b"%d" % body_bytes
     rewritten = _rewrite(headers, _NOT_FOR_THE_WORKER, ours)
     if websocket:
         rewritten += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
@@ -88,11 +94,11 @@ def head_for_worker(
     return serialize(b"%b %b HTTP/1.1" % (method.encode(), target), rewritten)
 
 
-def headers_for_client(headers: Headers, request_id: str) -> list[tuple[bytes, bytes]]:
+def headers_for_client(headers: Headers, request_id: bytes) -> list[tuple[bytes, bytes]]:
     """The worker's headers, less its framing if that is chunked. The caller adds this hop's."""
-    ours = [(b"X-Request-Id", request_id.encode())]
+    ours = {b"x-request-id": (b"X-Request-Id", request_id)}
     if is_event_stream(headers):
-        ours.append((b"X-Accel-Buffering", b"no"))
+        ours[b"x-accel-buffering"] = b"X-Accel-Buffering", b"no"
     dropped = _HOP_BY_HOP
     if value_of(headers, b"transfer-encoding"):
         dropped |= {b"content-length"}  # RFC 9112 section 6.3

@@ -1,20 +1,19 @@
 """The prefill hand-off: a one-token request to another worker, whose KV blocks ours then pulls."""
 
 import asyncio
-from dataclasses import replace
+import copy
 from time import monotonic
 
 import structlog
 
-from proxy.exchange import CLIENT_STALL, EndedError, Ending, Exchange, refusal
+from proxy.exchange import EndedError, Ending, Exchange, refusal
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.transfer_params import might_name_remote_host, names_remote_host
-from proxy.observe.observer import http_error_reason
-from proxy.observe.reader import read_error
 from proxy.relay import headers, prefill_bodies
-from proxy.relay.request import WorkerRequest
-from proxy.relay.sink import Sink
+from proxy.relay.request import Request
+from proxy.relay.response_reader import Parts
 from proxy.relay.whole_reply import WholeReply
+from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import TcpAddress
 from proxy.runtime.allow_list import allowed_target
 from proxy.settings import PREFIX, Settings
@@ -30,17 +29,19 @@ class _PrefillError(Exception):
 
 
 class Handoff:
+    """Sends a request's prompt to the prefill worker that its header names."""
+
     def __init__(self, settings: Settings, budget: BodyBudget) -> None:
         self._allowed = settings.prefill_allow
         self._timeout_s = settings.prefill_timeout_s
         self._falls_back = settings.prefill_on_failure == "local"
-        self._stall_timeout_s = settings.client_stall_timeout_s
         self._budget = budget
 
-    async def screen(self, exchange: Exchange, request: WorkerRequest, body: Body) -> TcpAddress | None:
+    async def screen(self, request: Request, for_worker: WorkerRequest) -> TcpAddress | None:
         """Takes the header out of the request, and returns the prefill worker that it names."""
-        named = (headers.value_of(request.headers, HEADER) or b"").partition(b",")[0].strip()
-        request.headers = headers.without(request.headers, HEADER)
+        exchange, body = request.exchange, request.body
+        named = (headers.value_of(for_worker.headers, HEADER) or b"").partition(b",")[0].strip()
+        for_worker.replace_headers((), HEADER)
         if might_name_remote_host(body.data) and await asyncio.to_thread(names_remote_host, body.data):
             raise refusal(
                 403,
@@ -49,7 +50,7 @@ class Handoff:
                 "could hold it may not be too large or deep to check. Leave it out, and name the prefill "
                 f"worker in the {HEADER.decode()} header.",
             )
-        if not named or request.method != "POST" or exchange.route not in _ROUTES:
+        if not named or for_worker.method != "POST" or exchange.route not in _ROUTES:
             return None
         target = allowed_target(self._allowed, named.decode("latin-1"))
         if target is None:
@@ -61,23 +62,23 @@ class Handoff:
         exchange.prefill_target = str(address := TcpAddress(*target))
         return address
 
-    async def run(
-        self, target: TcpAddress, exchange: Exchange, request: WorkerRequest, body: Body, sink: Sink
-    ) -> bool:
-        """Readies `body` for our worker. Returns False if the client has had its answer instead."""
+    async def run(self, target: TcpAddress, request: Request, for_worker: WorkerRequest) -> Parts | None:
+        """Readies the body for our worker. Returns the prefill worker's answer if that is for the client."""
+        exchange, body = request.exchange, request.body
         fields = prefill_bodies.read_fields(body.data)
-        if fields is None or not prefill_bodies.can_split(request.read(exchange, body.data), fields):
+        if fields is None or not prefill_bodies.can_split(for_worker.read(exchange, body.data), fields):
             exchange.prefill = "skipped"
-            return True
+            return None
         try:
-            reply = await self._ask(target, exchange, request, fields)
-            status = reply.head.status if reply.head else 0
+            reply = await self._ask(target, exchange, for_worker, fields)
+            status = reply.heads[0].status
             if 400 <= status < 500:
-                await _pass_on(reply, exchange, sink, self._stall_timeout_s)
-                return False
+                # Our worker would refuse the same request in the same way.
+                exchange.prefill = "refused"
+                return reply
             if not 200 <= status < 300:
                 raise _PrefillError(f"answered {status}")
-            params = prefill_bodies.transfer_params(bytes(reply.body))
+            params = prefill_bodies.transfer_params(reply.body)
             if params is None:
                 raise _PrefillError("gave an error, or no usable kv_transfer_params, inside a 200")
         except _PrefillError as error:
@@ -90,53 +91,34 @@ class Handoff:
                 message=message,
             )
             if self._falls_back:
-                return True
+                return None
             raise EndedError(
-                Ending("failed", "prefill_failed", 502, f"{message} Send the request again.")
+                Ending("worker", "prefill_failed", 502, f"{message} Send the request again.")
             ) from None
         exchange.prefill = "handed_off"
         body.replace(prefill_bodies.decode_body(fields, params))
-        return True
+        return None
 
     async def _ask(
-        self, target: TcpAddress, exchange: Exchange, request: WorkerRequest, fields: prefill_bodies.Fields
-    ) -> WholeReply:
+        self, target: TcpAddress, exchange: Exchange, for_worker: WorkerRequest, fields: prefill_bodies.Fields
+    ) -> Parts:
         # We read this answer ourselves, so it must not be compressed.
-        request = replace(request, headers=headers.without(request.headers, b"accept-encoding"))
-        copy, reply = Body(self._budget), WholeReply()
-        copy.replace(prefill_bodies.prefill_body(fields))
+        for_prefiller = copy.copy(for_worker)
+        for_prefiller.replace_headers((), b"accept-encoding")
+        body = Body(self._budget)
+        body.replace(prefill_bodies.prefill_body(fields))
         exchange.prefill, began_at = "unfinished", monotonic()
         try:
             async with asyncio.timeout(self._timeout_s):
-                whole = await reply.fetch(
-                    target, request.head(exchange.request_id, len(copy.data)), copy.data
-                )
+                head = for_prefiller.head(exchange.request_id, len(body.data))
+                reply = await WholeReply(head, body.data).fetch(target)
         except TimeoutError:
             raise _PrefillError(f"did not answer within {PREFIX}PREFILL_TIMEOUT") from None
         except EndedError:
             raise _PrefillError("could not be reached") from None
         finally:
-            copy.release()
+            body.release()
             exchange.prefill_s = monotonic() - began_at
-        if not whole:
+        if reply is None:
             raise _PrefillError("broke off without a whole answer")
         return reply
-
-
-async def _pass_on(reply: WholeReply, exchange: Exchange, sink: Sink, timeout_s: float) -> None:
-    """Our worker would refuse the same request in the same way."""
-    if reply.head is None:
-        return
-    error, status = read_error(bytes(reply.body)), reply.head.status
-    exchange.prefill, exchange.status, exchange.bytes_out = "refused", status, len(reply.body)
-    exchange.error_type, exchange.error_code = error.type, error.code
-    sink.start(reply.head)
-    if reply.body:
-        sink.write(bytes(reply.body))
-    sink.end(())
-    try:
-        async with asyncio.timeout(timeout_s):
-            await sink.flushed()
-    except TimeoutError:
-        raise EndedError(CLIENT_STALL) from None
-    exchange.outcome, exchange.reason = "http_error", http_error_reason(status)

@@ -1,40 +1,105 @@
-"""A request that has passed the gate, as the worker is to get it."""
+"""One live request: its phase, and the first cause that ended it."""
 
-from dataclasses import dataclass, field
+import asyncio
+from typing import TYPE_CHECKING
 
-from proxy.exchange import Exchange
-from proxy.observe.asked import Asked, read_request
-from proxy.relay.headers import Headers, head_for_worker
+import structlog
+
+from proxy.exchange import CLIENT_CLOSED, OWN_FAULT, Ending, Exchange
+from proxy.gate.bodies import Body
+from proxy.relay.phases import ADMITTED, MOVES, WAITING_FOR, IllegalMoveError, Phase
+from proxy.relay.sink import Sink
+from proxy.relay.worker_request import WorkerRequest
+
+if TYPE_CHECKING:
+    from proxy.relay.response import Response
+
+log = structlog.get_logger()
 
 
-@dataclass(slots=True)
-class WorkerRequest:
-    method: str
-    target: bytes
-    headers: Headers
-    has_body: bool
-    generates: bool
-    needs_slot: bool
-    websocket: bool = False
-    wants_timing: bool = False
-    _asked: Asked | None = field(default=None, init=False)
+class Request:
+    """It lives from its head to its log line, and belongs to the task that runs `Relay.serve`."""
+
+    __slots__ = (
+        "_cancelled_task",
+        "_task",
+        "body",
+        "ending",
+        "exchange",
+        "for_worker",
+        "holds_slot",
+        "phase",
+        "response",
+        "sink",
+    )
+
+    def __init__(self, exchange: Exchange, sink: Sink, body: Body) -> None:
+        self.exchange = exchange
+        self.sink = sink
+        self.body = body
+        self.phase: Phase = "receiving"
+        self.ending: Ending | None = None
+        self.for_worker: WorkerRequest | None = None
+        self.response: Response | None = None
+        self.holds_slot = False
+        self._task = asyncio.current_task()
+        self._cancelled_task = False
 
     @property
-    def asked(self) -> Asked:
-        return self._asked or Asked()
+    def admitted(self) -> bool:
+        return self.phase in ADMITTED and self.exchange.reported
 
-    def read(self, exchange: Exchange, body: bytearray) -> Asked:
-        """Reads what was asked, the first time that it is called. It must be, before the body is let go."""
-        if self._asked is None:
-            # A GET on a dialect's route lists what is stored, unless it asks for a stream.
-            route = exchange.route if self.generates else "other"
-            self._asked = read_request(route, self.target.partition(b"?")[2].decode("latin-1"), body)
-            exchange.model, exchange.stream = self._asked.model, self._asked.stream
-            exchange.choice_count = self._asked.n
-        return self._asked
+    @property
+    def waiting_for(self) -> str:
+        if self.response and self.phase not in WAITING_FOR:
+            return self.response.waiting_for
+        return WAITING_FOR[self.phase]
 
-    def head(self, request_id: str, body_bytes: int) -> bytes:
-        length = body_bytes if self.has_body else None
-        return head_for_worker(
-            self.method, self.target, self.headers, request_id, length, websocket=self.websocket
-        )
+    def move(self, phase: Phase) -> None:
+        """An ended request stays where it was until it finishes, since its outcome depends on that."""
+        if phase not in MOVES[self.phase]:
+            raise IllegalMoveError(f"{self.phase} to {phase}")
+        if self.ending is None or phase == "finished":
+            self.phase = phase
+
+    def end(self, ending: Ending) -> None:
+        """The first cause counts. The worker's connection closes at once, and the task then finishes."""
+        if self.ending or self.phase == "finished":
+            return
+        self.ending = ending
+        if self._task and self._task is not asyncio.current_task():
+            self._cancelled_task = self._task.cancel()
+        if self.response:
+            self.response.stop()
+
+    def absorb_cancellation(self) -> bool:
+        """Returns whether `end` alone cancelled the task. Any other cancellation is for its caller too."""
+        return self._cancelled_task and self._task is not None and not self._task.uncancel()
+
+    def finish(self) -> None:
+        self.move("finished")
+        # These point back, and a cycle would wait for the garbage collector.
+        self.response = self._task = None
+
+    def end_by_fault(self, error: Exception) -> None:
+        """A bug of ours costs this request alone."""
+        if self.sink.gone:
+            # A client's transport refuses writes a moment before it says that it has closed.
+            self.end(CLIENT_CLOSED)
+            return
+        log.error("internal_error", request_id=self.exchange.request_id, exc_info=error)
+        self.end(OWN_FAULT)
+
+    def sweep(self, now: float) -> None:
+        try:
+            if self.response and not self.ending:
+                self.response.sweep(now)
+        except Exception as error:  # noqa: BLE001  # it is logged
+            self.end_by_fault(error)
+
+    def set_client_reading(self, reading: bool) -> None:
+        try:
+            if self.response and not self.ending:
+                self.response.set_client_reading(reading)
+        except Exception as error:  # noqa: BLE001  # it is logged
+            self.end_by_fault(error)

@@ -1,51 +1,35 @@
 """Turns the bytes of one worker connection into heads, body bytes and an end. No I/O."""
 
-import functools
 import re
-from collections.abc import Iterator
 
 import h11
+import msgspec
 
-from proxy.relay.response_head import Head
+from proxy.relay.chunks import CRLF, LAST_CHUNK
+from proxy.relay.headers import Headers
+from proxy.relay.response_head import Head, h11_reader, recall
 
-MAX_HEAD_BYTES = 64 * 1024
 MAX_INTERIM_HEADS = 100
-CRLF = b"\r\n"
-
-Part = Head | bytes | h11.EndOfMessage
 
 _SIZE_LINE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 _START_OF_SIZE_LINE = re.compile(rb"[1-9a-fA-F][0-9a-fA-F]{0,7}\r?")
-_LAST_CHUNK = b"0\r\n\r\n"
-_END = h11.EndOfMessage()
-_MAX_REMEMBERED_HEAD_BYTES = 1024
 
 
-def _connection(method: str, upgrade: bool) -> h11.Connection:
-    """It is told all that it must know of the request. We write the real head, as h11 would reorder it."""
-    connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
-    headers = [("Host", "worker"), ("Upgrade", "websocket")] if upgrade else [("Host", "worker")]
-    connection.send(h11.Request(method=method, target="/", headers=headers))
-    connection.send(_END)
-    return connection
+class Parts(msgspec.Struct, gc=False):
+    """What one read held, in this order."""
 
-
-@functools.lru_cache(maxsize=64)
-def _chunked_head(data: bytes) -> Head | None:
-    """h11's reading of a stream's head. A worker sends the same bytes until its Date changes."""
-    connection = _connection("POST", upgrade=False)
-    connection.receive_data(data)
-    event = connection.next_event()
-    if not isinstance(event, h11.Response) or event.status_code != 200 or connection.trailing_data[0]:
-        return None
-    return head if (head := Head.of(event)).chunked else None
+    heads: tuple[Head, ...] = ()
+    body: bytes = b""
+    trailers: Headers | None = None
+    """Not None if the response is whole."""
+    broken: bool = False
 
 
 class ResponseReader:
-    """h11 reads everything but whole chunks with a plain size line (11 µs each) and heads it has just read.
+    """h11 reads everything but remembered heads, their fixed-length bodies, and plain whole chunks.
 
-    h11 is only bypassed from one chunk boundary to another, so it never notices. At the first thing
-    that is not such a chunk (an extension, a trailer, garbage) it takes over for good.
+    In a chunked body h11 is only bypassed from one chunk boundary to another, so it never notices. At the
+    first thing that is not such a chunk (an extension, a trailer, garbage) it takes over for good.
     """
 
     __slots__ = (
@@ -53,6 +37,7 @@ class ResponseReader:
         "_h11",
         "_held",
         "_interim_heads",
+        "_left_bytes",
         "_method",
         "_owed_bytes",
         "_skipped_head",
@@ -61,95 +46,101 @@ class ResponseReader:
         "between_chunks",
     )
 
-    def __init__(self, method: str, *, upgrade: bool) -> None:
+    def __init__(self, method: str, upgrade: bool = False) -> None:
         self._method, self._upgrade = method, upgrade
         self._h11: h11.Connection | None = None
         self._skipped_head = b""
         self._awaiting_head = True
         self._interim_heads = 0
-        self._tracking = False
+        self._left_bytes: int | None = None  # of a fixed-length body that h11 does not see
+        self._tracking = False  # whether we know where the chunks begin
         self._owed_bytes = 0  # the rest of a chunk that h11 has begun
         self._held = b""  # the start of a size line
         self.between_chunks = False
         """While true, the caller may take whole chunks for itself without feeding them."""
 
-    def feed(self, data: bytes) -> Iterator[Part]:
-        """Empty data is the end of the connection. Raises h11.RemoteProtocolError."""
-        if not data:
-            yield from self._through_h11(b"")
-            return
+    def feed(self, data: bytes) -> Parts:
+        """Empty data is the end of the connection."""
+        parts, body = Parts(), list[bytes]()
+        try:
+            if data:
+                self._read(data, parts, body)
+            elif self._left_bytes is None:
+                self._through_h11(b"", parts, body)
+            else:
+                parts.broken = True
+        except h11.RemoteProtocolError:
+            parts.broken = True
+        parts.body = b"".join(body)
+        return parts
+
+    def _read(self, data: bytes, parts: Parts, body: list[bytes]) -> None:
         while data and self._awaiting_head:
             head, blank_line, data = data.partition(b"\r\n\r\n")
-            if blank_line and (known := self._recall(head + blank_line)):
-                self._awaiting_head, self._tracking = False, True
-                yield known
+            head += blank_line
+            if blank_line and self._h11 is None and self._method == "POST" and (known := recall(head)):
+                parts.heads, self._awaiting_head, self._skipped_head = (known,), False, head
+                self._tracking, self._left_bytes = known.chunked, known.length
             else:
-                yield from self._through_h11(head + blank_line)
-        if data and self._tracking:
-            yield from self._chunks(data)
-        elif data:
-            yield from self._through_h11(data)
+                self._through_h11(head, parts, body)
+        if self._left_bytes is not None:
+            body.append(data[: self._left_bytes])
+            self._left_bytes -= len(body[-1])
+            parts.trailers = None if self._left_bytes else ()
+        elif data and parts.trailers is None:
+            (self._read_chunks if self._tracking else self._through_h11)(data, parts, body)
         self.between_chunks = self._tracking and not self._owed_bytes and not self._held
 
-    def _recall(self, data: bytes) -> Head | None:
-        if self._h11 or self._method != "POST" or len(data) > _MAX_REMEMBERED_HEAD_BYTES:
-            return None
-        known = _chunked_head(data) if b"chunked" in data else None
-        self._skipped_head = data if known else b""
-        return known
-
-    def _chunks(self, data: bytes) -> Iterator[Part]:
+    def _read_chunks(self, data: bytes, parts: Parts, body: list[bytes]) -> None:
         if self._held:
             data, self._held = self._held + data, b""
         at = min(self._owed_bytes, len(data))
         if at:
             self._owed_bytes -= at
-            yield from self._through_h11(data[:at])
+            self._through_h11(data[:at], parts, body)
         while size_line := _SIZE_LINE.match(data, at):
             end = size_line.end() + int(size_line[1], 16)
             if not data.startswith(CRLF, end):
                 self._owed_bytes = max(0, end + len(CRLF) - len(data))
                 break
-            yield data[size_line.end() : end]
+            body.append(data[size_line.end() : end])
             at = end + len(CRLF)
-        if not self._owed_bytes and len(data) - at == len(_LAST_CHUNK) and data.endswith(_LAST_CHUNK):
-            self._tracking = False
-            yield _END
+        if not self._owed_bytes and len(data) - at == len(LAST_CHUNK) and data.endswith(LAST_CHUNK):
+            self._tracking, parts.trailers = False, ()
         elif _START_OF_SIZE_LINE.fullmatch(data, at):
             self._held = data[at:]
         elif at < len(data):
             self._tracking = self._owed_bytes > 0
-            yield from self._through_h11(data[at:])
+            self._through_h11(data[at:], parts, body)
 
-    def _through_h11(self, data: bytes) -> Iterator[Part]:
+    def _through_h11(self, data: bytes, parts: Parts, body: list[bytes]) -> None:
         if self._h11 is None:
-            self._h11 = _connection(self._method, self._upgrade)
+            self._h11 = h11_reader(self._method, self._upgrade)
             if self._skipped_head:
                 self._h11.receive_data(self._skipped_head)
                 self._h11.next_event()
         if self._h11.their_state is h11.SWITCHED_PROTOCOL:
-            yield data or h11.EndOfMessage()
+            body.append(data)
+            parts.trailers = None if data else ()
             return
         self._h11.receive_data(data)
         while isinstance(event := self._h11.next_event(), h11.Event):
             if isinstance(event, h11.Data):
-                yield bytes(event.data)
+                body.append(bytes(event.data))
             elif isinstance(event, h11.EndOfMessage):
-                self._tracking = False
-                yield event
+                self._tracking, parts.trailers = False, event.headers.raw_items()
                 return
             elif isinstance(event, h11.Response):
+                parts.heads += (Head.of(event),)
                 self._awaiting_head = False
-                head = Head.of(event)
-                self._tracking = head.chunked and not self._h11.trailing_data[0]
-                yield head
+                self._tracking = parts.heads[-1].chunked and not self._h11.trailing_data[0]
             elif isinstance(event, h11.InformationalResponse):
                 self._interim_heads += 1
                 if self._interim_heads > MAX_INTERIM_HEADS:
                     raise h11.RemoteProtocolError("too many interim heads")
-                yield Head.of(event)
+                parts.heads += (Head.of(event),)
                 if event.status_code == 101:
                     self._awaiting_head = False
-                    yield self._h11.trailing_data[0]
+                    body.append(self._h11.trailing_data[0])
             else:
                 raise h11.RemoteProtocolError("closed before a response")

@@ -1,26 +1,33 @@
 """What the relay needs from a front end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 from proxy.exchange import Ending
+from proxy.relay.headers import Headers
 from proxy.relay.response_head import Head
 
 
 class Sink(Protocol):
-    """Where the worker's answer goes."""
+    """Where a response goes: to an HTTP client, or into gRPC replies."""
 
     http10: bool
+
+    @property
+    def gone(self) -> bool:
+        """Whether the client's connection is known to be closed."""
 
     @property
     def write_chunk(self) -> Callable[[bytes], object]:
         """As `write`, for bytes that are still in HTTP's chunked framing."""
 
-    def start(self, head: Head) -> None: ...
+    def start(self, head: Head) -> None:
+        """The head leaves with the next `write`, so that one read costs one system call."""
 
-    def write(self, payload: bytes) -> None: ...
+    def write(self, payload: bytes) -> None:
+        """The payload may be empty."""
 
-    def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None: ...
+    def end(self, trailers: Headers) -> None: ...
 
     async def flushed(self) -> None:
         """Returns once nothing written is left in this process."""

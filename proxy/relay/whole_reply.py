@@ -1,59 +1,53 @@
 """One request whose answer is read whole, on a connection that closes when its task is cancelled."""
 
 import asyncio
-from collections.abc import Sequence
 
 from proxy.exchange import NOT_ACCEPTED, EndedError
+from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, connect_to
 from proxy.relay.response_head import Head
-from proxy.relay.response_reader import ResponseReader
-from proxy.relay.upstream import Upstream
+from proxy.relay.response_reader import Parts, ResponseReader
 from proxy.runtime.address import Address
 
-CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 
 
 class WholeReply:
-    def __init__(self) -> None:
-        self.head: Head | None = None
-        self.body = bytearray()
-        self._ended: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+    """An attempt's receiver that keeps the answer, where a Response would relay it."""
 
-    async def fetch(self, address: Address, head: bytes, body: bytearray) -> bool:
-        """Returns whether a whole answer came. Raises what `Upstream.connect` does."""
-        upstream = Upstream(self, ResponseReader("POST", upgrade=False))
+    def __init__(self, head: bytes, body: bytearray) -> None:
+        self._request = head, body
+        self._heads: tuple[Head, ...] = ()
+        self._body = bytearray()
+        self._ended: asyncio.Future[Parts | None] = asyncio.get_running_loop().create_future()
+
+    async def fetch(self, address: Address) -> Parts | None:
+        """The answer with its final head, or None if it was not whole. Raises what `connect_to` does."""
+        attempt = Attempt(self, ResponseReader("POST"))
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                await upstream.connect(address)
-            upstream.send(head, body)
+                await connect_to(address, attempt)
             return await self._ended
         except TimeoutError:
             raise EndedError(NOT_ACCEPTED) from None
         finally:
-            upstream.close()
+            attempt.close()
 
-    def on_connected(self) -> None:
-        """`fetch` sends the request."""
-
-    def on_head(self, head: Head) -> None:
-        self.head = head
-
-    def on_body(self, payload: bytes) -> None:
-        if len(self.body) + len(payload) > MAX_REPLY_BYTES:
-            self.on_break()
-        else:
-            self.body += payload
-
-    def on_relayed(self, payloads: list[bytes], times: list[float]) -> None:
-        """The express lane is never opened."""
-
-    def on_end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
-        if not self._ended.done():
-            self._ended.set_result(True)
-
-    def on_break(self) -> None:
-        if not self._ended.done():
-            self._ended.set_result(False)
+    def on_connected(self, attempt: Attempt) -> None:
+        attempt.send(*self._request)
 
     def on_worker_reading(self, reading: bool) -> None:
         """The request was handed over in one piece."""
+
+    def on_read(self, parts: Parts) -> None:
+        if self._ended.done():
+            return
+        self._heads = parts.heads[-1:] or self._heads
+        self._body += parts.body
+        if parts.broken or len(self._body) > MAX_REPLY_BYTES:
+            self._ended.set_result(None)
+        elif parts.trailers is not None:
+            self._ended.set_result(Parts(self._heads, bytes(self._body), ()))
+
+    def on_fault(self, error: Exception) -> None:
+        if not self._ended.done():
+            self._ended.set_exception(error)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import operator
 import os
 import sys
 import traceback
@@ -23,55 +22,58 @@ log = structlog.get_logger()
 
 MAX_LOGGED_CHOICES = 256
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
-_PLAIN_FIELDS = (
-    "request_id",
-    "protocol",
-    "peer",
-    "client",
-    "user_agent",
-    "method",
-    "path",
-    "model",
-    "stream",
-    "status",
-    "outcome",
-    "reason",
-    "error_type",
-    "error_code",
-    "findings",
-    "finish_reasons",
-    "events",
-    "bytes_in",
-    "bytes_out",
-    "input_tokens",
-    "output_tokens",
-    "prefill",
-    "prefill_target",
-    "trace_id",
-)
-_SECONDS_FIELDS = ("queue_s", "prefill_s", "ttft_s", "max_gap_s", "client_stall_s", "duration_s")
 
 
-_read_plain_fields = operator.attrgetter(*_PLAIN_FIELDS)
+def _rounded(seconds: float | None) -> float | None:
+    return seconds and int(seconds * 1e6 + 0.5) / 1e6  # `round` takes four times as long
 
 
 def request_fields(exchange: Exchange) -> dict[str, object]:
-    fields = dict(zip(_PLAIN_FIELDS, _read_plain_fields(exchange), strict=True))
-    if exchange.finish_reasons:
-        fields["finish_reasons"] = exchange.finish_reasons[:MAX_LOGGED_CHOICES]
-    for name in _SECONDS_FIELDS:
-        seconds = getattr(exchange, name)
-        fields[name] = seconds and round(seconds, 6)
-    return fields
+    return {
+        "request_id": exchange.request_id,
+        "protocol": exchange.protocol,
+        "peer": exchange.peer,
+        "client": exchange.client,
+        "user_agent": exchange.user_agent,
+        "method": exchange.method,
+        "path": exchange.path,
+        "model": exchange.model,
+        "stream": exchange.stream,
+        "status": exchange.status,
+        "outcome": exchange.outcome,
+        "reason": exchange.reason,
+        "error_type": exchange.error_type,
+        "error_code": exchange.error_code,
+        "findings": exchange.findings,
+        "finish_reasons": exchange.finish_reasons and exchange.finish_reasons[:MAX_LOGGED_CHOICES],
+        "events": exchange.events,
+        "bytes_in": exchange.bytes_in,
+        "bytes_out": exchange.bytes_out,
+        "input_tokens": exchange.input_tokens,
+        "output_tokens": exchange.output_tokens,
+        "prefill": exchange.prefill,
+        "prefill_target": exchange.prefill_target,
+        "trace_id": exchange.trace_id,
+        "queue_s": _rounded(exchange.queue_s),
+        "prefill_s": _rounded(exchange.prefill_s),
+        "ttft_s": _rounded(exchange.ttft_s),
+        "max_gap_s": _rounded(exchange.max_gap_s),
+        "client_stall_s": _rounded(exchange.client_stall_s),
+        "duration_s": _rounded(exchange.duration_s),
+    }
+
+
+def _json_line(event: EventDict) -> bytes:
+    event["timestamp"] = datetime.now(UTC)
+    try:
+        return _encode(event)
+    except UnicodeEncodeError:
+        # A path or command that is not UTF-8 has lone surrogates, which only `json` can escape.
+        return json.dumps(event, default=str).encode()
 
 
 def _as_json(logger: WrappedLogger, method: str, event: EventDict) -> str:
-    event["timestamp"] = datetime.now(UTC)
-    try:
-        return _encode(event).decode()
-    except UnicodeEncodeError:
-        # A path or command that is not UTF-8 has lone surrogates, which only `json` can escape.
-        return json.dumps(event, default=str)
+    return _json_line(event).decode()
 
 
 def log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -84,6 +86,8 @@ def _without_exception_text(logger: WrappedLogger, method: str, event: EventDict
     error = event.pop("exc_info", None)
     if error is True:
         error = sys.exception()
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]  # the group's own place is only where a task was awaited
     if isinstance(error, BaseException):
         event["error"] = type(error).__name__
         event["where"] = [
@@ -115,6 +119,10 @@ class Log:
     def __init__(self, settings: Settings, fd: int) -> None:
         self._settings = settings
         self._on_terminal = os.isatty(fd)
+        self._for_console = settings.log_format == "console" or (
+            settings.log_format == "auto" and self._on_terminal
+        )
+        self._writes_requests_directly = not self._for_console and settings.log_level in ("debug", "info")
         self._writer = LogWriter(fd)
         self._handler = _LibraryHandler(logging.WARNING)
 
@@ -123,12 +131,17 @@ class Log:
         return self._writer.dropped
 
     def request(self, exchange: Exchange) -> None:
-        self._bound.info("request", **request_fields(exchange))
+        fields = request_fields(exchange)
+        if self._writes_requests_directly:
+            # The same line as structlog's processors would make, in a third of the time.
+            fields["event"], fields["level"] = "request", "info"
+            self._writer.write_line(_json_line(fields))
+        else:
+            log.info("request", **fields)
 
     def __enter__(self) -> Self:
         processors: list[Processor] = [structlog.processors.add_log_level, _without_exception_text]
-        chosen = self._settings.log_format
-        if chosen == "console" or (chosen == "auto" and self._on_terminal):
+        if self._for_console:
             processors += [
                 structlog.processors.TimeStamper("%H:%M:%S", utc=False),
                 _without_unknowns,
@@ -144,7 +157,6 @@ class Log:
             wrapper_class=structlog.make_filtering_bound_logger(self._settings.log_level),
             logger_factory=lambda *_: self._writer,
         )
-        self._bound = structlog.get_logger().bind()
         logging.root.addHandler(self._handler)
         return self
 

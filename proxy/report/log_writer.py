@@ -18,41 +18,47 @@ class LogWriter:
         self._fd = fd
         self._pending: list[bytes] = []
         self._pending_bytes = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._has_work = threading.Event()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="log writer", daemon=True)
         self._thread.start()
 
-    def msg(self, line: str) -> None:
-        data = line.encode(errors="replace") + b"\n"
-        with self._changed:
-            if self._pending_bytes + len(data) > MAX_PENDING_BYTES:
+    def write_line(self, line: bytes) -> None:
+        with self._lock:
+            if self._pending_bytes + len(line) >= MAX_PENDING_BYTES:
                 self.dropped += 1
                 return
-            self._pending.append(data)
-            self._pending_bytes += len(data)
-            self._changed.notify()
+            if not self._pending:
+                self._has_work.set()
+            self._pending.append(line)
+            self._pending_bytes += len(line) + 1
+
+    def msg(self, line: str) -> None:
+        self.write_line(line.encode(errors="replace"))
 
     debug = info = warning = error = critical = msg
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closing.set()
-            self._changed.notify()
+            self._has_work.set()
         self._thread.join(_FLUSH_TIMEOUT_S)
 
     def _run(self) -> None:
         batches_in_a_row = 0
         while True:
-            with self._changed:
-                batches_in_a_row = batches_in_a_row + 1 if self._pending else 0
-                self._changed.wait_for(lambda: self._pending or self._closing.is_set())
+            batches_in_a_row = batches_in_a_row + 1 if self._pending else 0
+            self._has_work.wait()
+            with self._lock:
                 lines, self._pending = self._pending, []
+                if not self._closing.is_set():
+                    self._has_work.clear()
             if not lines:
                 return
-            batch = b"".join(lines)
+            batch = b"\n".join(lines) + b"\n"
             unwritten = self._write(batch)
-            with self._changed:
+            with self._lock:
                 self._pending_bytes -= len(batch)
                 self.dropped += unwritten.count(b"\n")
             self._closing.wait(_BUSY_BATCH_S if batches_in_a_row >= _BUSY_AFTER_BATCHES else _BATCH_S)

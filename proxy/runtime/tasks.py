@@ -1,4 +1,4 @@
-"""Waiting for whichever comes first, without leaving a task behind."""
+"""Ways of waiting that leave no task behind."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
-_POLL_S = 0.05
 
 
 async def first(*racers: Coroutine[Any, Any, T]) -> T:
@@ -29,20 +28,18 @@ class Changes:
 
     def __init__(self) -> None:
         self._changed = asyncio.Event()
+        self._awaited = False
 
     def announce(self) -> None:
-        self._changed.set()
-        self._changed.clear()
+        if self._awaited:
+            self._awaited = False
+            self._changed.set()
+            self._changed.clear()
 
     async def until(self, holds: Callable[[], object]) -> None:
         while not holds():
+            self._awaited = True
             await self._changed.wait()
-
-
-async def until(holds: Callable[[], object]) -> None:
-    """For states that announce no change: a process's exit, or what a thread has read."""
-    while not holds():  # noqa: ASYNC110  # there is no event to wait for
-        await asyncio.sleep(_POLL_S)
 
 
 async def within(timeout_s: float, waiting: Coroutine[Any, Any, object]) -> bool:

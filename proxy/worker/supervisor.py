@@ -7,6 +7,7 @@ import structlog
 
 from proxy.runtime.address import Address
 from proxy.runtime.tasks import first, within
+from proxy.runtime.ticker import retrying
 from proxy.settings import PREFIX, Settings
 from proxy.worker.child import run_hook
 from proxy.worker.evidence import LostTime, Traffic
@@ -102,7 +103,7 @@ class Supervisor:
         self._hang = HangWatch(
             settings.worker_stall_timeout_s, self._probes, self._life, self._traffic, self._lost_s
         )
-        return await first(self._hang.until_hung(), self._health.until_failed())
+        return await first(retrying(self._hang.until_hung), retrying(self._health.until_failed))
 
     async def _prepare(self) -> Failure | None:
         if failure := await self._health.until_healthy() or await self.worker.check_identity():

@@ -119,7 +119,7 @@ def test_a_signal_to_stop_exits_0(name, socket_dir):
 
 def test_a_worker_that_cannot_start_exits_1(socket_dir):
     command = ["serve", "--", "sh", "-c", "exit 1", "{socket}"]
-    with TailraceProcess(*command, env={"TMPDIR": str(socket_dir)}, START_ATTEMPTS=1) as tailrace:
+    with TailraceProcess(*command, env={"TMPDIR": str(socket_dir)}, START_ATTEMPTS=2) as tailrace:
         assert tailrace.wait() == 1
     assert names.FAILED_START_EVENTS - events(tailrace) == set()
 

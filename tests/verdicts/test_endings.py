@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from proxy.exchange import BROKEN_ANSWER
+from proxy.exchange import WORKER_LOST
 from proxy.observe.stream import EventStream
 from tests.support import wire
 from tests.support.streams import CHAT, DONE, EVENTS_BY_PATH, WORDS, chat_events, event, request_body
@@ -35,7 +35,7 @@ async def test_the_official_client_fails_with_our_message_on_a_broken_stream(tai
     call.send(wire.STREAM_HEAD, *map(wire.chunk, EVENTS_BY_PATH[path]()[:3]))
     call.close()
 
-    with pytest.raises((openai.APIError, anthropic.APIError), match=BROKEN_ANSWER.message):
+    with pytest.raises((openai.APIError, anthropic.APIError), match=WORKER_LOST.message):
         await reading
     assert await tailrace.verdict() == (200, "truncated", "upstream_closed")
     assert (await tailrace.request_line())["findings"] == []

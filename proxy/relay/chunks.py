@@ -1,0 +1,31 @@
+"""HTTP's chunked framing, for single whole chunks."""
+
+CRLF = b"\r\n"
+LAST_CHUNK = b"0\r\n\r\n"
+SMALL_CHUNK_BYTES = 2048
+
+
+def frame(payload: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(payload), payload)
+
+
+def unframe(chunk: bytes) -> bytes:
+    return chunk[chunk.index(CRLF) + 2 : -2]
+
+
+def _size_lines() -> list[bytes]:
+    # No chunk has some lengths. Those get a line that is too long for a read of that length to start with.
+    lines = [bytes(SMALL_CHUNK_BYTES)] * 2 * SMALL_CHUNK_BYTES
+    for size in range(1, SMALL_CHUNK_BYTES):
+        line = b"%x\r\n" % size
+        lines[len(line) + size + len(CRLF)] = line
+    return lines
+
+
+SIZE_LINES = _size_lines()
+"""By a read's length: what it must start with to be one whole small chunk."""
+_PAYLOADS = [slice(len(line), -len(CRLF)) for line in SIZE_LINES[:SMALL_CHUNK_BYTES]]
+
+
+def unframe_all(small_chunks: list[bytes]) -> list[bytes]:
+    return [chunk[_PAYLOADS[len(chunk)]] for chunk in small_chunks]

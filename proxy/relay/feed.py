@@ -1,0 +1,114 @@
+"""Shows the observer what has been relayed. Whatever is asked of the feed, the answer is up to date."""
+
+import itertools
+from collections.abc import Callable
+from time import monotonic
+
+from proxy.exchange import Exchange
+from proxy.observe.observer import Observer
+from proxy.relay.chunks import unframe_all
+from proxy.worker.evidence import Evidence
+
+# The loop sleeps between events, so each finds the processor's caches cold, and observing a batch costs far
+# less than observing its events one by one. An engine sends all streams their events at the same moment.
+# With batches of one size, all of those would fall due together.
+_BATCH_SIZES = itertools.cycle(range(24, 49))
+
+
+class Feed:
+    """The observer's input, with the times of the last event and the last byte."""
+
+    __slots__ = (
+        "_batch_size",
+        "_byte_at",
+        "_chunks",
+        "_event_at",
+        "_evidence",
+        "_exchange",
+        "_observer",
+        "_times",
+        "_write_chunk",
+        "is_event_stream",
+    )
+
+    def __init__(
+        self,
+        observer: Observer,
+        exchange: Exchange,
+        evidence: Evidence,
+        write_chunk: Callable[[bytes], object],
+        is_event_stream: bool,
+    ) -> None:
+        self._observer = observer
+        self._exchange = exchange
+        self._evidence = evidence
+        self._write_chunk = write_chunk
+        self.is_event_stream = is_event_stream
+        self._chunks: list[bytes] = []
+        self._times: list[float] = []
+        self._batch_size = next(_BATCH_SIZES)
+        self._byte_at = self._event_at = monotonic()
+
+    def relay_chunk(self, chunk: bytes) -> None:
+        """Writes one whole HTTP chunk to the client, and keeps it for the next batch."""
+        self._write_chunk(chunk)
+        self._times.append(monotonic())
+        self._chunks.append(chunk)
+        if len(self._chunks) == self._batch_size:
+            self._observe_batch()
+
+    def show(self, payload: bytes) -> None:
+        """For body bytes that do not go through `relay_chunk`."""
+        if self._chunks:
+            self._observe_batch()
+        self._observe([payload], [monotonic()])
+
+    @property
+    def observer(self) -> Observer:
+        if self._chunks:
+            self._observe_batch()
+        return self._observer
+
+    @property
+    def has_output(self) -> bool:
+        return self._observer.timing.outputs > 0 or self.observer.timing.outputs > 0
+
+    def no_event_since(self, then: float) -> bool:
+        if self._event_at <= then and self._chunks:
+            self._observe_batch()
+        return self._event_at <= then
+
+    def no_byte_since(self, then: float) -> bool:
+        return (self._times[-1] if self._times else self._byte_at) <= then
+
+    def observe_older_than(self, then: float) -> None:
+        """Bounds how late the metrics and the hang watch learn of a slow stream's output."""
+        if self._times and self._times[0] <= then:
+            self._observe_batch()
+
+    def note_heartbeat(self, now: float) -> None:
+        self._byte_at = now
+
+    def excuse_pause(self, paused_s: float, now: float) -> None:
+        """Time spent waiting for the client is no silence of the worker's."""
+        self.observer.timing.resumed(paused_s, now)
+        self._byte_at, self._event_at = now, min(self._event_at + paused_s, now)
+
+    def _observe_batch(self) -> None:
+        payloads, times = unframe_all(self._chunks), self._times
+        self._chunks, self._times, self._batch_size = [], [], next(_BATCH_SIZES)
+        self._exchange.bytes_out += sum(map(len, payloads))
+        self._observe(payloads, times)
+
+    def _observe(self, payloads: list[bytes], times: list[float]) -> None:
+        observer = self._observer
+        stream, outputs = observer.stream, observer.timing.outputs
+        events = stream.splitter.events if stream else 0
+        observer.feed(payloads, times)
+        self._byte_at = times[-1]
+        # In a stream that is not being read, any byte may be an event.
+        if stream is None or stream.splitter.events != events:
+            self._event_at = times[-1]
+            unread = self.is_event_stream and (stream is None or stream.reader.dialect is None)
+            if unread or observer.timing.outputs != outputs:
+                self._evidence.output_at = max(self._evidence.output_at, times[-1])

@@ -1,0 +1,181 @@
+"""The one way that every request takes: receive, queue, relay, finish."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from time import monotonic
+
+import structlog
+
+from proxy.exchange import (
+    CLIENT_CLOSED,
+    OWN_FAULT,
+    SHUTDOWN,
+    WORKER_HUNG,
+    WORKER_LOST,
+    WORKER_SILENT,
+    EndedError,
+    Exchange,
+)
+from proxy.gate.admission import Admission
+from proxy.gate.bodies import Body, BodyBudget
+from proxy.gate.routes import ENGINE_ROUTES
+from proxy.relay import headers
+from proxy.relay.attempt import Connect
+from proxy.relay.outcome import decide
+from proxy.relay.phases import AT_WORKER
+from proxy.relay.prefill import Handoff
+from proxy.relay.request import Request
+from proxy.relay.response import Response, ResponseOptions
+from proxy.relay.sink import Sink
+from proxy.relay.worker_request import WorkerRequest
+from proxy.runtime.tasks import Changes, within
+from proxy.worker.lifecycle import Failure
+
+log = structlog.get_logger()
+
+Receive = Callable[[Request], Awaitable[WorkerRequest]]
+"""A front end's part: it screens the request and fills `request.body`."""
+BeginSpan = Callable[[Exchange, Mapping[str, str]], headers.Headers]
+
+_FINAL_BYTES_WAIT_S = 0.25
+_ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": SHUTDOWN}
+
+
+class Relay:
+    """Serves requests for the front ends, and knows all that are live."""
+
+    def __init__(
+        self,
+        connect: Connect,
+        options: ResponseOptions,
+        admission: Admission,
+        budget: BodyBudget,
+        report: Callable[[Exchange], None],
+        handoff: Handoff | None = None,
+        begin_span: BeginSpan | None = None,
+    ) -> None:
+        self._connect = connect
+        self._options = options
+        self._admission = admission
+        self._budget = budget
+        self._report = report
+        self._handoff = handoff
+        self._begin_span = begin_span
+        self._live: dict[Request, None] = {}
+        self._finishes = Changes()
+        self.evidence = options.evidence
+
+    async def serve(
+        self, exchange: Exchange, sink: Sink, receive: Receive, incoming: Mapping[str, str]
+    ) -> None:
+        request = Request(exchange, sink, Body(self._budget))
+        self._live[request] = None
+        try:
+            traced = self._begin_span(exchange, incoming) if self._begin_span and exchange.reported else None
+            for_worker = request.for_worker = await receive(request)
+            if traced:
+                for_worker.replace_headers(traced, b"traceparent", b"tracestate")
+            exchange.received_at = monotonic()
+            request.move("queued")
+            prefiller = await self._handoff.screen(request, for_worker) if self._handoff else None
+            # The slot comes first, so that no KV blocks are held for a request that then queues.
+            await self._admit(request, for_worker)
+            response = request.response = Response(request, for_worker, self._options)
+            if self._handoff and prefiller:
+                request.move("prefill")
+                if refusal := await self._handoff.run(prefiller, request, for_worker):
+                    await response.pass_on(refusal)
+                    return
+                self._admission.check_worker()
+            await response.fetch(self._connect)
+        except EndedError as ended:
+            request.end(ended.ending)
+        except asyncio.CancelledError:
+            request.end(CLIENT_CLOSED)
+            if not request.absorb_cancellation():
+                raise
+        except Exception as error:  # noqa: BLE001  # it is logged
+            request.end_by_fault(error)
+        finally:
+            self._finish(request)
+
+    async def _admit(self, request: Request, for_worker: WorkerRequest) -> None:
+        exchange, began_at = request.exchange, monotonic()
+        if not exchange.reported:
+            self._admission.check_worker()
+            return
+        if self._admission.would_queue:
+            for_worker.read(exchange, request.body.data)  # so that the status page has its model
+        try:
+            request.holds_slot = await self._admission.enter(needs_slot=for_worker.needs_slot)
+        finally:
+            exchange.queue_s = monotonic() - began_at
+
+    def _finish(self, request: Request) -> None:
+        exchange = request.exchange
+        try:
+            self._conclude(request)
+        except Exception:
+            log.exception("internal_error", request_id=exchange.request_id)
+            exchange.outcome, exchange.reason, _ = decide(request.phase, OWN_FAULT, None)
+            request.sink.fail(OWN_FAULT, between_events=False)
+        finally:
+            request.finish()
+            del self._live[request]
+            if request.holds_slot:
+                self._admission.release()
+            exchange.bytes_in += request.body.received_bytes
+            request.body.release()
+            exchange.duration_s = monotonic() - exchange.started_at
+            self._finishes.announce()
+            if exchange.reported:
+                self._report(exchange)
+
+    def _conclude(self, request: Request) -> None:
+        """Decides the outcome, and tells the client if it lacks a whole answer."""
+        exchange, response = request.exchange, request.response
+        if request.for_worker:
+            request.for_worker.read(exchange, request.body.data)
+        verdict = response.verdict() if response else None
+        exchange.outcome, exchange.reason, error = decide(request.phase, request.ending, verdict)
+        if error and not (response and response.end_if_whole()):
+            exchange.message = error.message
+            request.sink.fail(error, between_events=bool(response and response.between_events))
+        if response:
+            self._note_evidence(request, response)
+
+    def _note_evidence(self, request: Request, response: Response) -> None:
+        exchange, ending = request.exchange, request.ending
+        if exchange.outcome == "completed":
+            # Routes such as /tokenize are answered without the engine, so they say nothing of it.
+            if exchange.finish_reasons or exchange.route in ENGINE_ROUTES:
+                self.evidence.output_at = monotonic()
+        elif ending is WORKER_SILENT or (ending and ending.side != "worker" and response.waits_on_worker):
+            self.evidence.abandoned_at = monotonic()
+        elif exchange.reason not in ("worker_4xx", "internal_error", "prefill_failed"):
+            self.evidence.trouble.set()
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(list(self._live))
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def awaiting_first_token(self) -> int:
+        return sum(request.response.awaiting_first_token for request in self._live if request.response)
+
+    def any_admitted(self) -> bool:
+        return any(request.admitted for request in self._live)
+
+    def is_waiting(self) -> bool:
+        return any(request.response.waits_on_worker for request in self._live if request.response)
+
+    async def end_all(self, failure: Failure) -> None:
+        if failure.reason == "exit":
+            # What it wrote as it died, such as vLLM's error events, may still be in the sockets.
+            await within(_FINAL_BYTES_WAIT_S, self._finishes.until(lambda: not self.is_waiting()))
+        for request in self:
+            if request.phase == "connecting":
+                request.end(WORKER_LOST)
+            elif request.phase in AT_WORKER:
+                request.end(_ENDING_BY_FAILURE.get(failure.reason, WORKER_LOST))

@@ -1,0 +1,316 @@
+"""The client's response: one head, one observer and one verdict, fed by an attempt."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Self
+
+import structlog
+
+from proxy.exchange import CLIENT_CLOSED, NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT
+from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
+from proxy.relay import notices
+from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
+from proxy.relay.feed import Feed
+from proxy.relay.headers import Headers
+from proxy.relay.phases import AT_WORKER
+from proxy.relay.request import Request
+from proxy.relay.response_head import Head
+from proxy.relay.response_reader import Parts, ResponseReader
+from proxy.relay.rewriting import Filter, Rewriter, filters_for
+from proxy.relay.worker_request import WorkerRequest
+from proxy.settings import Settings
+from proxy.worker.evidence import Evidence, LostTime
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseOptions:
+    """What every response of one process shares."""
+
+    policy: Policy
+    evidence: Evidence
+    lost_s: LostTime
+    filters: tuple[Callable[[Observer], Filter], ...]
+    heartbeat_s: float
+    idle_timeout_s: float
+    max_unobserved_s: float
+    """How long a slow stream's events may wait for the observer."""
+
+    @classmethod
+    def of(cls, settings: Settings, policy: Policy, lost_s: LostTime) -> Self:
+        idle_s = settings.idle_timeout_s
+        max_unobserved_s = min(1, idle_s / 4, settings.worker_stall_timeout_s / 8)
+        filters = filters_for(settings)
+        return cls(policy, Evidence(), lost_s, filters, settings.heartbeat_s, idle_s, max_unobserved_s)
+
+
+class Response:
+    """Writes what the worker sends to the request's sink, and only then shows it to the observer."""
+
+    __slots__ = (
+        "_attempt",
+        "_began_at",
+        "_feed",
+        "_for_worker",
+        "_head",
+        "_lost_before_s",
+        "_options",
+        "_paused_at",
+        "_request",
+        "_rewriter",
+        "_whole",
+    )
+
+    def __init__(self, request: Request, for_worker: WorkerRequest, options: ResponseOptions) -> None:
+        self._request = request
+        self._for_worker = for_worker
+        self._options = options
+        self._attempt: Attempt | None = None
+        self._whole: asyncio.Future[None] | None = None
+        self._began_at = self._lost_before_s = 0.0
+        """When connecting began, and then when the request was sent."""
+        self._paused_at: float | None = None
+        # These come with the worker's head.
+        self._head: Head | None = None
+        self._feed: Feed | None = None
+        self._rewriter: Rewriter | None = None
+
+    async def fetch(self, connect: Connect) -> None:
+        """Returns when the client has the whole answer. Every other way out is a call of `Request.end`."""
+        self._request.move("connecting")
+        self._began_at, self._lost_before_s = monotonic(), self._options.lost_s()
+        self._whole = asyncio.get_running_loop().create_future()
+        self._attempt = Attempt(self, ResponseReader(self._for_worker.method, self._for_worker.websocket))
+        await connect(self._attempt)
+        await self._whole
+        await self._request.sink.flushed()
+
+    async def pass_on(self, answer: Parts) -> None:
+        """As `fetch`, for an answer that has been read whole already."""
+        self.on_read(answer)
+        await self._request.sink.flushed()
+
+    def stop(self) -> None:
+        if self._attempt:
+            self._attempt.close()
+
+    # What the attempt reports.
+
+    def on_connected(self, attempt: Attempt) -> None:
+        request, body = self._request, self._request.body
+        request.move("waiting")
+        self._began_at = monotonic()
+        taken = attempt.send(self._for_worker.head(request.exchange.request_id, len(body.data)), body.data)
+        # Only now, so that the worker is already at work while we read what was asked.
+        self._for_worker.read(request.exchange, body.data)
+        if taken:
+            body.release()
+
+    def on_worker_reading(self, reading: bool) -> None:
+        if self._is_tunnel:
+            self._request.sink.set_reading(reading)
+        elif reading:
+            self._request.body.release()
+
+    def on_read(self, parts: Parts) -> None:
+        request = self._request
+        for head in parts.heads:
+            request.sink.start(head)
+            if head.status >= 200 or head.status == 101:
+                self._begin(head)
+        feed, rewriter = self._feed, self._rewriter
+        if feed and rewriter:
+            self._write_rewritten(rewriter, feed, parts.body)
+        elif parts.heads or parts.body:
+            request.sink.write(parts.body)
+            if feed and parts.body:
+                request.exchange.bytes_out += len(parts.body)
+                feed.show(parts.body)
+        if parts.broken:
+            request.end(WORKER_LOST)
+        elif parts.trailers is not None and feed and not request.ending:
+            self._end(feed, parts.trailers)
+
+    def on_fault(self, error: Exception) -> None:
+        self._request.end_by_fault(error)
+
+    def _begin(self, head: Head) -> None:
+        request, options, asked = self._request, self._options, self._for_worker.asked
+        exchange, sink = request.exchange, request.sink
+        request.move("relaying")
+        self._head, exchange.status = head, head.status
+        exchange.stream = exchange.stream or head.event_stream
+        has_events = head.event_stream and self._for_worker.method != "HEAD" and head.status != 204
+        answer = Answer(head.status, has_events, head.compressed, sink.http10)
+        observer = Observer(options.policy, asked, answer, self._began_at)
+        self._feed = Feed(observer, exchange, options.evidence, sink.write_chunk, head.event_stream)
+        if head.status == 101:
+            sink.open_tunnel(self._send_to_worker)
+        elif asked.wants_id_annotation and self.between_events:
+            sink.write(notices.request_id_comment(exchange.request_id))
+        if options.filters and observer.stream:
+            self._rewriter = Rewriter(observer, [make(observer) for make in options.filters])
+        elif self._attempt and head.chunked:
+            self._attempt.send_chunks_to(self._feed.relay_chunk)
+
+    def _write_rewritten(self, rewriter: Rewriter, feed: Feed, payload: bytes, *, last: bool = False) -> None:
+        if payload:
+            feed.show(payload)
+        payload, ending = rewriter.rewrite(payload, last=last)
+        self._request.exchange.bytes_out += len(payload)
+        self._request.sink.write(payload)
+        if ending:
+            self._request.end(ending)
+
+    def _end(self, feed: Feed, trailers: Headers) -> None:
+        request, observer = self._request, feed.observer
+        # With no framing, only the events show whether the worker was done.
+        if (
+            observer.stream
+            and self._head
+            and self._head.ends_by_closing
+            and not observer.stream.could_end_here
+        ):
+            request.end(WORKER_LOST)
+            return
+        observer.end(clean=True)
+        if self._rewriter:
+            self._write_rewritten(self._rewriter, feed, b"", last=True)
+            if request.ending:
+                return
+        if self._for_worker.wants_timing and self.between_events:
+            request.sink.write(notices.timing_comment(observer.timing))
+        request.move("flushing")
+        request.sink.end(trailers)
+        self.stop()
+        request.body.release()
+        if self._whole and not self._whole.done():
+            self._whole.set_result(None)
+
+    def _send_to_worker(self, data: bytes) -> None:
+        self._request.exchange.bytes_in += len(data)
+        if self._attempt:
+            self._attempt.send(data)
+
+    # Backpressure and deadlines.
+
+    def set_client_reading(self, reading: bool) -> None:
+        if not reading and self._paused_at is None:
+            self._paused_at = monotonic()
+        elif reading and self._paused_at is not None:
+            self._count_pause(self._paused_at)
+            self._paused_at = None
+        if self._attempt:
+            self._attempt.set_reading(reading)
+
+    def _count_pause(self, paused_at: float) -> None:
+        now = monotonic()
+        self._request.exchange.client_stall_s += now - paused_at
+        if self._feed:
+            self._feed.excuse_pause(now - paused_at, now)
+
+    def sweep(self, now: float) -> None:
+        request, options, feed = self._request, self._options, self._feed
+        if request.phase == "connecting" and now - self._began_at > CONNECT_TIMEOUT_S:
+            request.end(NOT_ACCEPTED)
+        if request.phase != "relaying" or not feed or not feed.is_event_stream or self._paused_at is not None:
+            return
+        feed.observe_older_than(now - options.max_unobserved_s)
+        if feed.no_event_since(now - options.idle_timeout_s):
+            request.end(WORKER_SILENT)
+        elif options.heartbeat_s and feed.no_byte_since(now - options.heartbeat_s) and self.between_events:
+            stream = feed.observer.stream
+            if stream and stream.end_at is None:
+                feed.note_heartbeat(now)
+                request.sink.write(notices.heartbeat_comment(after_id=stream.splitter.saw_id))
+
+    # What others ask.
+
+    @property
+    def _is_tunnel(self) -> bool:
+        return self._head is not None and self._head.status == 101
+
+    @property
+    def between_events(self) -> bool:
+        """Whether an event of ours could be written now without corrupting the worker's bytes."""
+        if (
+            not self._feed
+            or not self._head
+            or self._head.length is not None
+            or self._request.phase != "relaying"
+        ):
+            return False
+        return (self._rewriter or self._feed.observer).between_events
+
+    @property
+    def waits_on_worker(self) -> bool:
+        """Whether the worker owes this request output. A WebSocket may rightly be quiet."""
+        owes = self._for_worker.needs_slot and not self._for_worker.websocket
+        return owes and self._request.phase in AT_WORKER and self._paused_at is None
+
+    @property
+    def awaiting_first_token(self) -> bool:
+        if self._request.phase not in AT_WORKER or not self._request.exchange.stream:
+            return False
+        return not (self._feed and self._feed.has_output)
+
+    @property
+    def waiting_for(self) -> str:
+        if self._paused_at is not None:
+            return "client"
+        return "first_token" if self.awaiting_first_token else "worker"
+
+    # The finish.
+
+    @property
+    def _is_delivered(self) -> bool:
+        """What the worker ended is still flushed to the client; what we end may not be."""
+        return self._paused_at is None or self._request.ending is WORKER_LOST
+
+    @property
+    def _ran_its_course(self) -> bool:
+        """Whether the request's ending, if it has one, took nothing from the client."""
+        ending = self._request.ending
+        if self._is_tunnel and ending is CLIENT_CLOSED:
+            return True
+        return ending is None or (self._request.phase == "flushing" and self._is_delivered)
+
+    def verdict(self) -> Verdict | None:
+        """The observer's, if there was a head. Its counts and times go into the request's record."""
+        exchange, ending = self._request.exchange, self._request.ending
+        if self._paused_at is not None:
+            self._count_pause(self._paused_at)
+        if self._feed is None:
+            return None
+        observer, cut = self._feed.observer, None
+        if ending and ending is not UNFINISHED and not self._ran_its_course:
+            cut = Cut("truncated", ending.reason, self._is_delivered)
+        verdict = observer.verdict(cut, self._options.lost_s() - self._lost_before_s)
+        if observer.failure:
+            log.warning("observer_failed", request_id=exchange.request_id, exc_info=observer.failure)
+        exchange.findings = [finding.rule.name for finding in verdict.findings] if verdict.findings else []
+        exchange.finish_reasons, exchange.events = verdict.finish_reasons, verdict.events
+        exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens
+        exchange.max_gap_s, exchange.per_token_s = verdict.max_gap_s, verdict.per_token_s
+        if verdict.error:
+            exchange.error_type, exchange.error_code = verdict.error.type, verdict.error.code
+        if verdict.wait_s is not None and exchange.received_at is not None:
+            exchange.ttft_s = self._began_at - exchange.received_at + verdict.wait_s
+        # An answer that was passed on stands for none of our worker's, so it counts only once delivered.
+        return verdict if self._attempt or self._ran_its_course else None
+
+    def end_if_whole(self) -> bool:
+        """For a request that was ended: whether the client has a whole answer all the same."""
+        if self._ran_its_course:
+            return True
+        if not (self._feed and self._is_delivered and self.between_events):
+            return False
+        observer = self._feed.observer
+        if observer.stream is None or observer.stream.end_at is None or observer.unfinished:
+            return False
+        # Only the framing is missing, and a client that reads on to the last chunk must not raise.
+        self._request.sink.end(())
+        return True

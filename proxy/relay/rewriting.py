@@ -1,0 +1,72 @@
+"""The one place where a stream's bytes can change: filters of whole events, each turned on by a setting."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from proxy.exchange import UNFINISHED, Ending
+from proxy.observe.observer import Observer
+from proxy.settings import Settings
+
+# An event that has outgrown this is passed on in pieces. It is none of those that a filter looks for.
+MAX_HELD_BYTES = 64 * 1024
+
+
+class Filter(Protocol):
+    """Made for one response, with that response's observer."""
+
+    def rewrite(self, events: bytes, offset: int) -> tuple[bytes, Ending | None]:
+        """What the client gets in place of these events, and what then ends the request, if anything.
+
+        The observer has seen the events already. `offset` is where they start in the worker's stream.
+        """
+
+
+class Strict:
+    """STRICT: a stream that ends unfinished loses its terminal event, so that the client raises."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def rewrite(self, events: bytes, offset: int) -> tuple[bytes, Ending | None]:
+        stream = self._observer.stream
+        if stream is None or not self._observer.unfinished:
+            return events, None
+        whole_at = stream.splitter.open_event_at if stream.end_at is None else stream.end_at
+        return events[: max(0, whole_at - offset)], UNFINISHED
+
+
+def filters_for(settings: Settings) -> tuple[Callable[[Observer], Filter], ...]:
+    """With none, no Rewriter is made, and nothing stands between the read and the write."""
+    return (Strict,) if settings.strict else ()
+
+
+class Rewriter:
+    """Holds an event back until it is whole, and then passes it through the filters."""
+
+    __slots__ = ("_filters", "_held", "_observer", "_offset", "between_events")
+
+    def __init__(self, observer: Observer, filters: list[Filter]) -> None:
+        self._observer = observer
+        self._filters = filters
+        self._held = bytearray()
+        self._offset = 0
+        self.between_events = True
+        """From the client's side."""
+
+    def rewrite(self, payload: bytes, *, last: bool) -> tuple[bytes, Ending | None]:
+        """The observer must have seen `payload`, since it is what finds the events' ends."""
+        self._held += payload
+        stream, offset, size = self._observer.stream, self._offset, len(self._held)
+        whole_bytes = stream.splitter.open_event_at - offset if stream else -1
+        if stream and not last and size - whole_bytes <= MAX_HELD_BYTES:
+            size = max(0, whole_bytes)
+        events, ending = bytes(self._held[:size]), None
+        del self._held[:size]
+        self._offset += size
+        for event_filter in self._filters:
+            events, filter_ending = event_filter.rewrite(events, offset)
+            ending = ending or filter_ending
+        # A filter that ends the stream stops at an event's start, which helps unless that was passed on.
+        stopped_at_start = ending is not None and (self.between_events or bool(events))
+        self.between_events = stopped_at_start or (ending is None and size == whole_bytes)
+        return events, ending
