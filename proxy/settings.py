@@ -334,6 +334,8 @@ def warnings_about(environ: Mapping[str, str], settings: Settings) -> Iterator[s
 
 
 class Description(NamedTuple):
+    """One setting, as `tailrace config` prints it."""
+
     name: str
     value: str
     is_default: bool

@@ -30,6 +30,8 @@ def refuse(status: int, message: str) -> web.Response:
 
 
 class Access:
+    """Decides who may use the admin port."""
+
     def __init__(self, token: str | None, bound: list[Address]) -> None:
         self._token = token
         self._on_unix = all(isinstance(address, UnixAddress) for address in bound)

@@ -190,5 +190,5 @@ def _describe(request: Request, now: float) -> Document:
         "model": exchange.model,
         "age_s": round(now - exchange.started_at, 3),
         "waiting_for": request.waiting_for,
-        "bytes_out": exchange.bytes_out,
+        "bytes_out": request.response.bytes_out if request.response else 0,
     }

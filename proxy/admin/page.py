@@ -9,6 +9,8 @@ from aiohttp import web
 
 
 class Page:
+    """The status page, with the headers that keep it to its own scripts."""
+
     def __init__(self) -> None:
         self._html = files("proxy.admin").joinpath("page.html").read_bytes()
         # Only the page's own script and style may run, and no other site may frame its buttons.

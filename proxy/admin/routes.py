@@ -19,6 +19,8 @@ class ConflictError(Exception):
 
 
 class Controls(Protocol):
+    """What the admin routes need of `Control`."""
+
     def readiness(self) -> tuple[int, Document]: ...
 
     def worker_liveness(self) -> tuple[int, Document]: ...
@@ -44,6 +46,8 @@ def _waits(request: web.Request) -> bool:
 
 
 class Admin:
+    """The admin routes."""
+
     def __init__(self, control: Controls, metrics: Metrics, access: Access) -> None:
         self._control = control
         self._metrics = metrics

@@ -17,6 +17,8 @@ _QUEUE_TIMEOUT = Ending(
 
 
 class Admission:
+    """Hands out the worker's slots, and queues the requests that must wait for one."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.inflight = 0

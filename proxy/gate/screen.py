@@ -10,6 +10,8 @@ _JSON_MEDIA_TYPE = re.compile(r"\s*[\w.+-]+/(?:[\w.+-]+\+)?json\s*(?:;|$)", re.I
 
 
 class Screen:
+    """Refuses a request for its route or its content type."""
+
     def __init__(self, settings: Settings) -> None:
         self._routes = Routes(settings.routes)
         self._require_json = settings.content_type == "reject"

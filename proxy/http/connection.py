@@ -1,16 +1,15 @@
 """One client's connection: writing to it, noticing that it stalls or leaves, and closing it."""
 
 import asyncio
+import os
 import socket
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
-from aiohttp import StreamReader
-
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, refusal
 from proxy.http import client_socket
-from proxy.http.parsing import RequestHead, RequestReader, discard
+from proxy.http.parsing import RequestReader, discard
 from proxy.relay.request import Request
 
 if TYPE_CHECKING:
@@ -21,41 +20,59 @@ _BACKLOG_CHECKS = 20  # in one stall timeout
 
 
 class Connection(RequestReader):
+    """The writing half of a client's connection, and its deadlines."""
+
     def __init__(self, server: "HttpServer") -> None:
-        super().__init__(server, server.loop, server.head_timeout_s)
-        self._server = server
+        super().__init__(server)
         self.request: Request | None = None
         """The one being served, once it has passed the checks of its head."""
         self.peer: str | None = None
-        self.lingering = False
+        self._lingering = False
         self._stalled_at: float | None = None
         self._stalled_bytes = 0
         self._backlog_due_at = 0.0
         self._flushed: asyncio.Future[None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
+        """aiohttp's own would also set socket options and a timer, which the server and the sweep see to."""
+        self.transport = self.wire = cast(asyncio.Transport, transport)
+        self._task_handler = self._loop.create_task(self.start(), name="client connection")
         # Any byte that the kernel refuses pauses the worker, so at most one read waits here.
         self.wire.set_write_buffer_limits(0)
+        self._socket: socket.socket = transport.get_extra_info("socket")
+        self._descriptor = self._socket.fileno()
         name = transport.get_extra_info("peername")
         self.peer = name[0] if isinstance(name, tuple) else "unix" if name is not None else None
         self._server.take_in(self)
 
-    async def serve(self, head: RequestHead, upload: StreamReader) -> bool:
-        return await self._server.front.serve(self, head, upload)
+    async def start(self) -> None:
+        """The connection's task. aiohttp's own would make a request, a writer and a task for each head."""
+        front, keep_alive = self._server.front, True
+        try:
+            while keep_alive and not (self._close or self._force_close or self._lost_input):
+                head, upload = await self.next_request()
+                if isinstance(head, Ending):
+                    keep_alive = await front.refuse(self, head)
+                else:
+                    keep_alive = await front.serve(self, head, upload) and not self.gone
+        except Exception:
+            self.wire.abort()
+            self.logger.exception("The handler failed")
+        finally:
+            self._task_handler = self._upload = None
+            self.wire.close()
 
-    async def refuse(self, ending: Ending) -> bool:
-        return await self._server.front.refuse(self, ending)
-
-    def on_idle(self) -> None:
-        self._server.note_idle(self)
-
-    def on_busy(self) -> None:
-        self._server.note_busy(self)
+    def close_soon(self) -> asyncio.Task[None] | None:
+        """Closes now if idle, or else after the answer. Returns the task to wait for."""
+        if self._upload is None or self._lingering:
+            self.force_close()
+        else:
+            self.close()
+        return self._task_handler
 
     def eof_received(self) -> bool:  # type: ignore[override]  # asyncio reads the result; aiohttp gives none
         self.gone = True
-        if self.request or self.lingering or self._is_idle():
+        if self.request or self._lingering or self._is_idle():
             self.drop(CLIENT_CLOSED)
         # Otherwise a request is about to be served, and a refusal can still reach a half-closed client.
         return True
@@ -80,8 +97,19 @@ class Connection(RequestReader):
             self.request.set_client_reading(True)
 
     def write(self, data: bytes) -> None:
-        if not self.wire.is_closing():
-            self.wire.write(data)
+        # This check must come first: a closed transport's descriptor may already be another client's.
+        if self.wire.is_closing():
+            return
+        if self._stalled_at is None:
+            # The transport holds nothing, and its own `write` costs a tenth of relaying an event.
+            try:
+                sent = os.write(self._descriptor, data)
+            except OSError:
+                sent = 0  # the transport meets the same error, and deals with it
+            if sent == len(data):
+                return
+            data = data[sent:]
+        self.wire.write(data)
 
     async def flushed(self) -> None:
         """The sweep bounds this wait: it drops a stalled connection, which cancels its task."""
@@ -111,9 +139,9 @@ class Connection(RequestReader):
         """Closing on unread bytes resets the connection, and a client still sending loses our answer."""
         if self.gone or self.wire.is_closing():
             return
-        self.lingering = True
+        self._lingering = True
         self.divert(discard)
-        self.on_idle()
+        self._server.note_idle(self)
         if self._upload is not None and not self._upload.exception():
             self._upload.read_nowait()  # frees what was read ahead, which no budget counts
         self.wire.write_eof()
@@ -133,7 +161,7 @@ class Connection(RequestReader):
         if self._head_due_at is not None:
             if now >= self._head_due_at and not self.wire.is_closing():
                 self._give_up_on_head()
-        elif self.request and self._has_hung_up_unseen():
+        elif self._upgraded and self.request and self._has_hung_up_unseen():
             self.drop(CLIENT_CLOSED)
 
     def _has_hung_up_unseen(self) -> bool:
@@ -159,10 +187,6 @@ class Connection(RequestReader):
             return
         message = "The request head took too long. End it with a blank line, within TAILRACE_BODY_TIMEOUT."
         self.refuse_head(refusal(408, "body_timeout", message))
-
-    @property
-    def _socket(self) -> socket.socket:
-        return cast(socket.socket, self.wire.get_extra_info("socket"))
 
     def _backlog_bytes(self) -> int:
         return self.wire.get_write_buffer_size() + client_socket.undelivered_bytes(self._socket)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import chain
 
 import msgspec
-from aiohttp import HttpVersion10, HttpVersion11, StreamReader
+from aiohttp import EMPTY_PAYLOAD, HttpVersion10, HttpVersion11, StreamReader
 
 from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, Ending, Exchange, refusal
 from proxy.gate.admission import Admission
@@ -15,7 +15,7 @@ from proxy.gate.routes import route_of
 from proxy.gate.screen import Screen
 from proxy.http.connection import Connection
 from proxy.http.malformed import MAX_HEAD_BYTES, head_too_large
-from proxy.http.parsing import RequestHead, has_body
+from proxy.http.parsing import RequestHead
 from proxy.http.sink import HttpSink
 from proxy.relay import headers
 from proxy.relay.relay import Relay
@@ -34,9 +34,8 @@ def _loggable(text: str | None) -> str | None:
 
 def _wants_websocket(head: RequestHead, upload: StreamReader) -> bool:
     return (
-        head.method == "GET"
-        and head.version == HttpVersion11
-        and not has_body(upload)
+        head.version == HttpVersion11
+        and upload is EMPTY_PAYLOAD
         and head.headers.get("Upgrade", "").lower() == "websocket"
         and b"upgrade" in headers.tokens(headers.value_of(head.raw_headers, b"connection"))
     )
@@ -62,13 +61,13 @@ def _check_syntax(head: RequestHead, target: str) -> None:
 
 
 def _for_worker(head: RequestHead, upload: StreamReader, target: str) -> WorkerRequest:
-    websocket = _wants_websocket(head, upload)
+    websocket = head.method == "GET" and _wants_websocket(head, upload)
     generates = head.method == "POST" or bool(_STREAM_IN_QUERY.search(target))
     return WorkerRequest(
         head.method,
         target.encode(errors="surrogateescape"),
         head.raw_headers if "Host" in head.headers else (*head.raw_headers, headers.DEFAULT_HOST),
-        has_body(upload),
+        upload is not EMPTY_PAYLOAD,
         generates,
         needs_slot=generates or websocket or "text/event-stream" in head.headers.get("Accept", "").lower(),
         websocket=websocket,
@@ -160,7 +159,7 @@ class HttpFront:
             sink.keep_alive = False
             raise
         self._screen.check_route(path)
-        if has_body(upload):
+        if upload is not EMPTY_PAYLOAD:
             self._screen.check_content_type(exchange.route, head.headers.get("Content-Type", ""))
             body.declare(int(head.headers.get("Content-Length", 0)))
         if exchange.reported:
@@ -174,6 +173,6 @@ class HttpFront:
                 connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             await body.receive(upload.readany)
             sink.keep_alive = self._may_keep_alive(head, upload)
-        elif has_body(upload):
+        elif upload is not EMPTY_PAYLOAD:
             body.add(upload.read_nowait())
         return _for_worker(head, upload, target)

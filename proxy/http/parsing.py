@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from aiohttp import web
 from aiohttp.http_parser import RawRequestMessage
@@ -13,15 +13,14 @@ from aiohttp.web_protocol import _ErrInfo
 from proxy.exchange import EndedError, Ending
 from proxy.http.malformed import MAX_HEAD_BYTES, MAX_HEADERS, explain, head_too_large
 
+if TYPE_CHECKING:
+    from proxy.http.server import HttpServer
+
 RequestHead = RawRequestMessage
 MAX_AHEAD_BYTES = 128 * 1024
 _UPLOAD_BUFFER_BYTES = 64 * 1024
 _FULL_READ_BYTES = 256_000  # uvloop's buffer
 _KEEP_ALIVE_S = 3630  # longer than a proxy in front keeps its side open
-
-
-def has_body(upload: StreamReader) -> bool:
-    return upload is not EMPTY_PAYLOAD
 
 
 def discard(data: bytes) -> None:
@@ -37,10 +36,13 @@ def _is_one_request(data: bytes) -> bool:
 class RequestReader(web.RequestHandler):
     """The reading half of a connection. It hands out one request at a time, and bounds what waits behind."""
 
-    def __init__(self, server: web.Server, loop: asyncio.AbstractEventLoop, head_timeout_s: float) -> None:
+    wire: asyncio.Transport
+    """aiohttp forgets `transport` as soon as it asks it to close, which a stalled client can put off."""
+
+    def __init__(self, server: "HttpServer") -> None:
         super().__init__(
             server,
-            loop=loop,
+            loop=server.loop,
             access_log=cast(Any, None),
             auto_decompress=False,
             max_line_size=MAX_HEAD_BYTES,
@@ -48,21 +50,15 @@ class RequestReader(web.RequestHandler):
             max_headers=MAX_HEADERS,
             read_bufsize=_UPLOAD_BUFFER_BYTES,
         )
+        self._server = server
         self.gone = False
         """The client has closed, or half closed, its side."""
         self._upload: StreamReader | None = None  # the body of the request being served
         self._divert: Callable[[bytes], object] | None = None  # takes the input in the parser's place
-        self._head_timeout_s = head_timeout_s
-        self._head_due_at: float | None = time.monotonic() + head_timeout_s
+        self._head_due_at: float | None = time.monotonic() + server.head_timeout_s
         self._head_bytes = 0
         self._ahead = bytearray()
         self._lost_input = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        """aiohttp's own would also set socket options and a timer, which the server and the sweep see to."""
-        # aiohttp forgets `transport` as soon as it asks it to close, which a stalled client can put off.
-        self.transport = self.wire = cast(asyncio.Transport, transport)
-        self._task_handler = self._loop.create_task(self.start(), name="client connection")
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.gone = True
@@ -70,30 +66,19 @@ class RequestReader(web.RequestHandler):
         super().connection_lost(exc)
         self._messages.clear()
 
-    async def start(self) -> None:
-        """Replaces aiohttp's loop, which makes a request, a writer and a task for each head."""
-        try:
-            while not self._force_close:
-                if not self._messages:
-                    self._waiter = self._loop.create_future()
-                    await self._waiter
-                self._request_in_progress = True
-                keep_alive = await self._serve_first()
-                self._request_in_progress, self._upload = False, None
-                if not keep_alive or self._close or self.gone or self._lost_input:
-                    break
-                self._parse_ahead()
-                if not self._messages:
-                    self._head_due_at = self._head_due_at or time.monotonic() + _KEEP_ALIVE_S
-                    self.on_idle()
-        except Exception:
-            self.wire.abort()
-            self.logger.exception("The handler failed")
-        finally:
-            self._task_handler = self._waiter = None
-            self.wire.close()
-
-    async def _serve_first(self) -> bool:
+    async def next_request(self) -> tuple[RequestHead | Ending, StreamReader]:
+        """A head and its body, or the refusal for what is no request. Ask once the last is answered."""
+        self._upload = None
+        if self._ahead:
+            self._parse_ahead()
+        if not self._messages:
+            self._head_due_at = self._head_due_at or time.monotonic() + _KEEP_ALIVE_S
+            self._server.note_idle(self)
+            self._waiter = self._loop.create_future()
+            try:
+                await self._waiter
+            finally:
+                self._waiter = None
         head, upload = self._messages.popleft()
         self._upload = upload
         if self._parser:
@@ -101,29 +86,14 @@ class RequestReader(web.RequestHandler):
         if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
             self._resume_reading_if_drained()
         if isinstance(head, _ErrInfo):
-            return await self.refuse(explain(head.exc).ending)
+            return explain(head.exc).ending, upload
         if self._messages:
             await asyncio.sleep(0)  # a pipeline of requests that we answer ourselves would hold the loop
         if not upload.is_eof():
             self._parse_ahead()
         elif not self.gone:
             self.wire.resume_reading()
-        return await self.serve(head, upload)
-
-    async def serve(self, head: RequestHead, upload: StreamReader) -> bool:
-        """Answers a request, and returns whether the connection may be used again."""
-        raise NotImplementedError
-
-    async def refuse(self, ending: Ending) -> bool:
-        """As `serve`, for what is not a request."""
-        raise NotImplementedError
-
-    def on_idle(self) -> None:
-        """The last request has been answered, and no further head is whole."""
-        raise NotImplementedError
-
-    def on_busy(self) -> None:
-        raise NotImplementedError
+        return head, upload
 
     def data_received(self, data: bytes) -> None:
         if len(data) >= _FULL_READ_BYTES and self._throws_away(data):
@@ -152,7 +122,7 @@ class RequestReader(web.RequestHandler):
             taker(early)
 
     def refuse_head(self, error: EndedError) -> None:
-        """Stops reading, and has `refuse` called in turn."""
+        """Stops reading, and queues the refusal behind the requests that came before."""
         self._request_count += 1
         self._messages.append((_ErrInfo(error.ending.status, error, ""), EMPTY_PAYLOAD))
         self._stop_parsing(error)
@@ -163,14 +133,6 @@ class RequestReader(web.RequestHandler):
     def may_await_answer(self) -> bool:
         """For an idle connection: whether the client has begun a request, or is yet to send its first."""
         return not self._divert and (bool(self._head_bytes) or not self._request_count)
-
-    @property
-    def task(self) -> asyncio.Task[None] | None:
-        return self._task_handler
-
-    @property
-    def in_request(self) -> bool:
-        return self._request_in_progress
 
     def _is_idle(self) -> bool:
         return self._upload is None and not self._messages
@@ -216,13 +178,13 @@ class RequestReader(web.RequestHandler):
         super().data_received(data)
         if self._messages:
             self._head_due_at, self._head_bytes = None, 0
-            self.on_busy()
+            self._server.note_busy(self)
             if isinstance(last := self._messages[-1][0], _ErrInfo):
                 self._stop_parsing(last.exc)
         # Blank lines between requests begin nothing (RFC 9112 section 2.2).
         elif in_head and data and (self._head_bytes or data.strip(b"\r\n")):
             if not self._head_bytes and self._request_count:
-                self._head_due_at = time.monotonic() + self._head_timeout_s
+                self._head_due_at = time.monotonic() + self._server.head_timeout_s
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
                 self.refuse_head(head_too_large())

@@ -11,6 +11,7 @@ from aiohttp import web
 from proxy.http import client_socket
 from proxy.http.connection import Connection
 from proxy.http.front import HttpFront
+from proxy.http.parsing import RequestReader
 from proxy.runtime.address import BACKLOG
 from proxy.settings import Settings
 
@@ -57,12 +58,12 @@ class HttpServer(web.Server):
             self.forget(oldest)
             oldest.wire.abort()
 
-    def note_idle(self, connection: Connection) -> None:
+    def note_idle(self, connection: RequestReader) -> None:
         if connection in self.open and connection not in self._turned_away:
-            self._idle[connection] = None
+            self._idle[cast(Connection, connection)] = None
 
-    def note_busy(self, connection: Connection) -> None:
-        self._idle.pop(connection, None)
+    def note_busy(self, connection: RequestReader) -> None:
+        self._idle.pop(cast(Connection, connection), None)
 
     def forget(self, connection: Connection) -> None:
         self.open.discard(connection)
@@ -71,12 +72,7 @@ class HttpServer(web.Server):
 
     async def close(self, grace_s: float) -> None:
         """Lets the last answers reach the clients, then closes every connection and awaits its task."""
-        tasks = [connection.task for connection in self.open if connection.task]
-        for connection in list(self.open):
-            if connection.in_request and not connection.lingering:
-                connection.close()
-            else:
-                connection.force_close()
+        tasks = [task for connection in list(self.open) if (task := connection.close_soon())]
         if tasks:
             await asyncio.wait(tasks, timeout=grace_s)
         for connection in list(self.open):

@@ -12,6 +12,8 @@ from proxy.relay.response_head import ID_PLACE, Head
 
 
 class HttpSink:
+    """Frames a response for its client, and knows whether the connection can be used again."""
+
     __slots__ = (
         "_chunked",
         "_connection",
@@ -40,7 +42,7 @@ class HttpSink:
 
     @property
     def write_chunk(self) -> Callable[[bytes], object]:
-        return self._connection.wire.write if self._chunked else lambda chunk: self.write(unframe(chunk))
+        return self._connection.write if self._chunked else lambda chunk: self.write(unframe(chunk))
 
     def start(self, head: Head) -> None:
         status, ours = head.status, b""

@@ -27,6 +27,8 @@ _MAX_QUOTED_CHARACTERS = 64
 
 @dataclass(frozen=True, slots=True)
 class Inference:
+    """A KServe request, turned into a completions request."""
+
     model: str
     body: bytes
     n: int

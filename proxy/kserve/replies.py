@@ -36,6 +36,8 @@ _MAX_MESSAGE_CHARACTERS = 500
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """A gRPC status that is not OK."""
+
     code: StatusCode
     message: str
 

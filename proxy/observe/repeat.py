@@ -1,6 +1,7 @@
 """The shortcut for the usual event: the same bytes as the one before, but for one string of text."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from proxy.observe.reader import Piece
 _MAX_PATTERN_BYTES = 1024
 # Anything longer goes to the splitter, which applies the size limit and the budget.
 _MAX_EVENT_BYTES = 4096
-_MAX_RUN_BYTES = 32 * 1024
+_MAX_RUN_TEXT_BYTES = 16 * 1024
 _decode_strings = msgspec.json.Decoder(list[str]).decode
 _decode_string = msgspec.json.Decoder(str).decode
 
@@ -34,22 +35,22 @@ class Repeat:
         except (msgspec.DecodeError, ValueError):
             return None
 
-    def matches_all(self, data: bytes, reads: Sequence[bytes]) -> bool:
-        """Whether each of `reads`, joined in `data`, is this event with text. No Python runs per event."""
-        start, end = len(self.before), -len(self.after)
-        if data[:start] != self.before or data[end:] != self.after or len(data) > _MAX_RUN_BYTES:
+    def run_length(self, reads: Sequence[bytes]) -> int:
+        """How many of the first reads end as this event does. An event takes its read's time."""
+        return [*map(bytes.endswith, reads, itertools.repeat(self.after)), False].index(False)
+
+    def matches_all(self, reads: Sequence[bytes]) -> bool:
+        """Whether each read of such a run is this event, with text. No Python runs per event."""
+        if not all(map(bytes.startswith, reads, itertools.repeat(self.before))):
             return False
-        # An event takes its read's time, so the two must end together.
-        if not all(map(bytes.endswith, reads, itertools.repeat(self.after))):
-            return False
+        quoted = map(operator.itemgetter(slice(len(self.before) - 1, 1 - len(self.after))), reads)
         # No JSON string holds a line feed, so a text cannot swallow one of these separators.
-        texts = data[start - 1 : end + 1].replace(self.after + self.before, b'"\n,"')
+        texts = b"[%b]" % b"\n,".join(quoted)
         try:
-            decoded = _decode_strings(b"[%b]" % texts)
+            decoded = _decode_strings(texts) if len(texts) <= _MAX_RUN_TEXT_BYTES else []
         except (msgspec.DecodeError, ValueError):
             return False
-        separators = (len(data) + end - start + 2 - len(texts)) // (start - end - 4)
-        return len(decoded) == len(reads) == separators + 1 and all(decoded)
+        return len(decoded) == len(reads) and all(decoded)
 
 
 def learn(data: bytes, piece: Piece) -> Repeat | None:

@@ -13,7 +13,7 @@ _BOM = b"\xef\xbb\xbf"
 _LF, _CR = b"\n\r"
 _MAX_NAME_BYTES = 128
 _MAX_LONE_EVENT_BYTES = 8192
-_START_OF_EVENT = re.compile(rb"(?:event: ([\w.]{1,128})\n)?data: (?=\{)")
+_START_OF_EVENT = re.compile(rb"(?:event: ([\w.]{1,128})\n)?data: (?=[{\[])")
 # How JSON starts, on one line or several. `[note]: text` is only an unknown field.
 _BARE_JSON = re.compile(rb'[ \t]*+[{\[][ \t]*+(?:[{}\[\]"]|\d++[,\]]|$)')
 
@@ -101,6 +101,9 @@ class Splitter:
 
     def end(self, sink: EventSink, is_whole: Callable[[bytes], bool]) -> bool:
         """Returns whether the stream ended inside an event. `is_whole` may excuse a last blank line."""
+        if self.between_events:
+            self._findings.event, self._findings.offset = self.events + 1, self.offset
+            return False
         line = self._take_partial()
         text = line if self._line_at else line.removeprefix(_BOM)
         unreadable = bool(text.strip()) and not text.startswith(b":") and not _BARE_JSON.match(text)

@@ -56,26 +56,37 @@ class EventStream:
         return self.splitter.between_events or self.end_at is not None or self.reader.finished
 
     def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
-        splitter, findings = self.splitter, self.reader.findings
-        known = self._repeat
-        if known and not known.on_text and len(payloads) > 1:
-            run = b"".join(payloads)
-            if known.matches_all(run, payloads) and self._timing.output_all(times):
-                findings.event = splitter.events + len(payloads)
-                findings.offset = splitter.offset + run.rindex(known.after + known.before) + len(known.after)
-                splitter.pass_over(len(run), len(payloads))
-                return
-        for data, now in zip(payloads, times, strict=True):
+        at, count = 0, len(payloads)
+        while at < count:
             known = self._repeat
-            if known and (text := known.text_of(data)):
-                findings.event, findings.offset = splitter.events + 1, splitter.offset
-                splitter.pass_over(len(data))
-                if known.on_text:
-                    known.on_text(text)
-                self._timing.output(now)
-                self._tries_left = _TRIES_TO_LEARN
-            else:
-                self._decode(data, now)
+            end = at + (known.run_length(payloads[at:]) if known and not known.on_text else 0)
+            if not (known and end > at + 1 and self._pass_over(known, payloads[at:end], times[at:end])):
+                end = max(end, at + 1)
+                for index in range(at, end):
+                    self._feed_one(payloads[index], times[index])
+            at = end
+
+    def _pass_over(self, known: repeat.Repeat, payloads: Sequence[bytes], times: Sequence[float]) -> bool:
+        """Takes all of these at once, if each is the known event again."""
+        splitter, findings = self.splitter, self.reader.findings
+        if not (known.matches_all(payloads) and self._timing.output_all(times)):
+            return False
+        splitter.pass_over(sum(map(len, payloads)), len(payloads))
+        findings.event, findings.offset = splitter.events, splitter.offset - len(payloads[-1])
+        self._tries_left = _TRIES_TO_LEARN
+        return True
+
+    def _feed_one(self, data: bytes, now: float) -> None:
+        splitter, findings, known = self.splitter, self.reader.findings, self._repeat
+        if known and (text := known.text_of(data)):
+            findings.event, findings.offset = splitter.events + 1, splitter.offset
+            splitter.pass_over(len(data))
+            if known.on_text:
+                known.on_text(text)
+            self._timing.output(now)
+            self._tries_left = _TRIES_TO_LEARN
+        else:
+            self._decode(data, now)
 
     def _decode(self, data: bytes, now: float) -> None:
         splitter = self.splitter

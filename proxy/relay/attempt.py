@@ -19,6 +19,10 @@ _BUFFER = mmap.mmap(-1, READ_BYTES)  # unlike a bytearray, a slice of it is `byt
 _OUT_OF_ROOM = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
 
 
+TakeChunk = Callable[[bytes, bytes], object]
+"""Is given a whole chunk, and its payload."""
+
+
 class Receiver(Protocol):
     """Whoever an attempt reports to."""
 
@@ -34,17 +38,19 @@ class Receiver(Protocol):
 
 
 class Attempt(asyncio.BufferedProtocol):
-    __slots__ = ("_chunk_taker", "_reader", "_reading", "_receiver", "_take_chunk", "_transport")
+    """Sends the request, and reports each read of the answer to its receiver."""
+
+    __slots__ = ("_chunk_taker", "_reader", "_reading", "_receiver", "_take_chunk", "_transport", "_trickles")
 
     def __init__(self, receiver: Receiver, reader: ResponseReader) -> None:
         self._receiver: Receiver | None = receiver
         self._reader = reader
         self._transport: asyncio.Transport | None = None
-        self._reading = True
-        self._chunk_taker: Callable[[bytes], object] | None = None
-        self._take_chunk: Callable[[bytes], object] | None = None  # the taker, while between chunks
+        self._reading = self._trickles = True
+        self._chunk_taker: TakeChunk | None = None
+        self._take_chunk: TakeChunk | None = None  # the taker, while between chunks
 
-    def send_chunks_to(self, taker: Callable[[bytes], object]) -> None:
+    def send_chunks_to(self, taker: TakeChunk) -> None:
         """From now on, a read that is one small whole chunk goes to `taker`, and not to the receiver."""
         self._chunk_taker = taker
 
@@ -61,6 +67,7 @@ class Attempt(asyncio.BufferedProtocol):
             self._read_again()
         elif self._transport:
             self._transport.pause_reading()
+            self._stop_trickling()
 
     def close(self) -> None:
         """The receiver hears nothing after this."""
@@ -85,21 +92,27 @@ class Attempt(asyncio.BufferedProtocol):
         return _BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
-        data, take_chunk = _BUFFER[:nbytes], self._take_chunk
+        self.data_received(_BUFFER[:nbytes])
+        if self._take_chunk and self._trickles and self._transport:
+            self._switch_to(cast(asyncio.Protocol, _DirectReads(self)), self._transport)
+
+    def data_received(self, data: bytes) -> None:
+        size, take_chunk = len(data), self._take_chunk
         # Nearly every read is one event in one chunk, and then its length says what its size line must be.
         if (
             take_chunk
-            and nbytes < SMALL_CHUNK_BYTES
-            and data.startswith(SIZE_LINES[nbytes])
+            and size < SMALL_CHUNK_BYTES
+            and data.startswith(line := SIZE_LINES[size])
             and data[-2:] == CRLF
         ):
             try:
-                take_chunk(data)
+                take_chunk(data, data[len(line) : -2])
             except Exception as error:  # noqa: BLE001  # the receiver logs it
                 self._report_fault(error)
             return
         self._read(data)
-        if nbytes == READ_BYTES and self._transport:
+        if size >= READ_BYTES and self._transport:
+            self._stop_trickling()
             # libuv would read a full socket 32 times running; let the other streams have their turn.
             self._transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._read_again)
@@ -128,6 +141,17 @@ class Attempt(asyncio.BufferedProtocol):
             self._report_fault(error)
         self._take_chunk = self._chunk_taker if self._reader.between_chunks else None
 
+    def _stop_trickling(self) -> None:
+        """Once a stream has come faster than it leaves, its reads stay within READ_BYTES."""
+        self._trickles = False
+        if self._transport and self._transport.get_protocol() is not self:
+            self._switch_to(self, self._transport)
+
+    def _switch_to(self, protocol: asyncio.BaseProtocol, transport: asyncio.Transport) -> None:
+        transport.pause_reading()  # uvloop chooses how to read when it starts to
+        transport.set_protocol(protocol)
+        self._read_again()
+
     def _read_again(self) -> None:
         if self._transport and self._reading:
             self._transport.resume_reading()
@@ -140,6 +164,20 @@ class Attempt(asyncio.BufferedProtocol):
         if self._receiver is None:
             raise error
         self._receiver.on_fault(error)
+
+
+class _DirectReads:
+    """An attempt, as a protocol with no buffer of its own.
+
+    That saves a tenth of an event's cost, but one read can then be 250 KiB, so it suits only a trickle.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.data_received = attempt.data_received
+        self.eof_received = attempt.eof_received
+        self.connection_lost = attempt.connection_lost
+        self.pause_writing = attempt.pause_writing
+        self.resume_writing = attempt.resume_writing
 
 
 Connect = Callable[[Attempt], Awaitable[None]]

@@ -24,8 +24,3 @@ def _size_lines() -> list[bytes]:
 
 SIZE_LINES = _size_lines()
 """By a read's length: what it must start with to be one whole small chunk."""
-_PAYLOADS = [slice(len(line), -len(CRLF)) for line in SIZE_LINES[:SMALL_CHUNK_BYTES]]
-
-
-def unframe_all(small_chunks: list[bytes]) -> list[bytes]:
-    return [chunk[_PAYLOADS[len(chunk)]] for chunk in small_chunks]

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Callable
 from time import monotonic
 
-from proxy.exchange import Exchange
 from proxy.observe.observer import Observer
-from proxy.relay.chunks import unframe_all
+from proxy.relay.chunks import SMALL_CHUNK_BYTES
 from proxy.worker.evidence import Evidence
 
 # The loop sleeps between events, so each finds the processor's caches cold, and observing a batch costs far
@@ -21,11 +20,11 @@ class Feed:
     __slots__ = (
         "_batch_size",
         "_byte_at",
-        "_chunks",
         "_event_at",
         "_evidence",
-        "_exchange",
+        "_observed_bytes",
         "_observer",
+        "_payloads",
         "_times",
         "_write_chunk",
         "is_event_stream",
@@ -34,47 +33,51 @@ class Feed:
     def __init__(
         self,
         observer: Observer,
-        exchange: Exchange,
         evidence: Evidence,
         write_chunk: Callable[[bytes], object],
         is_event_stream: bool,
     ) -> None:
         self._observer = observer
-        self._exchange = exchange
+        self._observed_bytes = 0
         self._evidence = evidence
         self._write_chunk = write_chunk
         self.is_event_stream = is_event_stream
-        self._chunks: list[bytes] = []
+        self._payloads: list[bytes] = []
         self._times: list[float] = []
         self._batch_size = next(_BATCH_SIZES)
         self._byte_at = self._event_at = monotonic()
 
-    def relay_chunk(self, chunk: bytes) -> None:
-        """Writes one whole HTTP chunk to the client, and keeps it for the next batch."""
+    def relay_chunk(self, chunk: bytes, payload: bytes) -> None:
+        """Writes one small HTTP chunk to the client, and keeps its payload for the next batch."""
         self._write_chunk(chunk)
         self._times.append(monotonic())
-        self._chunks.append(chunk)
-        if len(self._chunks) == self._batch_size:
+        self._payloads.append(payload)
+        if len(self._payloads) >= self._batch_size:
             self._observe_batch()
 
-    def show(self, payload: bytes) -> None:
-        """For body bytes that do not go through `relay_chunk`."""
-        if self._chunks:
+    def add(self, payloads: list[bytes], size: int) -> None:
+        """For a read that does not go through `relay_chunk`. `size` is the sum of the payloads' lengths."""
+        self._times += [monotonic()] * len(payloads)
+        self._payloads += payloads
+        if size >= SMALL_CHUNK_BYTES or len(self._payloads) >= self._batch_size:
             self._observe_batch()
-        self._observe([payload], [monotonic()])
 
     @property
     def observer(self) -> Observer:
-        if self._chunks:
+        if self._payloads:
             self._observe_batch()
         return self._observer
+
+    @property
+    def byte_count(self) -> int:
+        return self._observed_bytes + sum(map(len, self._payloads))
 
     @property
     def has_output(self) -> bool:
         return self._observer.timing.outputs > 0 or self.observer.timing.outputs > 0
 
     def no_event_since(self, then: float) -> bool:
-        if self._event_at <= then and self._chunks:
+        if self._event_at <= then and self._payloads:
             self._observe_batch()
         return self._event_at <= then
 
@@ -82,8 +85,8 @@ class Feed:
         return (self._times[-1] if self._times else self._byte_at) <= then
 
     def observe_older_than(self, then: float) -> None:
-        """Bounds how late the metrics and the hang watch learn of a slow stream's output."""
-        if self._times and self._times[0] <= then:
+        """Bounds how late the hang watch learns of output. The first output is not kept waiting."""
+        if self._times and (self._times[0] <= then or not self._observer.timing.outputs):
             self._observe_batch()
 
     def note_heartbeat(self, now: float) -> None:
@@ -95,12 +98,9 @@ class Feed:
         self._byte_at, self._event_at = now, min(self._event_at + paused_s, now)
 
     def _observe_batch(self) -> None:
-        payloads, times = unframe_all(self._chunks), self._times
-        self._chunks, self._times, self._batch_size = [], [], next(_BATCH_SIZES)
-        self._exchange.bytes_out += sum(map(len, payloads))
-        self._observe(payloads, times)
-
-    def _observe(self, payloads: list[bytes], times: list[float]) -> None:
+        payloads, times = self._payloads, self._times
+        self._payloads, self._times, self._batch_size = [], [], next(_BATCH_SIZES)
+        self._observed_bytes += sum(map(len, payloads))
         observer = self._observer
         stream, outputs = observer.stream, observer.timing.outputs
         events = stream.splitter.events if stream else 0

@@ -78,7 +78,7 @@ class Handoff:
                 return reply
             if not 200 <= status < 300:
                 raise _PrefillError(f"answered {status}")
-            params = prefill_bodies.transfer_params(reply.body)
+            params = prefill_bodies.transfer_params(b"".join(reply.payloads))
             if params is None:
                 raise _PrefillError("gave an error, or no usable kv_transfer_params, inside a 200")
         except _PrefillError as error:

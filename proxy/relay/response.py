@@ -1,7 +1,7 @@
 """The client's response: one head, one observer and one verdict, fed by an attempt."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Self
@@ -18,7 +18,7 @@ from proxy.relay.phases import AT_WORKER
 from proxy.relay.request import Request
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import Parts, ResponseReader
-from proxy.relay.rewriting import Filter, Rewriter, filters_for
+from proxy.relay.rewriting import MakeFilter, Rewriter, filters_for
 from proxy.relay.worker_request import WorkerRequest
 from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
@@ -33,7 +33,7 @@ class ResponseOptions:
     policy: Policy
     evidence: Evidence
     lost_s: LostTime
-    filters: tuple[Callable[[Observer], Filter], ...]
+    filters: Sequence[MakeFilter]
     heartbeat_s: float
     idle_timeout_s: float
     max_unobserved_s: float
@@ -116,19 +116,19 @@ class Response:
             self._request.body.release()
 
     def on_read(self, parts: Parts) -> None:
-        request = self._request
+        request, sink, body = self._request, self._request.sink, b"".join(parts.payloads)
         for head in parts.heads:
-            request.sink.start(head)
-            if head.status >= 200 or head.status == 101:
-                self._begin(head)
-        feed, rewriter = self._feed, self._rewriter
-        if feed and rewriter:
-            self._write_rewritten(rewriter, feed, parts.body)
-        elif parts.heads or parts.body:
-            request.sink.write(parts.body)
-            if feed and parts.body:
-                request.exchange.bytes_out += len(parts.body)
-                feed.show(parts.body)
+            sink.start(head)
+        # The client comes first, unless something of ours may go between the head and the body.
+        is_sent = not self._options.filters and not self._for_worker.asked.wants_id_annotation
+        if is_sent:
+            sink.write(body)
+        if parts.heads and parts.heads[-1].is_final:
+            self._begin(parts.heads[-1])
+        if (feed := self._feed) and body:
+            feed.add(parts.payloads, len(body))
+        if not is_sent:
+            self._write_rewritten(body)
         if parts.broken:
             request.end(WORKER_LOST)
         elif parts.trailers is not None and feed and not request.ending:
@@ -146,21 +146,20 @@ class Response:
         has_events = head.event_stream and self._for_worker.method != "HEAD" and head.status != 204
         answer = Answer(head.status, has_events, head.compressed, sink.http10)
         observer = Observer(options.policy, asked, answer, self._began_at)
-        self._feed = Feed(observer, exchange, options.evidence, sink.write_chunk, head.event_stream)
+        self._feed = Feed(observer, options.evidence, sink.write_chunk, head.event_stream)
         if head.status == 101:
             sink.open_tunnel(self._send_to_worker)
         elif asked.wants_id_annotation and self.between_events:
             sink.write(notices.request_id_comment(exchange.request_id))
         if options.filters and observer.stream:
-            self._rewriter = Rewriter(observer, [make(observer) for make in options.filters])
+            self._rewriter = Rewriter(self._feed, options.filters)
         elif self._attempt and head.chunked:
             self._attempt.send_chunks_to(self._feed.relay_chunk)
 
-    def _write_rewritten(self, rewriter: Rewriter, feed: Feed, payload: bytes, *, last: bool = False) -> None:
-        if payload:
-            feed.show(payload)
-        payload, ending = rewriter.rewrite(payload, last=last)
-        self._request.exchange.bytes_out += len(payload)
+    def _write_rewritten(self, payload: bytes, *, last: bool = False) -> None:
+        ending = None
+        if self._rewriter:
+            payload, ending = self._rewriter.rewrite(payload, last=last)
         self._request.sink.write(payload)
         if ending:
             self._request.end(ending)
@@ -178,7 +177,7 @@ class Response:
             return
         observer.end(clean=True)
         if self._rewriter:
-            self._write_rewritten(self._rewriter, feed, b"", last=True)
+            self._write_rewritten(b"", last=True)
             if request.ending:
                 return
         if self._for_worker.wants_timing and self.between_events:
@@ -246,6 +245,12 @@ class Response:
         return (self._rewriter or self._feed.observer).between_events
 
     @property
+    def bytes_out(self) -> int:
+        if self._rewriter:
+            return self._rewriter.byte_count
+        return self._feed.byte_count if self._feed else 0
+
+    @property
     def waits_on_worker(self) -> bool:
         """Whether the worker owes this request output. A WebSocket may rightly be quiet."""
         owes = self._for_worker.needs_slot and not self._for_worker.websocket
@@ -286,6 +291,7 @@ class Response:
         if self._feed is None:
             return None
         observer, cut = self._feed.observer, None
+        exchange.bytes_out = self.bytes_out
         if ending and ending is not UNFINISHED and not self._ran_its_course:
             cut = Cut("truncated", ending.reason, self._is_delivered)
         verdict = observer.verdict(cut, self._options.lost_s() - self._lost_before_s)

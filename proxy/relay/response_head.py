@@ -17,6 +17,8 @@ _ANY_LENGTH = b"987654321012345"
 
 
 class Head(msgspec.Struct, frozen=True, gc=False):
+    """The status and framing of a response, and its head as the client is to get it."""
+
     status: int
     chunked: bool
     event_stream: bool
@@ -24,6 +26,10 @@ class Head(msgspec.Struct, frozen=True, gc=False):
     length: int | None
     lines: bytes
     """For the client, with ID_PLACE for the request id, and without this hop's headers or the blank line."""
+
+    @property
+    def is_final(self) -> bool:
+        return self.status >= 200 or self.status == 101
 
     @property
     def ends_by_closing(self) -> bool:

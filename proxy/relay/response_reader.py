@@ -15,11 +15,12 @@ _SIZE_LINE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 _START_OF_SIZE_LINE = re.compile(rb"[1-9a-fA-F][0-9a-fA-F]{0,7}\r?")
 
 
-class Parts(msgspec.Struct, gc=False):
+class Parts(msgspec.Struct):
     """What one read held, in this order."""
 
     heads: tuple[Head, ...] = ()
-    body: bytes = b""
+    payloads: list[bytes] = []
+    """Of the body, without its framing. No payload is empty."""
     trailers: Headers | None = None
     """Not None if the response is whole."""
     broken: bool = False
@@ -61,20 +62,19 @@ class ResponseReader:
 
     def feed(self, data: bytes) -> Parts:
         """Empty data is the end of the connection."""
-        parts, body = Parts(), list[bytes]()
+        parts = Parts()
         try:
             if data:
-                self._read(data, parts, body)
+                self._read(data, parts)
             elif self._left_bytes is None:
-                self._through_h11(b"", parts, body)
+                self._through_h11(b"", parts)
             else:
                 parts.broken = True
         except h11.RemoteProtocolError:
             parts.broken = True
-        parts.body = b"".join(body)
         return parts
 
-    def _read(self, data: bytes, parts: Parts, body: list[bytes]) -> None:
+    def _read(self, data: bytes, parts: Parts) -> None:
         while data and self._awaiting_head:
             head, blank_line, data = data.partition(b"\r\n\r\n")
             head += blank_line
@@ -82,28 +82,29 @@ class ResponseReader:
                 parts.heads, self._awaiting_head, self._skipped_head = (known,), False, head
                 self._tracking, self._left_bytes = known.chunked, known.length
             else:
-                self._through_h11(head, parts, body)
+                self._through_h11(head, parts)
         if self._left_bytes is not None:
-            body.append(data[: self._left_bytes])
-            self._left_bytes -= len(body[-1])
+            if payload := data[: self._left_bytes]:
+                parts.payloads.append(payload)
+                self._left_bytes -= len(payload)
             parts.trailers = None if self._left_bytes else ()
         elif data and parts.trailers is None:
-            (self._read_chunks if self._tracking else self._through_h11)(data, parts, body)
+            (self._read_chunks if self._tracking else self._through_h11)(data, parts)
         self.between_chunks = self._tracking and not self._owed_bytes and not self._held
 
-    def _read_chunks(self, data: bytes, parts: Parts, body: list[bytes]) -> None:
+    def _read_chunks(self, data: bytes, parts: Parts) -> None:
         if self._held:
             data, self._held = self._held + data, b""
         at = min(self._owed_bytes, len(data))
         if at:
             self._owed_bytes -= at
-            self._through_h11(data[:at], parts, body)
+            self._through_h11(data[:at], parts)
         while size_line := _SIZE_LINE.match(data, at):
             end = size_line.end() + int(size_line[1], 16)
             if not data.startswith(CRLF, end):
                 self._owed_bytes = max(0, end + len(CRLF) - len(data))
                 break
-            body.append(data[size_line.end() : end])
+            parts.payloads.append(data[size_line.end() : end])
             at = end + len(CRLF)
         if not self._owed_bytes and len(data) - at == len(LAST_CHUNK) and data.endswith(LAST_CHUNK):
             self._tracking, parts.trailers = False, ()
@@ -111,22 +112,24 @@ class ResponseReader:
             self._held = data[at:]
         elif at < len(data):
             self._tracking = self._owed_bytes > 0
-            self._through_h11(data[at:], parts, body)
+            self._through_h11(data[at:], parts)
 
-    def _through_h11(self, data: bytes, parts: Parts, body: list[bytes]) -> None:
+    def _through_h11(self, data: bytes, parts: Parts) -> None:
         if self._h11 is None:
             self._h11 = h11_reader(self._method, self._upgrade)
             if self._skipped_head:
                 self._h11.receive_data(self._skipped_head)
                 self._h11.next_event()
         if self._h11.their_state is h11.SWITCHED_PROTOCOL:
-            body.append(data)
-            parts.trailers = None if data else ()
+            if data:
+                parts.payloads.append(data)
+            else:
+                parts.trailers = ()
             return
         self._h11.receive_data(data)
         while isinstance(event := self._h11.next_event(), h11.Event):
             if isinstance(event, h11.Data):
-                body.append(bytes(event.data))
+                parts.payloads.append(bytes(event.data))
             elif isinstance(event, h11.EndOfMessage):
                 self._tracking, parts.trailers = False, event.headers.raw_items()
                 return
@@ -141,6 +144,6 @@ class ResponseReader:
                 parts.heads += (Head.of(event),)
                 if event.status_code == 101:
                     self._awaiting_head = False
-                    body.append(self._h11.trailing_data[0])
+                    parts.payloads += filter(None, [self._h11.trailing_data[0]])
             else:
                 raise h11.RemoteProtocolError("closed before a response")

@@ -1,10 +1,11 @@
 """The one place where a stream's bytes can change: filters of whole events, each turned on by a setting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from proxy.exchange import UNFINISHED, Ending
 from proxy.observe.observer import Observer
+from proxy.relay.feed import Feed
 from proxy.settings import Settings
 
 # An event that has outgrown this is passed on in pieces. It is none of those that a filter looks for.
@@ -21,6 +22,9 @@ class Filter(Protocol):
         """
 
 
+MakeFilter = Callable[[Observer], Filter]
+
+
 class Strict:
     """STRICT: a stream that ends unfinished loses its terminal event, so that the client raises."""
 
@@ -35,7 +39,7 @@ class Strict:
         return events[: max(0, whole_at - offset)], UNFINISHED
 
 
-def filters_for(settings: Settings) -> tuple[Callable[[Observer], Filter], ...]:
+def filters_for(settings: Settings) -> Sequence[MakeFilter]:
     """With none, no Rewriter is made, and nothing stands between the read and the write."""
     return (Strict,) if settings.strict else ()
 
@@ -43,20 +47,22 @@ def filters_for(settings: Settings) -> tuple[Callable[[Observer], Filter], ...]:
 class Rewriter:
     """Holds an event back until it is whole, and then passes it through the filters."""
 
-    __slots__ = ("_filters", "_held", "_observer", "_offset", "between_events")
+    __slots__ = ("_feed", "_filters", "_held", "_offset", "between_events", "byte_count")
 
-    def __init__(self, observer: Observer, filters: list[Filter]) -> None:
-        self._observer = observer
-        self._filters = filters
+    def __init__(self, feed: Feed, filters: Sequence[MakeFilter]) -> None:
+        self._feed = feed
+        self._filters = [make(feed.observer) for make in filters]
+        self.byte_count = 0
+        """Of all that it has passed on."""
         self._held = bytearray()
         self._offset = 0
         self.between_events = True
         """From the client's side."""
 
     def rewrite(self, payload: bytes, *, last: bool) -> tuple[bytes, Ending | None]:
-        """The observer must have seen `payload`, since it is what finds the events' ends."""
+        """The feed must have had `payload`, since its observer is what finds the events' ends."""
         self._held += payload
-        stream, offset, size = self._observer.stream, self._offset, len(self._held)
+        stream, offset, size = self._feed.observer.stream, self._offset, len(self._held)
         whole_bytes = stream.splitter.open_event_at - offset if stream else -1
         if stream and not last and size - whole_bytes <= MAX_HELD_BYTES:
             size = max(0, whole_bytes)
@@ -69,4 +75,5 @@ class Rewriter:
         # A filter that ends the stream stops at an event's start, which helps unless that was passed on.
         stopped_at_start = ending is not None and (self.between_events or bool(events))
         self.between_events = stopped_at_start or (ending is None and size == whole_bytes)
+        self.byte_count += len(events)
         return events, ending

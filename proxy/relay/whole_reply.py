@@ -42,11 +42,11 @@ class WholeReply:
         if self._ended.done():
             return
         self._heads = parts.heads[-1:] or self._heads
-        self._body += parts.body
+        self._body += b"".join(parts.payloads)
         if parts.broken or len(self._body) > MAX_REPLY_BYTES:
             self._ended.set_result(None)
         elif parts.trailers is not None:
-            self._ended.set_result(Parts(self._heads, bytes(self._body), ()))
+            self._ended.set_result(Parts(self._heads, [bytes(self._body)] if self._body else [], ()))
 
     def on_fault(self, error: Exception) -> None:
         if not self._ended.done():

@@ -11,6 +11,8 @@ from prometheus_client.utils import floatToGoString
 
 
 class Tally(Collector):
+    """A labelled counter."""
+
     def __init__(self, name: str, meaning: str, labels: tuple[str, ...]) -> None:
         self._name, self._meaning, self._labels = name, meaning, labels
         self.counts = Counter[tuple[str, ...]]({} if labels else {(): 0})

@@ -12,6 +12,8 @@ _NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}", re.ASCII)
 
 @dataclass(frozen=True, slots=True)
 class Allowed:
+    """One entry: a host name or a network, and its ports."""
+
     where: str | ipaddress.IPv4Network | ipaddress.IPv6Network
     ports: range
 

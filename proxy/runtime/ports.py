@@ -11,6 +11,8 @@ from proxy.runtime.values import PREFIX, SettingsError
 
 @dataclass(frozen=True)
 class Ports:
+    """The listening sockets, for clients and for the admin routes."""
+
     main: list[socket.socket]
     admin: list[socket.socket]
     activated: bool

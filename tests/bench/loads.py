@@ -17,7 +17,7 @@ RAMP_S = 0.25
 SETTLE_S = 0.15
 # Streams play different texts, so that neighbouring events are not copies of each other.
 TEXTS = 32
-# Twice the 40 chunks that tailrace observes in a batch, so that a window holds that work in its true share.
+# Over twice the mean number of events that tailrace observes in a batch, so a window has its share of those.
 FEWEST_STEPS = 80
 # The wait for the first step, in which a proxy can open every stream.
 PREFILL_STEPS = 25

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import h11
 
 from proxy.relay.attempt import Attempt
-from proxy.relay.chunks import frame, unframe_all
+from proxy.relay.chunks import frame
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import ResponseReader
 
@@ -23,17 +23,17 @@ class Recorder:
 
     def on_read(self, parts):
         self.heads += parts.heads
-        if parts.body:
-            self.body += parts.body
-            self.written += frame(parts.body)
+        for payload in parts.payloads:
+            self.body += payload
+            self.written += frame(payload)
         if parts.broken:
             self.ending = "break"
         elif parts.trailers is not None:
             self.ending = list(parts.trailers)
 
-    def on_chunk(self, chunk):
+    def on_chunk(self, chunk, payload):
         self.written += chunk
-        self.body += unframe_all([chunk])[0]
+        self.body += payload
 
     def on_fault(self, error):
         raise error
