@@ -87,7 +87,7 @@ class Service:
         async with AsyncExitStack() as stack:
             ports = open_ports(stack, self._settings.listen, self._settings.admin_listen)
             self._notifier = stack.enter_context(closing(Notifier()))
-            garbage = stack.enter_context(closing(GarbageSchedule()))
+            garbage = stack.enter_context(closing(GarbageSchedule(lambda: len(self._http.open))))
             worker = await self._build(stack)
             access = Access(self._settings.admin_token, [address_of(listening) for listening in ports.admin])
             admin, keep_alive_s = (
@@ -172,14 +172,14 @@ class Service:
         if self._settings.grpc_listen is None:
             return None
         try:
-            from proxy.kserve.front import Parts
+            from proxy.kserve.front import GrpcParts
             from proxy.kserve.server import serving
         except ImportError as error:
             raise SettingsError(
                 f"{PREFIX}GRPC_LISTEN needs the grpc extra, and {error.name} is missing. "
                 "In a clone of tailrace, run: pip install '.[grpc]'"
             ) from None
-        parts = Parts(
+        parts = GrpcParts(
             self._settings,
             self._relay,
             self._admission,
@@ -229,11 +229,14 @@ class Service:
         ticker.each_tick += [self._control.advance, self._notify_systemd]
         ticker.each_sweep += [
             self._admission.sweep,
-            lambda _: self._metrics.fold(),
-            lambda now: garbage.advance(now, len(self._http.open)),
+            self._fold_metrics,
+            garbage.advance,
         ]
         ticker.swept += [self._relay, self._http.open]
         return ticker
+
+    def _fold_metrics(self, now: float) -> None:
+        self._metrics.fold()
 
     def _notify_systemd(self, now: float) -> None:
         if self._notifier.enabled:

@@ -14,7 +14,7 @@ from proxy.settings import Settings
 log = structlog.get_logger()
 
 Cause = Literal["shutdown", "operator", "restart"]
-Phase = Literal["serving", "announced", "closed", "drained"]
+DrainPhase = Literal["serving", "announced", "closed", "drained"]
 
 
 class Drain:
@@ -28,7 +28,7 @@ class Drain:
         self._due_at = 0.0
         self._hurried = False
         self.causes: set[Cause] = set()
-        self.phase: Phase = "serving"
+        self.phase: DrainPhase = "serving"
 
     def begin(self, cause: Cause) -> None:
         if cause not in self.causes:

@@ -69,7 +69,7 @@ class RequestReader(web.RequestHandler):
     async def next_request(self) -> tuple[RequestHead | Ending, StreamReader]:
         """A head and its body, or the refusal for what is no request. Ask once the last is answered."""
         self._upload = None
-        if self._ahead:
+        if self._ahead and not self._messages:
             self._parse_ahead()
         if not self._messages:
             self._head_due_at = self._head_due_at or time.monotonic() + _KEEP_ALIVE_S

@@ -60,7 +60,7 @@ class HttpServer(web.Server):
 
     def note_idle(self, connection: RequestReader) -> None:
         if connection in self.open and connection not in self._turned_away:
-            self._idle[cast(Connection, connection)] = None
+            self._idle[connection] = None
 
     def note_busy(self, connection: RequestReader) -> None:
         self._idle.pop(cast(Connection, connection), None)

@@ -38,7 +38,7 @@ _NO_KEY = "Bearer"
 
 
 @dataclass(frozen=True)
-class Parts:
+class GrpcParts:
     """What the gRPC front end needs of the rest of tailrace."""
 
     settings: Settings
@@ -73,7 +73,7 @@ class _Call:
 
 
 class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[misc]  # generated, untyped
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: GrpcParts) -> None:
         self._parts = parts
         self._screen = Screen(parts.settings)
         self._listings = asyncio.Semaphore(_MAX_OPEN_LISTINGS)

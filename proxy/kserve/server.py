@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from proxy.kserve.front import InferenceService, Parts
+from proxy.kserve.front import GrpcParts, InferenceService
 from proxy.runtime.address import Address, TcpAddress
 from proxy.runtime.ticker import retrying
 from proxy.settings import PREFIX, SettingsError
@@ -21,7 +21,7 @@ _MAX_MESSAGE_BYTES = 2**31 - 1
 
 
 @asynccontextmanager
-async def serving(address: Address, parts: Parts) -> AsyncIterator[Address]:
+async def serving(address: Address, parts: GrpcParts) -> AsyncIterator[Address]:
     """Yields the address that was bound."""
     settings = parts.settings
     server = grpc.aio.server(
@@ -53,7 +53,7 @@ async def serving(address: Address, parts: Parts) -> AsyncIterator[Address]:
         await server.stop(_GRACE_S)
 
 
-async def _report_health(checks: Any, parts: Parts) -> None:
+async def _report_health(checks: Any, parts: GrpcParts) -> None:
     statuses = health_pb2.HealthCheckResponse
     while True:
         ready = parts.is_ready()

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from proxy.exchange import UNFINISHED, EndedError, Ending, Exchange
+from proxy.exchange import UNFINISHED, Ending, Exchange
 from proxy.kserve.inputs import Inference
 from proxy.kserve.outbox import Outbox
 from proxy.kserve.replies import Problem, Replies
@@ -147,7 +147,7 @@ class GrpcSink:
         self._problem = self._problem or Problem.of_ending(ending)
 
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
-        raise EndedError(_UNREADABLE)
+        self._give_up(_UNREADABLE)
 
     def set_reading(self, reading: bool) -> None:
         pass

@@ -40,19 +40,27 @@ class Receiver(Protocol):
 class Attempt(asyncio.BufferedProtocol):
     """Sends the request, and reports each read of the answer to its receiver."""
 
-    __slots__ = ("_chunk_taker", "_reader", "_reading", "_receiver", "_take_chunk", "_transport", "_trickles")
+    __slots__ = (
+        "_reader",
+        "_reading",
+        "_receiver",
+        "_take_chunk",
+        "_transport",
+        "_trickles",
+        "_wanted_taker",
+    )
 
     def __init__(self, receiver: Receiver, reader: ResponseReader) -> None:
         self._receiver: Receiver | None = receiver
         self._reader = reader
         self._transport: asyncio.Transport | None = None
         self._reading = self._trickles = True
-        self._chunk_taker: TakeChunk | None = None
-        self._take_chunk: TakeChunk | None = None  # the taker, while between chunks
+        self._wanted_taker: TakeChunk | None = None
+        self._take_chunk: TakeChunk | None = None  # the wanted one, but only between chunks
 
     def send_chunks_to(self, taker: TakeChunk) -> None:
         """From now on, a read that is one small whole chunk goes to `taker`, and not to the receiver."""
-        self._chunk_taker = taker
+        self._wanted_taker = taker
 
     def send(self, *pieces: bytes | bytearray) -> bool:
         """Returns whether the kernel took it all. If not, `on_worker_reading` says when it has."""
@@ -71,7 +79,7 @@ class Attempt(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         """The receiver hears nothing after this."""
-        self._receiver = self._take_chunk = self._chunk_taker = None
+        self._receiver = self._take_chunk = self._wanted_taker = None
         if self._transport:
             # Not `close`, which would wait to send the rest of a body.
             self._transport.abort()
@@ -124,8 +132,8 @@ class Attempt(asyncio.BufferedProtocol):
         self._transport = None
         if exc and not isinstance(exc, OSError):
             self._report_fault(exc)
-        elif self._receiver:
-            self._receiver.on_read(Parts(broken=True))
+        else:
+            self._read(None)
 
     def pause_writing(self) -> None:
         self._report_worker_reading(False)
@@ -133,13 +141,14 @@ class Attempt(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self._report_worker_reading(True)
 
-    def _read(self, data: bytes) -> None:
+    def _read(self, data: bytes | None) -> None:
+        """Empty data is the worker's FIN, and None a connection that broke."""
         try:
             if self._receiver:
-                self._receiver.on_read(self._reader.feed(data))
+                self._receiver.on_read(Parts(broken=True) if data is None else self._reader.feed(data))
         except Exception as error:  # noqa: BLE001  # the receiver logs it
             self._report_fault(error)
-        self._take_chunk = self._chunk_taker if self._reader.between_chunks else None
+        self._take_chunk = self._wanted_taker if self._reader.between_chunks else None
 
     def _stop_trickling(self) -> None:
         """Once a stream has come faster than it leaves, its reads stay within READ_BYTES."""

@@ -1,4 +1,7 @@
-"""Shows the observer what has been relayed. Whatever is asked of the feed, the answer is up to date."""
+"""Collects what is relayed, and shows it to the observer in batches.
+
+Whatever is asked of the feed, the answer is up to date: no caller has to flush it.
+"""
 
 import itertools
 from collections.abc import Callable

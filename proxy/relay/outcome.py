@@ -1,9 +1,19 @@
-"""The one function that decides how a request ended. No I/O, no clock and no state."""
+"""Decides how a request ended. No I/O, no clock and no state."""
 
 from typing import NamedTuple
 
-from proxy.exchange import DRAINING, NOT_READY, SHUTDOWN, WORKER_HUNG, WORKER_LOST, Ending, Outcome
-from proxy.observe.observer import Verdict
+from proxy.exchange import (
+    CLIENT_CLOSED,
+    DRAINING,
+    NOT_READY,
+    SHUTDOWN,
+    WORKER_HUNG,
+    WORKER_LOST,
+    Ending,
+    Outcome,
+    Side,
+)
+from proxy.observe.observer import Cut, Verdict
 from proxy.relay.phases import UNSEEN, Phase
 
 _NO_ANSWER = Ending(
@@ -11,18 +21,18 @@ _NO_ANSWER = Ending(
 )
 # These promise the client that the request can be sent again, which holds while the worker saw nothing.
 _IF_UNSEEN = {SHUTDOWN: DRAINING, WORKER_LOST: NOT_READY, WORKER_HUNG: NOT_READY}
-# Every other reason is one for refusing a request.
-_OUTCOME_BY_REASON: dict[str, Outcome] = {
-    "upstream_closed": "failed",
-    "prefill_failed": "failed",
-    "internal_error": "failed",
-    "client_closed": "cancelled",
-    "operator": "cancelled",
-    "shutdown": "cancelled",
-    "client_stall": "timed_out",
-    "worker_silent": "timed_out",
-    "worker_hung": "timed_out",
-    "unfinished": "truncated",
+# Any other reason is one for refusing a request that the worker has not seen.
+_OUTCOMES: dict[Side, dict[str, Outcome]] = {
+    "client": {"client_closed": "cancelled", "client_stall": "timed_out"},
+    "operator": {"operator": "cancelled", "shutdown": "cancelled"},
+    "worker": {
+        "upstream_closed": "failed",
+        "prefill_failed": "failed",
+        "worker_silent": "timed_out",
+        "worker_hung": "timed_out",
+        "unfinished": "truncated",
+    },
+    "tailrace": {"internal_error": "failed", "upstream_closed": "failed"},
 }
 
 
@@ -50,4 +60,15 @@ def decide(phase: Phase, ending: Ending | None, verdict: Verdict | None) -> Deci
         raise ValueError("a request with no answer must have an ending")
     if ending is WORKER_LOST:
         return Decision("truncated", ending.reason, ending)
-    return Decision(_OUTCOME_BY_REASON.get(ending.reason, "rejected"), ending.reason, ending)
+    outcomes = _OUTCOMES[ending.side]
+    outcome = outcomes.get(ending.reason, "rejected") if phase in UNSEEN else outcomes[ending.reason]
+    return Decision(outcome, ending.reason, ending)
+
+
+def cut_by(phase: Phase, ending: Ending | None, *, client_paused: bool, tunnel: bool) -> Cut | None:
+    """What the observer must know for its verdict: None if the ending took nothing from the client."""
+    # What the worker ended is still flushed to the client; what we end may not be.
+    delivered = not client_paused or ending is WORKER_LOST
+    if ending is None or (phase == "flushing" and delivered) or (tunnel and ending is CLIENT_CLOSED):
+        return None
+    return Cut("truncated", ending.reason, delivered)

@@ -141,7 +141,7 @@ class Relay:
         if error and not (response and response.end_if_whole()):
             exchange.message = error.message
             request.sink.fail(error, between_events=bool(response and response.between_events))
-        if response:
+        if response and request.phase != "prefill" and exchange.prefill != "refused":
             self._note_evidence(request, response)
 
     def _note_evidence(self, request: Request, response: Response) -> None:
@@ -152,7 +152,7 @@ class Relay:
                 self.evidence.output_at = monotonic()
         elif ending is WORKER_SILENT or (ending and ending.side != "worker" and response.waits_on_worker):
             self.evidence.abandoned_at = monotonic()
-        elif exchange.reason not in ("worker_4xx", "internal_error", "prefill_failed"):
+        elif exchange.reason not in ("worker_4xx", OWN_FAULT.reason):
             self.evidence.trouble.set()
 
     def __iter__(self) -> Iterator[Request]:

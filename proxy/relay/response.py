@@ -8,12 +8,13 @@ from typing import Self
 
 import structlog
 
-from proxy.exchange import CLIENT_CLOSED, NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT
+from proxy.exchange import NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT
 from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
 from proxy.relay import notices
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
 from proxy.relay.feed import Feed
 from proxy.relay.headers import Headers
+from proxy.relay.outcome import cut_by
 from proxy.relay.phases import AT_WORKER
 from proxy.relay.request import Request
 from proxy.relay.response_head import Head
@@ -120,14 +121,14 @@ class Response:
         for head in parts.heads:
             sink.start(head)
         # The client comes first, unless something of ours may go between the head and the body.
-        is_sent = not self._options.filters and not self._for_worker.asked.wants_id_annotation
-        if is_sent:
+        writes_first = not self._options.filters and not self._for_worker.asked.wants_id_annotation
+        if writes_first:
             sink.write(body)
         if parts.heads and parts.heads[-1].is_final:
             self._begin(parts.heads[-1])
         if (feed := self._feed) and body:
             feed.add(parts.payloads, len(body))
-        if not is_sent:
+        if not writes_first:
             self._write_rewritten(body)
         if parts.broken:
             request.end(WORKER_LOST)
@@ -182,12 +183,12 @@ class Response:
                 return
         if self._for_worker.wants_timing and self.between_events:
             request.sink.write(notices.timing_comment(observer.timing))
-        request.move("flushing")
         request.sink.end(trailers)
-        self.stop()
+        request.move("flushing")
         request.body.release()
         if self._whole and not self._whole.done():
             self._whole.set_result(None)
+        self.stop()
 
     def _send_to_worker(self, data: bytes) -> None:
         self._request.exchange.bytes_in += len(data)
@@ -270,18 +271,9 @@ class Response:
 
     # The finish.
 
-    @property
-    def _is_delivered(self) -> bool:
-        """What the worker ended is still flushed to the client; what we end may not be."""
-        return self._paused_at is None or self._request.ending is WORKER_LOST
-
-    @property
-    def _ran_its_course(self) -> bool:
-        """Whether the request's ending, if it has one, took nothing from the client."""
-        ending = self._request.ending
-        if self._is_tunnel and ending is CLIENT_CLOSED:
-            return True
-        return ending is None or (self._request.phase == "flushing" and self._is_delivered)
+    def _cut(self) -> Cut | None:
+        request, paused = self._request, self._paused_at is not None
+        return cut_by(request.phase, request.ending, client_paused=paused, tunnel=self._is_tunnel)
 
     def verdict(self) -> Verdict | None:
         """The observer's, if there was a head. Its counts and times go into the request's record."""
@@ -290,29 +282,30 @@ class Response:
             self._count_pause(self._paused_at)
         if self._feed is None:
             return None
-        observer, cut = self._feed.observer, None
+        observer, cut = self._feed.observer, self._cut()
         exchange.bytes_out = self.bytes_out
-        if ending and ending is not UNFINISHED and not self._ran_its_course:
-            cut = Cut("truncated", ending.reason, self._is_delivered)
-        verdict = observer.verdict(cut, self._options.lost_s() - self._lost_before_s)
+        lost_s = self._options.lost_s() - self._lost_before_s
+        # UNFINISHED only repeats what the observer has found.
+        verdict = observer.verdict(None if ending is UNFINISHED else cut, lost_s)
         if observer.failure:
             log.warning("observer_failed", request_id=exchange.request_id, exc_info=observer.failure)
+        if verdict.error:
+            exchange.error_type, exchange.error_code = verdict.error.type, verdict.error.code
+        if self._attempt is None:
+            return None if cut else verdict  # a prefill worker's refusal counts only once it is delivered
         exchange.findings = [finding.rule.name for finding in verdict.findings] if verdict.findings else []
         exchange.finish_reasons, exchange.events = verdict.finish_reasons, verdict.events
         exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens
         exchange.max_gap_s, exchange.per_token_s = verdict.max_gap_s, verdict.per_token_s
-        if verdict.error:
-            exchange.error_type, exchange.error_code = verdict.error.type, verdict.error.code
         if verdict.wait_s is not None and exchange.received_at is not None:
             exchange.ttft_s = self._began_at - exchange.received_at + verdict.wait_s
-        # An answer that was passed on stands for none of our worker's, so it counts only once delivered.
-        return verdict if self._attempt or self._ran_its_course else None
+        return verdict
 
     def end_if_whole(self) -> bool:
         """For a request that was ended: whether the client has a whole answer all the same."""
-        if self._ran_its_course:
+        if (cut := self._cut()) is None:
             return True
-        if not (self._feed and self._is_delivered and self.between_events):
+        if not (self._feed and cut.delivered and self.between_events):
             return False
         observer = self._feed.observer
         if observer.stream is None or observer.stream.end_at is None or observer.unfinished:

@@ -9,7 +9,7 @@ import msgspec
 
 from proxy.relay import headers
 
-MAX_HEAD_BYTES = 64 * 1024
+_MAX_WORKER_HEAD_BYTES = 64 * 1024
 ID_PLACE = b"\0"  # h11 lets no head hold this
 _MAX_REMEMBERED_BYTES = 1024
 _LENGTH = re.compile(rb"\r\n[Cc]ontent-[Ll]ength: (\d{1,15})\r\n")
@@ -54,7 +54,7 @@ class Head(msgspec.Struct, frozen=True, gc=False):
 
 def h11_reader(method: str, upgrade: bool) -> h11.Connection:
     """It is told all that it must know of the request. We write the real head, as h11 would reorder it."""
-    connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
+    connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_WORKER_HEAD_BYTES)
     fields = [("Host", "worker"), ("Upgrade", "websocket")] if upgrade else [("Host", "worker")]
     connection.send(h11.Request(method=method, target="/", headers=fields))
     connection.send(h11.EndOfMessage())

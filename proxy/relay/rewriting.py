@@ -1,4 +1,4 @@
-"""The one place where a stream's bytes can change: filters of whole events, each turned on by a setting."""
+"""The one place where the worker's events can change: filters of whole events that settings turn on."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol

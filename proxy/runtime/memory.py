@@ -6,6 +6,7 @@ cycles (a test holds that), so it would find next to nothing, and can wait for a
 
 import ctypes
 import gc
+from collections.abc import Callable
 
 _BUSY_CONNECTIONS = 500
 _MAX_DELAY_S = 3600
@@ -25,12 +26,13 @@ def keep_large_bodies_off_the_heap() -> None:
 class GarbageSchedule:
     """Puts full collections off while many connections are open."""
 
-    def __init__(self) -> None:
+    def __init__(self, connections: Callable[[], int]) -> None:
+        self._connections = connections
         self._usual = gc.get_threshold()
         self._busy_since: float | None = None
 
-    def advance(self, now: float, connections: int) -> None:
-        if connections < _BUSY_CONNECTIONS:
+    def advance(self, now: float) -> None:
+        if self._connections() < _BUSY_CONNECTIONS:
             self.close()
         elif self._busy_since is None:
             self._busy_since = now

@@ -96,5 +96,7 @@ def test_the_shortcut_agrees_with_the_full_decoder(texts):
 def test_the_usual_event_takes_the_shortcut(monkeypatch):
     taken = []
     monkeypatch.setattr(repeat, "_decode_string", lambda data: taken.append(data) or "x")
-    GOOD.judge([a.sse(a.ROLE), *(a.sse(a.delta(content=letter)) for letter in "xyz")])
-    assert taken == [b'"y"', b'"z"']
+    monkeypatch.setattr(repeat, "_decode_strings", lambda data: taken.append(data) or ["x", "x"])
+    for letters in "xy", "xyz":
+        GOOD.judge([a.sse(a.ROLE), *(a.sse(a.delta(content=letter)) for letter in letters)])
+    assert taken == [b'"y"', b'["y"\n,"z"]'], "one alone, and then a run"

@@ -40,3 +40,21 @@ async def test_an_http10_answer_that_is_whole_when_its_request_is_ended_gets_no_
     call.close()
     assert (await response.read_to_end()).ending == "complete"
     assert await tailrace.verdict() == (200, "completed", None)
+
+
+async def test_half_a_head_behind_pipelined_requests_times_out(start):
+    tailrace = await start(BODY_TIMEOUT="200ms")
+    client = await tailrace.send(wire.get("/health") * 2 + b"GET /health HTTP/1.1\r\nHo")
+    assert [(await client.read_response()).status for _ in range(3)] == [200, 200, 408]
+
+
+async def test_a_client_that_pipelines_faster_than_it_is_answered_is_closed(tailrace, worker):
+    request = wire.post(body=b"x" * 1000)
+    client = await tailrace.send(request * 3)
+    for _ in range(2):
+        call = await worker.next_call()
+        await client.send(request * 60)
+        await tailrace.admin("/livez")  # by its answer, tailrace has read those
+        call.send(wire.response())
+        assert (await client.read_response()).status == 200
+    assert await client.is_closed_by_peer()

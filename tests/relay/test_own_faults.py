@@ -6,6 +6,7 @@ import time
 import pytest
 
 from proxy.gate.screen import Screen
+from proxy.http.sink import HttpSink
 from proxy.observe.observer import Observer
 from proxy.relay.feed import Feed
 from proxy.relay.response_reader import ResponseReader
@@ -55,8 +56,8 @@ async def test_a_fault_before_the_head_is_a_500(tailrace, monkeypatch, place):
 
 @pytest.mark.parametrize(
     "place",
-    [(ResponseReader, "feed"), (Feed, "observe_older_than"), (Observer, "verdict")],
-    ids=["read", "sweep", "finish"],
+    [(ResponseReader, "feed"), (HttpSink, "end"), (Feed, "observe_older_than"), (Observer, "verdict")],
+    ids=["read", "end", "sweep", "finish"],
 )
 async def test_a_fault_in_a_stream_is_not_blamed_on_the_worker(tailrace, monkeypatch, place):
     client, call, response = await tailrace.begin_stream(CHAT)
@@ -65,6 +66,8 @@ async def test_a_fault_in_a_stream_is_not_blamed_on_the_worker(tailrace, monkeyp
         call.send(wire.chunk(EVENTS[0]) + wire.chunk(EVENTS[1]))
         if place[0] is Observer:
             call.close()
+        elif place[0] is HttpSink:
+            call.send(wire.LAST_CHUNK)
         assert await tailrace.verdict() == (200, "failed", "internal_error")
     await call.wait_closed()
     await logged_bug(tailrace)
