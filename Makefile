@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FAULTS ?= 10000
 # With the lock as constraints, `make run` gets the tested versions without the test tools.
 # Compiling every module ahead would take longer than the rest of the installation.
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
@@ -55,6 +56,7 @@ $(BENCH_INSTALLED): pyproject.toml requirements.lock
 	@touch $@
 
 soak: .venv/installed-dev
+	TEST_CHAOS_FAULTS=$(FAULTS) $(BIN)/pytest -q -n 4 tests/chaos
 	$(BIN)/python -m tests.soak $(ARGS)
 
 fuzz: .venv-fuzz/installed

@@ -46,7 +46,7 @@ SHUTDOWN = Ending(
 OPERATOR = Ending("operator", "operator", 502, "An operator cancelled this request.")
 
 NOT_READY = Ending(
-    "worker", "not_ready", 503, "The worker is not ready. Retry shortly; GET /health says why."
+    "worker", "not_ready", 503, "The worker is not ready. It is being restarted, so retry shortly."
 )
 NOT_ACCEPTED = Ending("worker", "not_ready", 503, "The worker did not accept the connection. Retry shortly.")
 WORKER_LOST = Ending("worker", "upstream_closed", 502, "The worker broke off before the answer was complete.")

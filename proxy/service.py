@@ -244,7 +244,7 @@ class Service:
             self._notifier.update(now, self._control.summary(), ready=ready, stopping=stopping)
 
     def _on_worker_change(self) -> None:
-        self._admission.set_ready(self._life.serving)
+        self._admission.set_ready(self._life.serving, self._life.advice)
         self._changes.announce()
 
     def _pass_on_signals(self) -> None:

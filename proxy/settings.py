@@ -186,7 +186,8 @@ class Settings(BaseModel):
         "60", "Cuts a client whose kernel takes no byte for this long while some are waiting."
     )
     idle_timeout_s: Timeout = _setting(
-        "600", "Ends an event stream on which the worker sends no event for this long. Comments do not count."
+        "600",
+        "Ends a stream on which the worker sends no head or event for this long. Comments do not count.",
     )
     heartbeat_s: Duration = _setting(
         "0", "Sends an SSE comment after this much silence, between events only. 0 is off.", "15s"

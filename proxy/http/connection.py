@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, refusal
-from proxy.http import client_socket
 from proxy.http.parsing import RequestReader, discard
 from proxy.relay.request import Request
+from proxy.runtime import sockets
 
 if TYPE_CHECKING:
     from proxy.http.server import HttpServer
@@ -72,7 +72,9 @@ class Connection(RequestReader):
 
     def eof_received(self) -> bool:  # type: ignore[override]  # asyncio reads the result; aiohttp gives none
         self.gone = True
-        if self.request or self._lingering or self._is_idle():
+        if self.request and self.request.tunnel:
+            self.request.tunnel.on_client_closed(has_all_input=True)
+        elif self.request or self._lingering or self._is_idle():
             self.drop(CLIENT_CLOSED)
         # Otherwise a request is about to be served, and a refusal can still reach a half-closed client.
         return True
@@ -125,7 +127,7 @@ class Connection(RequestReader):
 
     def set_reset_on_close(self, reset: bool) -> None:
         if not self.wire.is_closing():
-            client_socket.set_reset_on_close(self._socket, reset)
+            sockets.set_reset_on_close(self._socket, reset)
 
     async def delivered(self) -> None:
         """A reset discards what the kernel still holds, so give that time to arrive first."""
@@ -161,13 +163,16 @@ class Connection(RequestReader):
         if self._head_due_at is not None:
             if now >= self._head_due_at and not self.wire.is_closing():
                 self._give_up_on_head()
-        elif self._upgraded and self.request and self._has_hung_up_unseen():
-            self.drop(CLIENT_CLOSED)
+        elif self._upgraded and self.request and not self.wire.is_closing() and not self.wire.is_reading():
+            self._look_for_hang_up(self.request)
 
-    def _has_hung_up_unseen(self) -> bool:
+    def _look_for_hang_up(self, request: Request) -> None:
         """Reading stops while the worker takes nothing from a tunnel, and that hides the close."""
-        wire = self.wire
-        return not wire.is_closing() and not wire.is_reading() and client_socket.has_hung_up(self._socket)
+        hang_up = sockets.hang_up(self._socket)
+        if hang_up == "fin" and request.tunnel:
+            request.tunnel.on_client_closed(has_all_input=self.gone)
+        elif hang_up:
+            self.drop(CLIENT_CLOSED)
 
     def _watch_stall(self, stalled_at: float, now: float) -> None:
         if now < self._backlog_due_at:
@@ -189,4 +194,4 @@ class Connection(RequestReader):
         self.refuse_head(refusal(408, "body_timeout", message))
 
     def _backlog_bytes(self) -> int:
-        return self.wire.get_write_buffer_size() + client_socket.undelivered_bytes(self._socket)
+        return self.wire.get_write_buffer_size() + sockets.undelivered_bytes(self._socket)

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 from aiohttp import web
 
-from proxy.http import client_socket
 from proxy.http.connection import Connection
 from proxy.http.front import HttpFront
 from proxy.http.parsing import RequestReader
+from proxy.runtime import sockets
 from proxy.runtime.address import BACKLOG
 from proxy.settings import Settings
 
@@ -38,7 +38,7 @@ class HttpServer(web.Server):
         return Connection(self)
 
     async def accept_on(self, listening: socket.socket) -> asyncio.Server:
-        client_socket.set_inherited_options(listening)
+        sockets.set_inherited_options(listening)
         return await self.loop.create_server(self, sock=listening, backlog=BACKLOG)
 
     def take_in(self, connection: Connection) -> None:

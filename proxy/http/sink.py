@@ -1,9 +1,10 @@
 """Writes one answer, the worker's or ours, to an HTTP/1.1 or HTTP/1.0 client."""
 
 from collections.abc import Callable
+from email.utils import formatdate
 from http import HTTPStatus
 
-from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, Exchange
+from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, OPERATOR, Ending, Exchange
 from proxy.http.connection import Connection
 from proxy.relay import headers
 from proxy.relay.chunks import frame, unframe
@@ -81,7 +82,8 @@ class HttpSink:
         if ending in (CLIENT_CLOSED, CLIENT_STALL):
             self.keep_alive = False
         elif not self._started:
-            self.answer(ending.status, error_body(ending))
+            # The official SDKs retry every 5xx unless they are told not to, which would undo the cancel.
+            self.answer(ending.status, error_body(ending), may_retry=ending is not OPERATOR)
         else:
             self.keep_alive = False
             if between_events:
@@ -89,15 +91,17 @@ class HttpSink:
             if self.http10:
                 self._set_resets(True)
 
-    def answer(self, status: int, body: bytes) -> None:
+    def answer(self, status: int, body: bytes, *, may_retry: bool = True) -> None:
         """A whole JSON answer of our own."""
         self._started = True
         self._exchange.status = status
         fields = [
+            (b"Date", formatdate(usegmt=True).encode()),
             (b"Content-Type", b"application/json"),
             (b"Content-Length", b"%d" % len(body)),
             (b"X-Request-Id", self._exchange.request_id.encode()),
             *([(b"Retry-After", b"1")] if status == 503 else []),
+            *([] if may_retry else [(b"x-should-retry", b"false")]),
         ]
         head = headers.serialize(f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), fields)
         head = head[:-2] + self._connection_header() + b"\r\n"

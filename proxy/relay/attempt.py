@@ -9,6 +9,7 @@ from typing import Protocol, cast
 from proxy.exchange import NOT_ACCEPTED, EndedError, refusal
 from proxy.relay.chunks import CRLF, SIZE_LINES, SMALL_CHUNK_BYTES
 from proxy.relay.response_reader import Parts, ResponseReader
+from proxy.runtime import sockets
 from proxy.runtime.address import Address, UnixAddress
 
 CONNECT_TIMEOUT_S = 10
@@ -68,6 +69,12 @@ class Attempt(asyncio.BufferedProtocol):
             return True
         self._transport.writelines(pieces)
         return not self._transport.get_write_buffer_size()
+
+    def undelivered_bytes(self) -> int:
+        if self._transport is None or self._transport.is_closing():
+            return 0
+        in_kernel = sockets.undelivered_bytes(self._transport.get_extra_info("socket"))
+        return self._transport.get_write_buffer_size() + in_kernel
 
     def set_reading(self, reading: bool) -> None:
         self._reading = reading

@@ -36,7 +36,7 @@ class Feed:
     def __init__(
         self,
         observer: Observer,
-        evidence: Evidence,
+        evidence: Evidence | None,
         write_chunk: Callable[[bytes], object],
         is_event_stream: bool,
     ) -> None:
@@ -113,5 +113,7 @@ class Feed:
         if stream is None or stream.splitter.events != events:
             self._event_at = times[-1]
             unread = self.is_event_stream and (stream is None or stream.reader.dialect is None)
-            if unread or observer.timing.outputs != outputs:
+            # Without a dialect, any event passes for output unless it might be an error.
+            guessed = unread and not any(b"error" in payload for payload in payloads)
+            if self._evidence and (guessed or observer.timing.outputs != outputs):
                 self._evidence.output_at = max(self._evidence.output_at, times[-1])

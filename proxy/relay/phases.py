@@ -10,8 +10,9 @@ MOVES: dict[Phase, frozenset[Phase]] = {
     # The request is whole, and waits for a slot.
     "queued": frozenset({"prefill", "connecting", "finished"}),
     # Another worker computes the prompt. If that worker refuses the request, its answer is relayed.
-    "prefill": frozenset({"connecting", "relaying", "finished"}),
-    "connecting": frozenset({"waiting", "finished"}),
+    "prefill": frozenset({"queued", "connecting", "relaying", "finished"}),
+    # With HOLD_TIMEOUT, a request that does not reach the worker waits again.
+    "connecting": frozenset({"queued", "waiting", "finished"}),
     # The request has been sent, and the worker's head has not come.
     "waiting": frozenset({"relaying", "finished"}),
     "relaying": frozenset({"flushing", "finished"}),

@@ -8,12 +8,14 @@ import structlog
 
 from proxy.exchange import (
     CLIENT_CLOSED,
+    NOT_ACCEPTED,
     OWN_FAULT,
     SHUTDOWN,
     WORKER_HUNG,
     WORKER_LOST,
     WORKER_SILENT,
     EndedError,
+    Ending,
     Exchange,
 )
 from proxy.gate.admission import Admission
@@ -29,6 +31,7 @@ from proxy.relay.response import Response, ResponseOptions
 from proxy.relay.sink import Sink
 from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.tasks import Changes, within
+from proxy.worker.evidence import RequestKind
 from proxy.worker.lifecycle import Failure
 
 log = structlog.get_logger()
@@ -86,8 +89,9 @@ class Relay:
                 if refusal := await self._handoff.run(prefiller, request, for_worker):
                     await response.pass_on(refusal)
                     return
-                self._admission.check_worker()
-            await response.fetch(self._connect)
+                if not self._admission.worker_is_ready:
+                    await self._wait_again(request, self._admission.not_ready)
+            await self._fetch(request, response)
         except EndedError as ended:
             request.end(ended.ending)
         except asyncio.CancelledError:
@@ -111,10 +115,41 @@ class Relay:
         finally:
             exchange.queue_s = monotonic() - began_at
 
+    async def _fetch(self, request: Request, response: Response) -> None:
+        while True:
+            try:
+                return await response.fetch(self._connect)
+            except EndedError as ended:
+                if ended.ending is not NOT_ACCEPTED:
+                    raise
+            await self._wait_again(request, NOT_ACCEPTED)
+
+    async def _wait_again(self, request: Request, otherwise: Ending) -> None:
+        """For a request that was let in, and that the worker then never saw."""
+        if not self._may_wait_again(request):
+            raise EndedError(otherwise)
+        exchange, began_at = request.exchange, monotonic()
+        request.move("queued")
+        self.evidence.trouble.set()
+        had_slot, request.holds_slot = request.holds_slot, False
+        try:
+            await self._admission.reenter(exchange.received_at or began_at, had_slot=had_slot)
+            request.holds_slot = True
+        finally:
+            exchange.queue_s = (exchange.queue_s or 0) + monotonic() - began_at
+
+    def _may_wait_again(self, request: Request) -> bool:
+        # The prefill worker would not keep a hand-off's blocks for as long as a model loads.
+        return (
+            self._admission.holds and request.exchange.reported and request.exchange.prefill != "handed_off"
+        )
+
     def _finish(self, request: Request) -> None:
         exchange = request.exchange
+        blames_worker = False
         try:
             self._conclude(request)
+            blames_worker = self._note_evidence(request)
         except Exception:
             log.exception("internal_error", request_id=exchange.request_id)
             exchange.outcome, exchange.reason, _ = decide(request.phase, OWN_FAULT, None)
@@ -123,7 +158,7 @@ class Relay:
             request.finish()
             del self._live[request]
             if request.holds_slot:
-                self._admission.release()
+                self._admission.release(doubting=blames_worker)
             exchange.bytes_in += request.body.received_bytes
             request.body.release()
             exchange.duration_s = monotonic() - exchange.started_at
@@ -141,19 +176,23 @@ class Relay:
         if error and not (response and response.end_if_whole()):
             exchange.message = error.message
             request.sink.fail(error, between_events=bool(response and response.between_events))
-        if response and request.phase != "prefill" and exchange.prefill != "refused":
-            self._note_evidence(request, response)
 
-    def _note_evidence(self, request: Request, response: Response) -> None:
-        exchange, ending = request.exchange, request.ending
+    def _note_evidence(self, request: Request) -> bool:
+        """Returns whether the request's end casts doubt on the worker."""
+        exchange, ending, response = request.exchange, request.ending, request.response
+        if not response or request.phase in ("queued", "prefill") or exchange.prefill == "refused":
+            return False
         if exchange.outcome == "completed":
-            # Routes such as /tokenize are answered without the engine, so they say nothing of it.
-            if exchange.finish_reasons or exchange.route in ENGINE_ROUTES:
+            # Routes such as /tokenize are answered without the engine, and so is anything but a POST.
+            from_engine = exchange.finish_reasons or (exchange.route in ENGINE_ROUTES and exchange.bytes_out)
+            if from_engine and exchange.method == "POST" and exchange.status == 200:
                 self.evidence.output_at = monotonic()
         elif ending is WORKER_SILENT or (ending and ending.side != "worker" and response.waits_on_worker):
             self.evidence.abandoned_at = monotonic()
         elif exchange.reason not in ("worker_4xx", OWN_FAULT.reason):
             self.evidence.trouble.set()
+            return ending is None or ending.side == "worker"
+        return False
 
     def __iter__(self) -> Iterator[Request]:
         return iter(list(self._live))
@@ -170,12 +209,25 @@ class Relay:
     def is_waiting(self) -> bool:
         return any(request.response.waits_on_worker for request in self._live if request.response)
 
+    def silent_since(self, then: float) -> set[RequestKind]:
+        responses = (request.response for request in self._live if request.response)
+        return {
+            "stream" if response.is_stream else "plain"
+            for response in responses
+            if response.waits_on_worker and response.is_silent_since(then)
+        }
+
+    def on_healthy(self, asked_at: float) -> None:
+        self._admission.trust(asked_at)
+
     async def end_all(self, failure: Failure) -> None:
         if failure.reason == "exit":
             # What it wrote as it died, such as vLLM's error events, may still be in the sockets.
             await within(_FINAL_BYTES_WAIT_S, self._finishes.until(lambda: not self.is_waiting()))
         for request in self:
-            if request.phase == "connecting":
+            if request.phase == "connecting" and request.response and self._may_wait_again(request):
+                request.response.stop_connecting()
+            elif request.phase == "connecting":
                 request.end(WORKER_LOST)
             elif request.phase in AT_WORKER:
                 request.end(_ENDING_BY_FAILURE.get(failure.reason, WORKER_LOST))

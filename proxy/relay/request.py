@@ -13,6 +13,7 @@ from proxy.relay.worker_request import WorkerRequest
 
 if TYPE_CHECKING:
     from proxy.relay.response import Response
+    from proxy.relay.tunnel import Tunnel
 
 log = structlog.get_logger()
 
@@ -31,6 +32,7 @@ class Request:
         "phase",
         "response",
         "sink",
+        "tunnel",
     )
 
     def __init__(self, exchange: Exchange, sink: Sink, body: Body) -> None:
@@ -41,6 +43,7 @@ class Request:
         self.ending: Ending | None = None
         self.for_worker: WorkerRequest | None = None
         self.response: Response | None = None
+        self.tunnel: Tunnel | None = None
         self.holds_slot = False
         self._task = asyncio.current_task()
         self._cancelled_task = False
@@ -79,7 +82,7 @@ class Request:
     def finish(self) -> None:
         self.move("finished")
         # These point back, and a cycle would wait for the garbage collector.
-        self.response = self._task = None
+        self.response = self.tunnel = self._task = None
 
     def end_by_fault(self, error: Exception) -> None:
         """A bug of ours costs this request alone."""

@@ -8,7 +8,7 @@ from typing import Self
 
 import structlog
 
-from proxy.exchange import NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT
+from proxy.exchange import NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT, EndedError
 from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
 from proxy.relay import notices
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
@@ -20,6 +20,7 @@ from proxy.relay.request import Request
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import Parts, ResponseReader
 from proxy.relay.rewriting import MakeFilter, Rewriter, filters_for
+from proxy.relay.tunnel import Tunnel
 from proxy.relay.worker_request import WorkerRequest
 from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
@@ -37,6 +38,7 @@ class ResponseOptions:
     filters: Sequence[MakeFilter]
     heartbeat_s: float
     idle_timeout_s: float
+    stall_timeout_s: float
     max_unobserved_s: float
     """How long a slow stream's events may wait for the observer."""
 
@@ -45,7 +47,16 @@ class ResponseOptions:
         idle_s = settings.idle_timeout_s
         max_unobserved_s = min(1, idle_s / 4, settings.worker_stall_timeout_s / 8)
         filters = filters_for(settings)
-        return cls(policy, Evidence(), lost_s, filters, settings.heartbeat_s, idle_s, max_unobserved_s)
+        return cls(
+            policy,
+            Evidence(),
+            lost_s,
+            filters,
+            settings.heartbeat_s,
+            idle_s,
+            settings.client_stall_timeout_s,
+            max_unobserved_s,
+        )
 
 
 class Response:
@@ -70,7 +81,7 @@ class Response:
         self._for_worker = for_worker
         self._options = options
         self._attempt: Attempt | None = None
-        self._whole: asyncio.Future[None] | None = None
+        self._whole: asyncio.Future[bool] | None = None
         self._began_at = self._lost_before_s = 0.0
         """When connecting began, and then when the request was sent."""
         self._paused_at: float | None = None
@@ -80,19 +91,30 @@ class Response:
         self._rewriter: Rewriter | None = None
 
     async def fetch(self, connect: Connect) -> None:
-        """Returns when the client has the whole answer. Every other way out is a call of `Request.end`."""
+        """Returns when the client has the whole answer.
+
+        If the worker is not reached, this raises EndedError and may be called again.
+        Every other way out is a call of `Request.end`.
+        """
         self._request.move("connecting")
         self._began_at, self._lost_before_s = monotonic(), self._options.lost_s()
         self._whole = asyncio.get_running_loop().create_future()
         self._attempt = Attempt(self, ResponseReader(self._for_worker.method, self._for_worker.websocket))
         await connect(self._attempt)
-        await self._whole
+        if not await self._whole:
+            raise EndedError(NOT_ACCEPTED)
         await self._request.sink.flushed()
 
     async def pass_on(self, answer: Parts) -> None:
         """As `fetch`, for an answer that has been read whole already."""
         self.on_read(answer)
         await self._request.sink.flushed()
+
+    def stop_connecting(self) -> None:
+        """Makes `fetch` raise as if the worker had refused the connection."""
+        self.stop()
+        if self._whole and not self._whole.done():
+            self._whole.set_result(False)
 
     def stop(self) -> None:
         if self._attempt:
@@ -111,13 +133,17 @@ class Response:
             body.release()
 
     def on_worker_reading(self, reading: bool) -> None:
-        if self._is_tunnel:
+        if self._request.tunnel:
             self._request.sink.set_reading(reading)
         elif reading:
             self._request.body.release()
 
     def on_read(self, parts: Parts) -> None:
         request, sink, body = self._request, self._request.sink, b"".join(parts.payloads)
+        if request.tunnel and request.tunnel.client_has_closed:
+            body = (
+                b""  # a closed socket would answer with a reset, and that would cost the client's last bytes
+            )
         for head in parts.heads:
             sink.start(head)
         # The client comes first, unless something of ours may go between the head and the body.
@@ -147,9 +173,14 @@ class Response:
         has_events = head.event_stream and self._for_worker.method != "HEAD" and head.status != 204
         answer = Answer(head.status, has_events, head.compressed, sink.http10)
         observer = Observer(options.policy, asked, answer, self._began_at)
-        self._feed = Feed(observer, options.evidence, sink.write_chunk, head.event_stream)
-        if head.status == 101:
-            sink.open_tunnel(self._send_to_worker)
+        # Nothing else comes from the engine: not a redirect, an error, or a stored answer that is read again.
+        may_be_output = head.status == 200 and self._for_worker.method == "POST"
+        self._feed = Feed(
+            observer, options.evidence if may_be_output else None, sink.write_chunk, head.event_stream
+        )
+        if head.status == 101 and self._attempt:
+            request.tunnel = Tunnel(request, self._attempt, options.stall_timeout_s)
+            sink.open_tunnel(request.tunnel.send)
         elif asked.wants_id_annotation and self.between_events:
             sink.write(notices.request_id_comment(exchange.request_id))
         if options.filters and observer.stream:
@@ -187,13 +218,8 @@ class Response:
         request.move("flushing")
         request.body.release()
         if self._whole and not self._whole.done():
-            self._whole.set_result(None)
+            self._whole.set_result(True)
         self.stop()
-
-    def _send_to_worker(self, data: bytes) -> None:
-        self._request.exchange.bytes_in += len(data)
-        if self._attempt:
-            self._attempt.send(data)
 
     # Backpressure and deadlines.
 
@@ -216,6 +242,10 @@ class Response:
         request, options, feed = self._request, self._options, self._feed
         if request.phase == "connecting" and now - self._began_at > CONNECT_TIMEOUT_S:
             request.end(NOT_ACCEPTED)
+        elif request.phase == "waiting" and self.is_stream and now - self._began_at >= options.idle_timeout_s:
+            request.end(WORKER_SILENT)
+        elif request.tunnel:
+            request.tunnel.sweep(now)
         if request.phase != "relaying" or not feed or not feed.is_event_stream or self._paused_at is not None:
             return
         feed.observe_older_than(now - options.max_unobserved_s)
@@ -228,10 +258,6 @@ class Response:
                 request.sink.write(notices.heartbeat_comment(after_id=stream.splitter.saw_id))
 
     # What others ask.
-
-    @property
-    def _is_tunnel(self) -> bool:
-        return self._head is not None and self._head.status == 101
 
     @property
     def between_events(self) -> bool:
@@ -258,6 +284,15 @@ class Response:
         return owes and self._request.phase in AT_WORKER and self._paused_at is None
 
     @property
+    def is_stream(self) -> bool:
+        """Whether one was asked for, or given. Without a POST, only a stream needs a slot."""
+        for_worker = self._for_worker
+        return bool(self._request.exchange.stream) or (for_worker.needs_slot and for_worker.method != "POST")
+
+    def is_silent_since(self, then: float) -> bool:
+        return self._feed.no_event_since(then) if self._feed else self._began_at <= then
+
+    @property
     def awaiting_first_token(self) -> bool:
         if self._request.phase not in AT_WORKER or not self._request.exchange.stream:
             return False
@@ -273,7 +308,7 @@ class Response:
 
     def _cut(self) -> Cut | None:
         request, paused = self._request, self._paused_at is not None
-        return cut_by(request.phase, request.ending, client_paused=paused, tunnel=self._is_tunnel)
+        return cut_by(request.phase, request.ending, client_paused=paused, tunnel=bool(request.tunnel))
 
     def verdict(self) -> Verdict | None:
         """The observer's, if there was a head. Its counts and times go into the request's record."""

@@ -11,7 +11,7 @@ from proxy.worker.child import run_hook
 from proxy.worker.diagnosis import Diagnosis
 from proxy.worker.launch import fill_in
 from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Canary, Miss, Probes, is_healthy
+from proxy.worker.probes import Canary, Miss, Probes, is_healthy, says_loading
 
 log = structlog.get_logger()
 
@@ -24,7 +24,7 @@ class AttachedWorker:
         self._settings = settings
         self._restart_command = fill_in(settings.worker_restart_command or (), settings.model, address)
         self._probes = probes
-        self._needs_a_token = False
+        self._needs_a_token = self._fails_health = False
         self._life = life
         self._poll_s = min(_POLL_S, settings.worker_stall_timeout_s / 4)
         self.restart_problem: str | None = None
@@ -40,7 +40,7 @@ class AttachedWorker:
 
     def ends_requests_after(self, failure: Failure) -> bool:
         """A worker that has closed its port may still be finishing its streams."""
-        return failure.reason in ("hung", "gpu_lost", "operator")
+        return failure.stuck or failure.reason in ("hung", "gpu_lost", "operator")
 
     def backs_off_after(self, failure: Failure) -> bool:
         """Looking for the worker costs nothing, unless it is our own command that fails."""
@@ -60,6 +60,7 @@ class AttachedWorker:
         if failure is None or failure.reason not in ("hung", "unhealthy", "operator"):
             return None
         self._needs_a_token = canary is not None and canary.generated
+        self._fails_health = failure.stuck
         if not self._restart_command:
             advice = "Restart it, or set TAILRACE_WORKER_RESTART_COMMAND."
         elif problem := await self._restart():
@@ -67,7 +68,8 @@ class AttachedWorker:
         else:
             advice = "TAILRACE_WORKER_RESTART_COMMAND ran, and it has not changed yet."
             await within(self._settings.stop_timeout_s, self._until_recovered())
-        return f"The attached worker is hung. {advice}" if self._life.hung else None
+        trouble = "keeps failing its health route" if failure.stuck else "is hung"
+        return f"The attached worker {trouble}. {advice}" if self._life.hung else None
 
     async def until_unblocked(self) -> None:
         if not self._restart_command:
@@ -100,19 +102,29 @@ class AttachedWorker:
 
     async def _until_recovered(self) -> None:
         if self._life.hung:
-            await first(self._until_refusing(), self._until_answering())
+            cleared = self._until_health_changes if self._fails_health else self._until_answering
+            await first(self._until_refusing(), cleared())
             self._life.end_hang()
 
     async def _until_refusing(self) -> None:
         while await self._probes.health(1) is not Miss.REFUSED:  # noqa: ASYNC110  # it announces nothing
             await asyncio.sleep(self._poll_s)
 
+    async def _until_health_changes(self) -> None:
+        while True:
+            reply = await self._probes.health(1)
+            if is_healthy(reply) or says_loading(reply) or reply is Miss.BROKEN:
+                return
+            await asyncio.sleep(self._poll_s)
+
     async def _until_answering(self) -> None:
         """Its health route stayed green all along, so only the canary that it failed can clear it."""
         ask = self._probes.generate if self._needs_a_token else self._probes.canary
         while True:
-            result = (await ask(self._settings.worker_stall_timeout_s)).result
-            if result not in ("failed", "unclear") or (result == "unclear" and await self._is_loading()):
+            canary = await ask(self._settings.worker_stall_timeout_s)
+            if canary.result not in ("failed", "unclear") or (
+                not canary.gave_cause and await self._is_loading()
+            ):
                 return
             await asyncio.sleep(self._poll_s)
 

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from proxy.worker.lifecycle import Failure
+
+RequestKind = Literal["stream", "plain"]
 
 
 class Evidence:
@@ -28,6 +30,12 @@ class Traffic(Protocol):
 
     def is_waiting(self) -> bool:
         """Whether any request is waiting on the worker, and not on its own client."""
+
+    def silent_since(self, then: float) -> set[RequestKind]:
+        """The kinds of waiting requests that have had nothing since then."""
+
+    def on_healthy(self, asked_at: float) -> None:
+        """A health probe that was sent at this time has passed."""
 
     async def end_all(self, failure: Failure) -> None:
         """Closes every connection to the worker."""

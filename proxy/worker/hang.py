@@ -4,9 +4,10 @@ import asyncio
 from time import monotonic
 
 from proxy.runtime.tasks import first
+from proxy.settings import Settings
 from proxy.worker.evidence import LostTime, Traffic
 from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Canary, Probes, Series
+from proxy.worker.probes import Canary, Probes, Series, is_healthy
 
 # A scheduler that spins without producing still passes /health_generate.
 LIVELOCK_TIMEOUTS = 5
@@ -46,9 +47,10 @@ class HangWatch:
     """Watches for a hang, from the moment one worker is ready until it fails."""
 
     def __init__(
-        self, stall_s: float, probes: Probes, life: Lifecycle, traffic: Traffic, lost_s: LostTime
+        self, settings: Settings, probes: Probes, life: Lifecycle, traffic: Traffic, lost_s: LostTime
     ) -> None:
-        self._stall_s = stall_s
+        self._stall_s = settings.worker_stall_timeout_s
+        self._idle_s = settings.idle_timeout_s
         self._probes = probes
         self._life = life
         self._traffic = traffic
@@ -60,7 +62,7 @@ class HangWatch:
         self.failed_canary: Canary | None = None
 
     async def until_hung(self) -> Failure:
-        return await first(self._judge(), self._keep_time())
+        return await first(self._judge(), self._judge_ranks(), self._keep_time())
 
     async def _keep_time(self) -> Failure:
         """Goes on while a probe is out, so that what happens meanwhile is not missed."""
@@ -90,6 +92,36 @@ class HangWatch:
                 await self._read_series()
             if canary_is_due and self._silent_s() >= stall_s and (failure := await self._send_canary()):
                 return failure
+
+    async def _judge_ranks(self) -> Failure:
+        """One data-parallel rank can hang while the others produce output and move the series."""
+        stall_s, failures = self._stall_s, 0
+        while True:
+            await self._tick()
+            asked_at = monotonic()
+            silent = self._traffic.silent_since(asked_at - stall_s)
+            gave_up = self._traffic.evidence.abandoned_at > asked_at - stall_s
+            # A worker that is silent as a whole is for `_judge`.
+            if not (silent or gave_up) or self._silent_s() >= stall_s:
+                failures = 0
+                continue
+            canary = await self._probes.health_generate(stall_s)
+            failures = failures + 1 if canary and await self._blames_a_rank(canary, "stream" in silent) else 0
+            # Two in a row span the stall timeout, which is what one step of a healthy engine may take.
+            if canary and failures == 2:
+                self.failed_canary = canary
+                return Failure("hung", f"Some requests get no output while others do; {canary.evidence}.")
+            await asyncio.sleep(asked_at + stall_s / 2 - monotonic())
+
+    async def _blames_a_rank(self, canary: Canary, stream_is_silent: bool) -> bool:
+        """Output shows that the worker lives, so only its own word counts against it."""
+        if not canary.gave_cause or not (canary.names_rank or stream_is_silent):
+            return False
+        await self._read_series()
+        if self._series and self._series.asleep:
+            return False
+        # The probe also times out in an API process that is too busy to read the engine's answer.
+        return is_healthy(await self._probes.health(self._stall_s / 4))
 
     async def _read_series(self) -> None:
         earlier, earlier_at = self._series, self._series_at
@@ -125,12 +157,21 @@ class HangWatch:
             canary = await self._probes.generate(stall_s)
         if canary.result == "failed":
             await self._read_series()
+            if canary.generated and await self._probes.is_paused(min(5, stall_s / 10)):
+                clock.note_progress(monotonic())
         silent_s = self._silent_s()
         wanted = clock.wanted_within(stall_s, monotonic())
         if canary.result != "failed":
             if canary.result == "asleep" or (canary.result == "passed" and canary.generated) or not wanted:
                 clock.note_progress(monotonic())
-        elif wanted and silent_s >= stall_s:
+        elif wanted and silent_s >= self._patience_s(canary):
             self.failed_canary = canary
             return Failure("hung", f"No output for {silent_s:.1f} s; {series}; {canary.evidence}.")
         return None
+
+    def _patience_s(self, canary: Canary) -> float:
+        """A completion waits behind plain requests that fill the worker. Only counters show those at work."""
+        cannot_tell = canary.generated and not (self._series and self._series.counts_steps)
+        if cannot_tell and self._traffic.silent_since(monotonic()) == {"plain"}:
+            return max(self._stall_s, self._idle_s)
+        return self._stall_s

@@ -8,7 +8,7 @@ from proxy.settings import Settings
 from proxy.worker.evidence import Traffic
 from proxy.worker.kinds import Worker
 from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy
+from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy, says_loading
 
 _PERIOD_S = 1
 _MIN_PERIOD_S = 0.1
@@ -16,6 +16,20 @@ _MAX_TIMEOUT_S = 10
 _ERROR_PATIENCE_S = 10
 _FAILURES = 3
 _MODELS_PERIOD_S = 30
+
+
+class _Streak:
+    """Probes that have failed in a row."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.since = 0.0
+        self.ways: set[str] = set()
+
+    def add(self, reply: Reply | Miss, asked_at: float) -> None:
+        self.since = self.since if self.count else asked_at
+        self.count += 1
+        self.ways.add(describe(reply))
 
 
 class HealthWatch:
@@ -56,7 +70,7 @@ class HealthWatch:
             self._models.update(listed)
 
     async def until_failed(self) -> Failure:
-        failures, failing_since = 0, 0.0
+        failing, erring = _Streak(), _Streak()
         models_read_at = monotonic()
         while True:
             await self._rest()
@@ -65,27 +79,43 @@ class HealthWatch:
             # A busy worker may be slow to answer, and what it generates says more than that does.
             busy = reply is Miss.SILENT and self._traffic.evidence.output_at > asked_at - self._timeout_s
             if is_healthy(reply) or busy or reply is Miss.UNKNOWN:
-                failures = 0
+                failing, erring = _Streak(), _Streak()
                 self._life.trust("health", "The health probe no longer fails.")
+                self._traffic.on_healthy(asked_at)
             else:
-                failing_since = failing_since if failures else asked_at
-                failures += 1
-                if failure := self._judge(reply, failures, monotonic() - failing_since):
+                failing.add(reply, asked_at)
+                if reply is Miss.SILENT:
+                    erring = _Streak()
+                else:
+                    erring.add(reply, asked_at)
+                if failure := await self._judge(reply, failing, erring):
                     return failure
-            if not failures and asked_at - models_read_at > _MODELS_PERIOD_S:
+            if not failing.count and asked_at - models_read_at > _MODELS_PERIOD_S:
                 models_read_at = asked_at
                 await self.read_models()
 
-    def _judge(self, reply: Reply | Miss, failures: int, failing_s: float) -> Failure | None:
-        evidence = f"The worker {describe(reply)} at its health route"
+    async def _judge(self, reply: Reply | Miss, failing: _Streak, erring: _Streak) -> Failure | None:
+        """`erring` is the end of `failing` that has no silence in it. Errors get less patience."""
         if self._worker.refusal_means_exit and reply is Miss.REFUSED:
             return Failure("exit", "The worker refuses connections.")
-        silent = reply is Miss.SILENT
-        patience_s = self._stall_s if silent else min(_ERROR_PATIENCE_S, self._stall_s)
-        if failures >= _FAILURES and failing_s >= patience_s:
-            return Failure("hung" if silent else "unhealthy", f"{evidence}, and has for {failing_s:.1f} s.")
+        evidence = f"The worker {describe(reply)} at its health route"
+        for streak, patience_s in (erring, min(_ERROR_PATIENCE_S, self._stall_s)), (failing, self._stall_s):
+            if streak.count >= _FAILURES and (failing_s := monotonic() - streak.since) >= patience_s:
+                how = "" if len(streak.ways) == 1 else "failed there in one way or another "
+                evidence += f", and has {how}for {failing_s:.1f} s."
+                if reply is Miss.SILENT:
+                    return Failure("hung", evidence)
+                return Failure("unhealthy", evidence, stuck=await self._is_stuck(reply))
         self._life.doubt("health", f"{evidence}.")
         return None
+
+    async def _is_stuck(self, reply: Reply | Miss) -> bool:
+        """A 503 can also mean loading or draining, and a port forwarder closes for an absent worker."""
+        if isinstance(reply, Miss) or says_loading(reply):
+            return False
+        if reply.status != 503:
+            return True
+        return (await self._probes.canary(self._timeout_s)).result in ("failed", "unclear")
 
     async def _rest(self) -> None:
         period_s = min(_PERIOD_S, self._stall_s / 4)

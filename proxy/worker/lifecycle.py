@@ -30,6 +30,15 @@ TRANSITIONS: dict[State, dict[Move, State]] = {
     "backoff": {"start": "starting", "shut_down": "stopping"},
     "blocked": {"unblock": "backoff", "shut_down": "stopping"},
 }
+_CAUSES = {
+    "exit": "It exited. ",
+    "hung": "It hung. ",
+    "unhealthy": "It failed its health check. ",
+    "start_failed": "Its last start failed. ",
+    "gpu_lost": "Its GPU is lost. ",
+    "operator": "An operator asked for a new one. ",
+    "leftovers": "Old processes were in its way. ",
+}
 _MAX_BACKOFF_S = 60
 _HISTORY = 100
 
@@ -44,6 +53,8 @@ class Failure:
 
     reason: Reason
     evidence: str
+    stuck: bool = False
+    """It lives on and will not recover by itself, like a hung one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +88,22 @@ class Lifecycle:
         return self.state in ("ready", "suspect")
 
     @property
+    def advice(self) -> str:
+        """Why no request is taken, for any client to read. The evidence is for operators."""
+        cause = _CAUSES.get(self.current.reason or "", "")
+        if self.state == "blocked":
+            return f"{cause}It cannot be started until an operator acts. Use another replica."
+        if self.state == "starting":
+            return "It is starting, and loading a model can take minutes. Retry shortly."
+        return f"{cause}It is being restarted, so retry shortly." if cause else "Use another replica."
+
+    @property
     def hung(self) -> bool:
-        """True from a failure for that reason until `end_hang`, the end of a block, or the next start."""
+        """True from a hang or `note_stuck` until `end_hang`, the end of a block, or the next start."""
         return self._hung
+
+    def note_stuck(self) -> None:
+        self._hung = True
 
     def end_hang(self) -> None:
         """The hung worker is gone, or works again. That can show before the next move is due."""

@@ -18,11 +18,21 @@ _MAX_REPLY_BYTES = 16 * 1024 * 1024
 _LISTING_TIMEOUT_S = 2
 _NOTHING_LISTENS = {errno.ECONNREFUSED, errno.ENOENT}
 _OUR_OWN_LIMIT = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
-_PROGRESS = re.compile(
+# These move with every step of the engine.
+_STEP_SERIES = re.compile(
     rb"^(?:vllm:(?:generation_tokens_total|prompt_tokens_total|iteration_tokens_total_count)"
-    rb"|sglang:(?:generation|prompt)_tokens_total|llamacpp:n_decode_total)\b.*",
+    rb"|sglang[:_](?:realtime_tokens_total|gen_throughput)|llamacpp:n_decode_total"
+    rb"|tgi_batch_inference_(?:count|success)(?:_total)?)\b.*",
     re.MULTILINE,
 )
+# These move only when a request, or its prompt, is done.
+_REQUEST_SERIES = re.compile(
+    rb"^(?:sglang[:_](?:generation|prompt)_tokens_total|llamacpp:(?:tokens_predicted|prompt_tokens)_total"
+    rb"|tgi_request_generated_tokens_sum)\b.*",
+    re.MULTILINE,
+)
+_PAUSED = re.compile(rb'"is_paused":\s*true')
+_RANKS = re.compile(rb'"engine_ranks":\s*\[([\d, ]{1,200})\]')
 _ASLEEP = re.compile(rb'^vllm:engine_sleep_state\{[^}]*sleep_state="awake"[^}]*\} 0', re.MULTILINE)
 _PROBE_FAILED = re.compile(rb'"(probe_timeout|probe_failed|engine_dead)"')
 
@@ -50,6 +60,8 @@ class Series:
 
     progress: list[bytes]
     asleep: bool
+    counts_steps: bool
+    """Whether the counters move while a long request is still being answered."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +72,9 @@ class Canary:
     evidence: str
     generated: bool = False
     """Whether it was the one-token completion."""
+    gave_cause: bool = False
+    """Whether the worker itself said that its engine failed the probe."""
+    names_rank: bool = False
 
 
 class _Model(msgspec.Struct):
@@ -79,6 +94,11 @@ def describe(reply: Reply | Miss) -> str:
 def is_healthy(reply: Reply | Miss) -> bool:
     # A worker that asks for a key is up.
     return isinstance(reply, Reply) and (reply.status < 300 or reply.status in (401, 403))
+
+
+def says_loading(reply: Reply | Miss) -> bool:
+    """As llama.cpp does while it loads a model. An "overloaded" worker is as little broken."""
+    return isinstance(reply, Reply) and reply.status == 503 and b"load" in reply.body[:1024].lower()
 
 
 class Probes:
@@ -134,9 +154,20 @@ class Probes:
         if isinstance(reply, Miss) or reply.status != 200:
             return None
         # Parsing all 67 kB would hold the loop, and only whether these lines changed matters.
-        return Series(sorted(_PROGRESS.findall(reply.body)), bool(_ASLEEP.search(reply.body)))
+        steps = _STEP_SERIES.findall(reply.body)
+        progress = sorted(steps + _REQUEST_SERIES.findall(reply.body))
+        return Series(progress, bool(_ASLEEP.search(reply.body)), counts_steps=bool(steps))
+
+    async def is_paused(self, timeout_s: float) -> bool:
+        """After `POST /pause`, vLLM 0.13 generates nothing, and neither its series nor a canary say why."""
+        reply = await self._ask("/is_paused", timeout_s)
+        return isinstance(reply, Reply) and reply.status == 200 and bool(_PAUSED.search(reply.body))
 
     async def canary(self, stall_timeout_s: float) -> Canary:
+        return await self.health_generate(stall_timeout_s) or await self.generate(stall_timeout_s)
+
+    async def health_generate(self, stall_timeout_s: float) -> Canary | None:
+        """None if the worker lacks that route."""
         if self._has_health_generate:
             # The worker's own timeout comes first, so that it can say why.
             timeout_s = stall_timeout_s / 2
@@ -144,7 +175,7 @@ class Probes:
             if isinstance(reply, Miss) or not 300 <= reply.status < 500:
                 return _judge_health_generate(reply)
             self._has_health_generate = False
-        return await self.generate(stall_timeout_s)
+        return None
 
     async def generate(self, stall_timeout_s: float) -> Canary:
         """It can queue behind a prefill, so it gets all that a verdict within two timeouts leaves."""
@@ -195,5 +226,10 @@ def _judge_health_generate(reply: Reply | Miss) -> Canary:
     if reply.status < 300:
         return Canary("passed", evidence)
     if reply.status == 503 and (cause := _PROBE_FAILED.search(reply.body)):
-        return Canary("failed", f"{evidence} ({cause[1].decode()})")
-    return Canary("asleep" if b"sleep" in reply.body else "unclear", evidence)
+        ranks = _RANKS.search(reply.body)
+        detail = cause[1] + (b" on rank " + ranks[1] if ranks else b"")
+        return Canary("failed", f"{evidence} ({detail.decode()})", gave_cause=True, names_rank=bool(ranks))
+    if b"sleep" in reply.body:
+        return Canary("asleep", evidence)
+    # SGLang gives no cause.
+    return Canary("failed" if reply.status == 503 and not says_loading(reply) else "unclear", evidence)

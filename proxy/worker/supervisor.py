@@ -100,9 +100,7 @@ class Supervisor:
             return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
         self._ready_at, self._failed_starts = monotonic(), 0
         self._life.move("answer", f"The worker was ready after {self._ready_at - began_at:.1f} s.")
-        self._hang = HangWatch(
-            settings.worker_stall_timeout_s, self._probes, self._life, self._traffic, self._lost_s
-        )
+        self._hang = HangWatch(settings, self._probes, self._life, self._traffic, self._lost_s)
         return await first(retrying(self._hang.until_hung), retrying(self._health.until_failed))
 
     async def _prepare(self) -> Failure | None:
@@ -142,6 +140,8 @@ class Supervisor:
             failure = Failure("start_failed", failure.evidence)
         self._restart_wanted.clear()
         life.move("fail", failure.evidence, failure.reason)
+        if failure.stuck:
+            life.note_stuck()
         if self.worker.ends_requests_after(failure):
             await self._traffic.end_all(failure)
         obstacle = await self.worker.stop(failure, self._hang.failed_canary if self._hang else None)

@@ -12,7 +12,7 @@ CUT = ("truncated", "upstream_closed")
 ERROR_STATUSES = {400: "worker_4xx", 404: "worker_4xx", 429: "worker_overloaded", 500: "worker_5xx"}
 ERROR_STATUSES[503] = "worker_overloaded"
 WORKERS_OWN = "the worker's own words"
-NEEDS_A_STREAM = {"garbage_event", "inband_error", "unfinished", "silence", "leave_at_the_end"}
+NEEDS_A_STREAM = {"garbage_event", "inband_error", "unfinished", "silence", "no_head", "leave_at_the_end"}
 
 
 @dataclass
@@ -174,10 +174,17 @@ FAULTS = {
     "cancel": stop_midway(("cancelled", "operator")),
     "cancel_in_a_race": lambda _, plan: (plan.whole, COMPLETED, ("cancelled", "operator")),
     "silence": stop_midway(("timed_out", "worker_silent"), after_head=True),
+    "no_head": lambda rng, plan: (plan.head[: rng.randrange(len(plan.head))], ("timed_out", "worker_silent")),
     "stall": lambda _, plan: (plan.whole[:-20], ("timed_out", "client_stall")),
     "hang": stop_midway(("timed_out", "worker_hung")),
     "drain": stop_midway(("cancelled", "shutdown")),
     "crash": stop_midway(CUT, NO_ANSWER),
+    "hung_rank": stop_midway(("timed_out", "worker_hung")),
+    "sickness": stop_midway(CUT, NO_ANSWER),
+    "held_crash": stop_midway(CUT, NO_ANSWER),
+    "pause": lambda _, plan: (plan.whole, COMPLETED),
+    "during_held_crash": lambda _, plan: (plan.whole, COMPLETED),
+    "during_sickness": lambda _, plan: (plan.whole, ("rejected", "not_ready")),
     "during_hang": lambda _, plan: (plan.whole, ("rejected", "not_ready")),
     "during_drain": lambda _, plan: (plan.whole, ("rejected", "draining")),
     "during_crash": lambda _, plan: (plan.whole, ("rejected", "not_ready")),

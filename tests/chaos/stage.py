@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 
 from tests.support import wire
 from tests.support.client import Response, fetch
 from tests.support.waiting import until
+from tests.worker.stalls import moving_series, rank_timeout
+
+PAUSE_S = 1.2
 
 
 class Stage:
@@ -42,7 +46,8 @@ class Stage:
         if plan.fault.startswith("during_"):
             await self._outage_began.wait()
         await asyncio.sleep(plan.delay_s)
-        client = await self.tailrace.send(plan.request, receive_buffer=2**14)
+        client = await self.tailrace.connect(receive_buffer=2**14)
+        await self._send(client, plan)
         response = self.responses[plan.request_id] = Response(client, "POST")
         if plan.fault == "leave_at_the_end":
             await response.read_body(len(plan.good_answer))
@@ -62,18 +67,53 @@ class Stage:
             client.close()
         await self.tailrace.request_line(request_id=plan.request_id)
 
+    async def _send(self, client, plan):
+        if plan.fault != "pause":
+            await client.send(plan.request)
+            return
+        await client.send(plan.request[:-5])
+        self._answered.add(plan.request_id)
+        await self._outage_began.wait()
+        await client.send(plan.request[-5:])
+
     @contextlib.asynccontextmanager
     async def _hang(self, _):
         async def never_answer(_):
             pass
 
-        async def is_judged_hung():
+        async with self._failing({"/health_generate": never_answer}):
+            yield
+
+    def _hung_rank(self, _):
+        return self._failing({"/health_generate": rank_timeout(1), "/metrics": moving_series()})
+
+    def _sickness(self, _):
+        return self._failing({"/health": wire.response(status="500 Internal Server Error")})
+
+    @contextlib.asynccontextmanager
+    async def _failing(self, probes):
+        async def is_noticed():
             return (await self.tailrace.admin("/workerz")).status == 503
 
-        canary, self.worker.probes["/health_generate"] = self.worker.probes["/health_generate"], never_answer
-        await until(is_judged_hung, "the hang to be noticed", timeout=20)
+        usual = self.worker.probes
+        self.worker.probes = usual | probes
+        await until(is_noticed, "/workerz to fail", timeout=20)
         yield
-        self.worker.probes["/health_generate"] = canary
+        self.worker.probes = usual
+
+    @contextlib.asynccontextmanager
+    async def _pause(self, _):
+        """tailrace shares this loop, so it stands still too, for longer than an upload may."""
+        time.sleep(PAUSE_S)
+        yield
+
+    @contextlib.asynccontextmanager
+    async def _held_crash(self, victims):
+        """The worker comes back while the clients still wait."""
+        async with self._crash(victims):
+            self._outage_began.set()
+            await until(self._is_unready, "the crash to be noticed")
+        yield
 
     @contextlib.asynccontextmanager
     async def _drain(self, _):
@@ -96,6 +136,9 @@ class Stage:
 
     async def _is_ready(self):
         return (await self.tailrace.admin("/readyz")).status == 200
+
+    async def _is_unready(self):
+        return not await self._is_ready()
 
     def _is_settled(self, plan):
         return plan.request_id in self._answered or self._is_logged(plan)

@@ -1,5 +1,6 @@
-"""200 seeded faults among healthy requests. Set TEST_CHAOS_SEED to draw others."""
+"""Seeded faults among healthy requests. TEST_CHAOS_SEED draws others, and TEST_CHAOS_FAULTS more."""
 
+import math
 import os
 import random
 from collections import Counter
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.chaos.agreement import assert_agrees
-from tests.chaos.plans import NO_ANSWER, draw
+from tests.chaos.plans import CUT, NO_ANSWER, draw
 from tests.chaos.stage import Stage
 
 SEED = os.environ.get("TEST_CHAOS_SEED", "1")
@@ -37,7 +38,7 @@ SCENES = {
     "everyday": Scene({}, EVERYDAY),
     "deadlines": Scene(
         {"IDLE_TIMEOUT": "400ms", "CLIENT_STALL_TIMEOUT": "400ms"},
-        ["silence"] * 4 + ["stall"] * 2,
+        ["silence"] * 4 + ["no_head"] * 2 + ["stall"] * 2,
         side_effects=(("timed_out", "worker_silent"),),
     ),
     "hang": Scene(
@@ -53,15 +54,35 @@ SCENES = {
         (("cancelled", "shutdown"), ("rejected", "draining")),
     ),
     "crash": Scene({}, ["crash"] * 4 + ["during_crash"] * 3, "crash", (NOT_READY, NO_ANSWER)),
+    "held crash": Scene(
+        {"HOLD_TIMEOUT": 30}, ["held_crash"] * 4 + ["during_held_crash"] * 3, "held_crash", (NO_ANSWER,)
+    ),
+    "hung rank": Scene(
+        {"WORKER_STALL_TIMEOUT": "400ms"},
+        ["hung_rank"] * 5,
+        "hung_rank",
+        (("timed_out", "worker_hung"), NOT_READY),
+    ),
+    "sickness": Scene(
+        {"WORKER_STALL_TIMEOUT": "400ms"},
+        ["sickness"] * 5 + ["during_sickness"] * 2,
+        "sickness",
+        (NOT_READY, NO_ANSWER, CUT),
+    ),
+    "pause": Scene({"BODY_TIMEOUT": 1}, ["pause"] * 4, "pause"),
 }
+ROUNDS = math.ceil(int(os.environ.get("TEST_CHAOS_FAULTS", 1)) / (len(SCENES) * WAVES * FAULTS_PER_WAVE))
 
 
 # Only TCP has resets, and only a Unix socket's address is sure to be free again after a crash.
 @pytest.mark.parametrize(
-    ("name", "worker"), [(name, "unix" if name == "crash" else "tcp") for name in SCENES], indirect=["worker"]
+    ("name", "worker"), [(name, "unix" if "crash" in name else "tcp") for name in SCENES], indirect=["worker"]
 )
-async def test_each_request_has_one_verdict_and_it_agrees_with_what_its_client_received(start, worker, name):
-    scene, rng = SCENES[name], random.Random(f"{SEED}-{name}")
+@pytest.mark.parametrize("turn", range(ROUNDS))
+async def test_each_request_has_one_verdict_and_it_agrees_with_what_its_client_received(
+    start, worker, name, turn
+):
+    scene, rng = SCENES[name], random.Random(f"{SEED}-{name}-{turn}")
     tailrace = await start(**scene.settings)
     stage = Stage(tailrace)
     for wave in range(WAVES):

@@ -1,4 +1,7 @@
+import pytest
+
 from tests.support import wire
+from tests.support.refusals import refusal_message
 from tests.support.streams import CHAT, chat_events, request_body
 
 
@@ -58,3 +61,23 @@ async def test_a_client_that_pipelines_faster_than_it_is_answered_is_closed(tail
         call.send(wire.response())
         assert (await client.read_response()).status == 200
     assert await client.is_closed_by_peer()
+
+
+def with_host(host):
+    return f"GET /v1/other HTTP/1.1\r\nHost: {host}\r\n\r\n".encode()
+
+
+@pytest.mark.parametrize("host", ["a b", "a\tb", "a/b", "user@a", "a:b", "a:1:2", "[::1", "bücher.example"])
+async def test_a_host_that_is_none_is_refused(tailrace, worker, host):
+    assert "Host" in await refusal_message(
+        tailrace, await tailrace.fetch(with_host(host)), 400, "bad_request"
+    )
+    assert not worker.calls
+
+
+@pytest.mark.parametrize(
+    "host", ["", "gpu_1.example.:8080", "10.0.0.1", "[::1]:80", "%2Frun%2Ftailrace.sock"]
+)
+async def test_every_form_of_host_is_relayed(tailrace, host):
+    call, _ = await tailrace.relay(with_host(host), wire.response())
+    assert call.header("Host") == host

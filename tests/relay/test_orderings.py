@@ -130,7 +130,10 @@ CLOSED, CANCELLED, COMPLETED = "cancelled client_closed", "cancelled operator", 
 # In the order of CAUSES. None is for a cause that does nothing there, so the next one decides.
 TABLE = {
     "connecting": (CLOSED, CANCELLED, *["rejected not_ready"] * 3),
-    "waiting": (CLOSED, CANCELLED, None, "timed_out worker_hung", "failed upstream_closed"),
+    "waiting": (
+        *(CLOSED, CANCELLED, "timed_out worker_silent"),
+        *("timed_out worker_hung", "failed upstream_closed"),
+    ),
     "relaying": (
         *(CLOSED, CANCELLED, "timed_out worker_silent"),
         *("timed_out worker_hung", "truncated upstream_closed"),

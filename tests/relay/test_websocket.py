@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import select
 
 import pytest
 
@@ -183,3 +184,41 @@ async def test_a_body_that_follows_an_offer_of_h2c_arrives_whole(tailrace, worke
     await tailrace.wait_metric("tailrace_body_bytes", size - 1)
     await client.send(request[-1:])
     assert (await worker.next_call()).body == b" " * size
+
+
+async def fill_and_close(client, call):
+    """Sends until nothing more is taken on the way to a worker that does not read. Returns what was sent."""
+    call.transport.pause_reading()
+    piece, sent = random.Random(5).randbytes(2**16), b""
+    while await within(0.1, lambda: select.select([], [client.sock], [], 0)[1]):
+        sent += piece[: client.sock.send(piece)]
+    client.fin()
+    return sent
+
+
+@pytest.mark.parametrize("worker", ["unix", "tcp"], indirect=True)
+async def test_a_slow_worker_gets_all_that_the_client_sent_before_it_closed(start):
+    tailrace = await start(BODY_TIMEOUT="100ms")  # for frequent sweeps
+    client, call = await open_tunnel(tailrace)
+    sent = await fill_and_close(client, call)
+    while not call.closed:
+        # One read for each sweep, so that the close is seen while much is still on its way.
+        before = len(call.raw)
+        call.transport.resume_reading()
+        while len(call.raw) == before and not call.closed:
+            await asyncio.sleep(0)
+        if not call.closed:
+            call.transport.pause_reading()
+            await asyncio.sleep(0.03)
+    assert call.after_request == sent
+    assert await tailrace.verdict() == (101, "completed", None)
+
+
+async def test_a_worker_that_never_takes_a_closed_clients_bytes_frees_the_slot(start):
+    tailrace = await start(CLIENT_STALL_TIMEOUT="200ms")
+    client, call = await open_tunnel(tailrace)
+    call.transport.pause_reading()
+    await client.send(bytes(300_000))
+    client.fin()
+    await tailrace.request_line()
+    call.transport.resume_reading()

@@ -1,11 +1,14 @@
 """What every answer of tailrace's own has in common."""
 
+from email.utils import parsedate_to_datetime
+
 
 def error_message(response, status, reason):
     """Checks for a whole OpenAI-shaped error, and returns its message."""
     assert (response.status, response.ending) == (status, "complete"), response.body
     assert response.header("Content-Type").startswith("application/json")
     assert response.header("X-Request-Id")
+    assert parsedate_to_datetime(response.header("Date")).tzname() == "UTC"
     error = response.json()["error"]
     assert error["code"] == reason
     assert error["type"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 
 from proxy.worker.probes import USER_AGENT
 from tests.support import wire
@@ -21,6 +22,11 @@ ROLE, TOKEN, *REST = chat_events()
 
 def unavailable(cause):
     return wire.response(b'{"status": "%b"}' % cause.encode(), status="503 Service Unavailable")
+
+
+def rank_timeout(rank):
+    body = {"status": "not_ready", "reason": "probe_timeout", "engine_ranks": [rank]}
+    return wire.response(json.dumps(body).encode(), status="503 Service Unavailable")
 
 
 async def silent(call):
