@@ -40,6 +40,7 @@ from proxy.runtime.tasks import Changes, first, forever, within
 from proxy.runtime.ticker import Ticker
 from proxy.settings import PREFIX, Settings, SettingsError
 from proxy.worker.attached import AttachedWorker
+from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpus import Gpus
 from proxy.worker.kinds import Worker
 from proxy.worker.launch import api_key, worker_address
@@ -70,7 +71,7 @@ class Service:
         self._models: set[str] = set()
         self._metrics = Metrics(self._models)
         self._lag = LoopLag(min(TICK_S, settings.sweep_period_s), self._metrics.loop_lag.pending.append)
-        self._gpus = Gpus(settings.gpus)
+        self._gpus = Gpus(settings.gpus, GpuPlan.of(settings))
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
         self._drain: Drain | None = None

@@ -122,8 +122,8 @@ groups:
       # The Xids left out are those that a program can cause on a sound card.
       - alert: TailraceGpuXid
         expr: |
-          increase(tailrace_gpu_xid_errors_total{xid!~"13|31|43|45|68|109"}[15m]) > 0
-          or (tailrace_gpu_xid_errors_total{xid!~"13|31|43|45|68|109"}
+          increase(tailrace_gpu_xid_errors_total{xid!~"13|31|43|45|68"}[15m]) > 0
+          or (tailrace_gpu_xid_errors_total{xid!~"13|31|43|45|68"}
             unless last_over_time(tailrace_gpu_xid_errors_total[1h] offset 15m))
         labels: {severity: warning}
         annotations:

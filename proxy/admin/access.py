@@ -1,20 +1,12 @@
 """Who may use the admin routes that show requests or change something."""
 
-import ipaddress
 import secrets
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from proxy.runtime.address import Address, UnixAddress
+from proxy.runtime.address import Address, UnixAddress, is_loopback
 from proxy.settings import PREFIX
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def _name_in(host: str) -> str | None:
@@ -35,7 +27,7 @@ class Access:
     def __init__(self, token: str | None, bound: list[Address]) -> None:
         self._token = token
         self._on_unix = all(isinstance(address, UnixAddress) for address in bound)
-        self._local = all(isinstance(address, UnixAddress) or _is_loopback(address.host) for address in bound)
+        self._local = all(isinstance(address, UnixAddress) or is_loopback(address.host) for address in bound)
 
     def refusal(self, request: web.Request) -> web.Response | None:
         # Browsers always send Host, and without one `request.host` may look a name up on the loop.
@@ -59,6 +51,6 @@ class Access:
                 403, f"The admin port is open to the network, so this route needs {PREFIX}ADMIN_TOKEN."
             )
         # A page whose own name has been pointed at 127.0.0.1 is its own origin, and only Host shows it.
-        if not self._on_unix and not _is_loopback(_name_in(host)):
+        if not self._on_unix and not is_loopback(_name_in(host)):
             return refuse(403, f"Use localhost or 127.0.0.1 as the host name, or set {PREFIX}ADMIN_TOKEN.")
         return None

@@ -10,7 +10,8 @@ from proxy.worker.gpus import Gpus
 from proxy.worker.lifecycle import STATES, Lifecycle
 
 _GPU_GAUGES = {
-    "lost": "1 if the driver has lost the GPU.",
+    "lost": "1 if the driver has lost the GPU, or asks for a reset or a reboot.",
+    "recovery_action": "NVML's number for what the GPU needs in order to recover. 0 is nothing.",
     "memory_used_bytes": "GPU memory in use, by any process.",
     "memory_total_bytes": "GPU memory.",
     "utilization_ratio": "Share of the time in which a kernel ran.",

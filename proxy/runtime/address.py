@@ -1,6 +1,7 @@
 """Socket addresses: as operators write them, and as listening sockets."""
 
 import errno
+import ipaddress
 import os
 import socket
 from contextlib import ExitStack
@@ -30,6 +31,13 @@ class UnixAddress:
 
 
 Address = TcpAddress | UnixAddress
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 def parse_address(text: str) -> Address:

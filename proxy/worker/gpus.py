@@ -1,10 +1,8 @@
 """The GPUs as the event loop sees them: the last readings of a thread that alone touches NVML."""
 
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
 from time import monotonic
 from typing import Literal, Self
 
@@ -12,6 +10,8 @@ import structlog
 
 from proxy.runtime.tasks import within
 from proxy.worker import nvml
+from proxy.worker.gpu_plan import GpuPlan
+from proxy.worker.gpu_use import GpuUse
 from proxy.worker.threads import ThreadChanges
 
 log = structlog.get_logger()
@@ -22,26 +22,20 @@ _TIMER_RESOLUTION_S = 0.001
 _MEMORY_MARGIN_BYTES = 256 * 1024 * 1024
 
 
-def _visible_devices() -> tuple[str, ...] | None:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return None
-    # CUDA reads the list up to the first entry that names no device, such as -1.
-    names = listed.replace(",", " ").split()
-    return tuple(takewhile(lambda name: name.isdecimal() or name.startswith(("GPU-", "MIG-")), names))
-
-
 class Gpus:
     """Reads the GPUs in a thread while it is entered, and holds the latest readings."""
 
-    def __init__(self, wanted: tuple[str, ...] | None) -> None:
-        self._wanted = wanted or _visible_devices()
+    def __init__(self, wanted: tuple[str, ...] | None, plan: GpuPlan | None = None) -> None:
+        plan = plan or GpuPlan.read(())
+        self._wanted = wanted or plan.visible
+        self.use = GpuUse(plan, named_by_operator=bool(wanted))
         self._cards: list[nvml.Card] = []
         self._read_at = float("-inf")
         self._wake = threading.Event()
         self._changes = ThreadChanges()
         self._closing = False
         self._excused: set[str] = set()
+        self._suspected: set[str] = set()
         # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
         self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
         self._readings: list[nvml.Reading] = []
@@ -74,12 +68,27 @@ class Gpus:
         readings = self._readings
         return sum(reading.memory_used_bytes or 0 for reading in readings) if readings else None
 
+    @property
+    def _faults(self) -> dict[str, str]:
+        return {reading.index: reading.fault for reading in self._readings if reading.fault}
+
+    def cards_of(self, pids: set[int]) -> set[str]:
+        return {reading.index for reading in self._readings if reading.pids & pids}
+
     def loss(self) -> str | None:
-        lost = {reading.index for reading in self._readings if reading.lost}
-        self._excused &= lost
-        if not (lost := lost - self._excused):
+        """What is wrong with the cards that the worker needs."""
+        faults = self._faults
+        self._excused.intersection_update(faults)
+        self._suspected.intersection_update(faults)
+        needed = self.use.surely(self._readings) | self._suspected
+        if not (lost := sorted(faults.keys() & needed - self._excused)):
             return None
-        return f"GPU {', '.join(sorted(lost))} is lost. It needs a reset, or the machine a reboot."
+        named = " ".join(f"GPU {index} is lost: {faults[index]}." for index in lost)
+        return f"{named} Reset the card or reboot the machine."
+
+    def note_failed_start(self) -> None:
+        """A lost card that may be the worker's is taken for the cause, since the worker cannot say."""
+        self._suspected = self._faults.keys() & self.use.perhaps(self._readings)
 
     async def until_lost(self) -> str:
         while not (loss := self.loss()):
@@ -95,7 +104,7 @@ class Gpus:
             await within(wait_s, self._changes.until(holds))
 
     def excuse_losses(self) -> None:
-        self._excused = {reading.index for reading in self._readings if reading.lost}
+        self._excused = set(self._faults)
         for card in self._cards:
             card.fell_off = False
 
@@ -139,9 +148,15 @@ class GpuClaim:
 
     def __post_init__(self) -> None:
         self._our_pids: set[int] = set()
+        self.gpus.use.seen = set()
 
     def note(self, tree_pids: set[int]) -> None:
         self._our_pids |= (tree_pids & self.gpus.pids) - self.pids_before
+        self.gpus.use.seen |= self.gpus.cards_of(self._our_pids)
+
+    def note_ready(self) -> None:
+        """A worker that serves has taken every card that it needs."""
+        self.gpus.use.seen_when_ready = set(self.gpus.use.seen)
 
     def held(self) -> Literal["surely", "perhaps"] | None:
         if self._our_pids:

@@ -86,6 +86,7 @@ class ManagedWorker:
         await self._gpus.refresh()
         if await to_thread(port_owner.stranger_listens, self._address, await self._scan_processes()):
             return self._stranger()
+        self._claim.note_ready()
         return None
 
     async def stop(self, failure: Failure | None, canary: Canary | None) -> str | None:

@@ -14,7 +14,22 @@ log = structlog.get_logger()
 
 XID_FELL_OFF_THE_BUS = 79
 # What a program can cause by itself, such as by a bad address. The card is fine (NVIDIA's Xid catalogue).
-_APPLICATION_XIDS = {13, 31, 43, 45, 68, 109}
+# Kubernetes' device plugin also passes over 109, for which the catalogue prescribes a reset.
+_APPLICATION_XIDS = {13, 31, 43, 45, 68}
+_FAULTS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "the driver cannot reach it",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "the driver asks for a reset",
+}
+# Numbers, because older releases of nvidia-ml-py lack the names.
+_RECOVERY_ACTION_FIELD = 230
+# The other actions ask for a drain or concern the fabric. Work on the card can go on meanwhile.
+_FATAL_RECOVERY_ACTIONS = {
+    1: "the driver asks for a reset",
+    2: "the driver asks for a reboot",
+    6: "the driver asks for a reset of its bus",
+    7: "the driver asks for a reboot",
+}
+_NO_INSTANCE = 0xFFFFFFFF
 _MAX_EVENTS_PER_READING = 100
 _MAX_XID = 999
 
@@ -31,6 +46,9 @@ class Reading:
     uuid: str
     name: str | None = None
     lost: bool = False
+    fault: str | None = None
+    """Why the card counts as lost."""
+    recovery_action: int | None = None
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     utilization_ratio: float | None = None
@@ -48,78 +66,154 @@ class Card:
 
     def __init__(self, index: str, find_handle: Callable[[], Any]) -> None:
         self.index = index
-        self._find_handle = find_handle
-        self._lost = False
-        self._events: Any = None
-        self._xids = Counter[int]()
-        self.fell_off = False
-        self._handle: Any = None
         self.uuid = ""
+        self.fell_off = False
+        self._find_handle = find_handle
+        self._handle: Any = None
+        self._board: Any = None
+        """The physical card, which differs from the handle for a MIG device."""
+        self._instance: tuple[int | None, int | None] = (None, None)
+        self._name: str | None = None
+        self._fault: str | None = None
+        self._events: Any = None
+        self._listening = False
+        self._xids = Counter[int]()
+        self._last = Reading(index, "")
         self._identify()
 
-    def listen_for_xids(self) -> None:
-        with suppress(pynvml.NVMLError):
-            events = pynvml.nvmlEventSetCreate()
-            pynvml.nvmlDeviceRegisterEvents(self._handle, pynvml.nvmlEventTypeXidCriticalError, events)
-            self._events = events
+    @property
+    def is_lost(self) -> bool:
+        return self._fault is not None
 
     def read(self) -> Reading:
-        self._lost = False
-        self._read_xids()
+        self._fault = None
         self._identify()
-        reading = Reading(self.index, self.uuid, xids=dict(self._xids))
+        self._read_xids()
+        reading = Reading(self.index, self.uuid, self._name, xids=dict(self._xids))
         if self._handle:
             self._measure(self._handle, reading)
-        reading.lost = self._lost or self.fell_off
+            self._measure_board(self._board, reading)
+            if reading.memory_total_bytes is None and not self._fault:
+                self._look_up()
+        reading.fault = self._fault or ("it fell off the bus" if self.fell_off else None)
+        reading.lost = reading.fault is not None
         # Once the driver itself calls the card lost, it will also show when the card is back.
-        self.fell_off &= not self._lost
+        self.fell_off &= not self._fault
+        self._log_changes(reading)
         return reading
 
     def _identify(self) -> None:
-        self._handle = self._handle or self._ask(self._find_handle)
-        if self._handle and not self.uuid:
-            self.uuid = self._ask(pynvml.nvmlDeviceGetUUID, self._handle) or ""
+        self._handle = self._handle or self._look_up()
+        if not self._handle:
+            return
+        self.uuid = self.uuid or self._ask(pynvml.nvmlDeviceGetUUID, self._handle) or ""
+        self._name = self._name or self._ask(pynvml.nvmlDeviceGetName, self._handle)
+        if not self.index.startswith("MIG-"):
+            self._board = self._handle
+        elif not self._board:
+            self._board = self._ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, self._handle)
+            self._instance = (
+                self._ask(pynvml.nvmlDeviceGetGpuInstanceId, self._handle),
+                self._ask(pynvml.nvmlDeviceGetComputeInstanceId, self._handle),
+            )
+
+    def _look_up(self) -> Any:
+        """UNKNOWN means a dead card only here. From other calls it can be one broken sensor."""
+        # A search by UUID fails when any card is lost, so it proves nothing about this one.
+        if self._handle and self.index.startswith("MIG-"):
+            return self._handle
+        try:
+            return self._find_handle()
+        except pynvml.NVMLError as error:
+            unknown = error.value == pynvml.NVML_ERROR_UNKNOWN
+            self._fault = "the driver cannot open it" if unknown else _FAULTS.get(error.value)
+            return None
 
     def _measure(self, handle: Any, reading: Reading) -> None:
-        ask = self._ask
-        reading.name = ask(pynvml.nvmlDeviceGetName, handle)
-        if memory := ask(pynvml.nvmlDeviceGetMemoryInfo, handle):
+        ask, memory_info = self._ask, pynvml.nvmlDeviceGetMemoryInfo
+        # The first version counts what the driver reserves as used, so it is for old drivers only.
+        if memory := ask(memory_info, handle, pynvml.nvmlMemory_v2) or ask(memory_info, handle):
             reading.memory_used_bytes, reading.memory_total_bytes = memory.used, memory.total
         if rates := ask(pynvml.nvmlDeviceGetUtilizationRates, handle):
             reading.utilization_ratio = rates.gpu / 100
-        reading.temperature_celsius = ask(
-            pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
-        )
-        if (milliwatts := ask(pynvml.nvmlDeviceGetPowerUsage, handle)) is not None:
-            reading.power_watts = milliwatts / 1000
-        reading.ecc_corrected, reading.ecc_uncorrected = (
-            ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, pynvml.NVML_VOLATILE_ECC)
-            for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
-        )
         reading.pids = {
             process.pid for process in ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
         }
 
+    def _measure_board(self, board: Any, reading: Reading) -> None:
+        if not board:
+            return
+        ask = self._ask
+        # Old drivers and bindings lack the first, and CUDA 14 drops the second.
+        for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+            if reading.temperature_celsius is None and (function := getattr(pynvml, name, None)):
+                reading.temperature_celsius = ask(function, board, pynvml.NVML_TEMPERATURE_GPU)
+        if (milliwatts := ask(pynvml.nvmlDeviceGetPowerUsage, board)) is not None:
+            reading.power_watts = milliwatts / 1000
+        reading.ecc_corrected, reading.ecc_uncorrected = (
+            ask(pynvml.nvmlDeviceGetTotalEccErrors, board, kind, pynvml.NVML_VOLATILE_ECC)
+            for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
+        )
+        # The call succeeds for a field that the driver does not know. Each field has a status of its own.
+        fields = ask(pynvml.nvmlDeviceGetFieldValues, board, [_RECOVERY_ACTION_FIELD])
+        if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS:
+            action = reading.recovery_action = fields[0].value.uiVal
+            self._fault = self._fault or _FATAL_RECOVERY_ACTIONS.get(action)
+
     def _read_xids(self) -> None:
-        for _ in range(_MAX_EVENTS_PER_READING if self._events else 0):
-            event = self._ask(pynvml.nvmlEventSetWait_v2, self._events, 0)
-            if event is None:
-                return
-            xid = min(event.eventData, _MAX_XID)
-            self._xids[xid] += 1
-            self.fell_off |= xid == XID_FELL_OFF_THE_BUS
-            log.warning("gpu_xid", gpu=self.index, xid=xid, application_can_cause=xid in _APPLICATION_XIDS)
+        # These calls give GPU_IS_LOST when any card is lost, so their errors say nothing about this one.
+        with suppress(pynvml.NVMLError):
+            if self._board and not self._listening:
+                self._events = self._events or pynvml.nvmlEventSetCreate()
+                pynvml.nvmlDeviceRegisterEvents(
+                    self._board, pynvml.nvmlEventTypeXidCriticalError, self._events
+                )
+                self._listening = True
+            for _ in range(_MAX_EVENTS_PER_READING if self._listening else 0):
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                if event.eventData == XID_FELL_OFF_THE_BUS or not self._is_for_another_instance(event):
+                    self._count(min(event.eventData, _MAX_XID))
+
+    def _is_for_another_instance(self, event: Any) -> bool:
+        named = (event.gpuInstanceId, event.computeInstanceId)
+        return any(
+            ours is not None and theirs not in (ours, _NO_INSTANCE)
+            for ours, theirs in zip(self._instance, named, strict=True)
+        )
+
+    def _count(self, xid: int) -> None:
+        self._xids[xid] += 1
+        self.fell_off |= xid == XID_FELL_OFF_THE_BUS
+        log.warning("gpu_xid", gpu=self.index, xid=xid, application_can_cause=xid in _APPLICATION_XIDS)
+
+    def _log_changes(self, reading: Reading) -> None:
+        last, self._last = self._last, reading
+        if reading.lost and not last.lost:
+            log.warning("gpu_lost", gpu=self.index, fault=reading.fault)
+        if reading.recovery_action and reading.recovery_action != last.recovery_action:
+            log.warning(
+                "gpu_needs_recovery",
+                gpu=self.index,
+                recovery_action=reading.recovery_action,
+                message="`nvidia-smi -q` names the action under GPU Recovery Action.",
+            )
 
     def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """For calls about this card alone, whose errors are this card's."""
         try:
             return function(*arguments)
         except pynvml.NVMLError as error:
-            self._lost |= error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+            self._fault = self._fault or _FAULTS.get(error.value)
             return None
 
 
+def is_named(name: str, index: str, uuid: str) -> bool:
+    """A UUID may be cut short, as CUDA allows."""
+    return name == index or uuid.startswith(name)
+
+
 def open_cards(wanted: tuple[str, ...] | None) -> list[Card]:
-    """`wanted` holds indexes and UUIDs, which may be cut short as CUDA allows. None is every card."""
+    """`wanted` holds indexes and UUIDs. None is every card."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -128,15 +222,16 @@ def open_cards(wanted: tuple[str, ...] | None) -> list[Card]:
     present = [Card(str(index), partial(pynvml.nvmlDeviceGetHandleByIndex, index)) for index in range(count)]
     cards = present if wanted is None else []
     for name in wanted or ():
-        found = [card for card in present if name == card.index or card.uuid.startswith(name)]
+        found = [card for card in present if is_named(name, card.index, card.uuid)]
         if name.startswith("MIG-"):
             found = [
                 card for card in [Card(name, partial(pynvml.nvmlDeviceGetHandleByUUID, name))] if card.uuid
             ]
+        elif name.startswith("GPU-") and not found:
+            # A card that is already lost does not give its UUID.
+            found = [card for card in present if not card.uuid and card.is_lost]
         if len(found) != 1:
             log.warning("gpu_not_found", gpu=name, message="Check TAILRACE_GPUS against `nvidia-smi -L`.")
         elif found[0] not in cards:
             cards += found
-    for card in cards:
-        card.listen_for_xids()
     return cards

@@ -148,6 +148,8 @@ class Supervisor:
         if self.worker.stop_ends_hang:
             life.end_hang()
         await self._gpus.refresh()
+        if failure.reason == "start_failed":
+            self._gpus.note_failed_start()
         loss = self._gpus.loss()
         if failure.reason == "start_failed" and not loss:
             await self._count_failed_start(failure)

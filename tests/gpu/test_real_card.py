@@ -57,3 +57,9 @@ def test_the_memory_of_an_orphaned_engine_is_free_before_the_next_start(card, so
         tailrace.wait_log(90, 2, event="worker_output", line="holding")
         assert not tailrace.log.find(event="gpu_memory_held")
     eventually(lambda: used_bytes() < before + HELD_BYTES)
+
+
+def test_a_sound_card_asks_for_no_recovery(card):
+    """Drivers that do not know the recovery field must not be read as asking for one."""
+    reading = card.read()
+    assert (reading.fault, reading.recovery_action or 0) == (None, 0)

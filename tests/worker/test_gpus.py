@@ -8,8 +8,11 @@ import pynvml
 import pytest
 from structlog.testing import capture_logs
 
+from proxy.settings import load_settings
 from proxy.worker import nvml
+from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpus import Gpus
+from tests.support.process import ROOT
 from tests.worker.managed_rig import (
     STUB,
     admin,
@@ -61,6 +64,26 @@ def driver(socket_dir, monkeypatch):
 
 def gpu(tailrace):
     return samples(tailrace, "tailrace_gpu_")
+
+
+def gpus_for(**given):
+    settings = load_settings({f"TAILRACE_{name}": value for name, value in given.items()})
+    return Gpus(settings.gpus, GpuPlan.of(settings))
+
+
+async def blocking_cards(driver, gpus, *, after_failed_start=False):
+    """Loses each card in turn, and lists those whose loss is held against the worker."""
+    blocking = ""
+    with gpus:
+        await gpus.refresh()
+        for index in range(len(driver.cards)):
+            driver.set(index, lost=True)
+            await gpus.refresh()
+            if after_failed_start:
+                gpus.note_failed_start()
+            blocking += str(index) if gpus.loss() else ""
+            driver.set(index, lost=False)
+    return blocking
 
 
 def test_the_stand_in_has_the_signatures_and_constants_of_the_real_module():
@@ -182,3 +205,197 @@ def test_a_driver_that_hangs_stops_neither_requests_nor_a_restart_nor_the_exit(d
         tailrace.wait_ready(count=2)
         tailrace.wait_log(event="gpu_silent")
     assert tailrace.returncode == 0
+
+
+VLLM = "vllm serve m --uds {socket}"
+
+
+@pytest.mark.parametrize(
+    ("command", "inherited", "surely", "after_failed_start"),
+    [
+        (VLLM, None, "0", "0"),
+        (VLLM, "2,1", "2", "2"),
+        (VLLM, "", "", ""),
+        (f"CUDA_VISIBLE_DEVICES=1 {VLLM}", None, "1", "1"),
+        (f"/usr/bin/env A=b CUDA_VISIBLE_DEVICES=GPU-cc {VLLM}", "0", "2", "2"),
+        (f"env -u CUDA_VISIBLE_DEVICES {VLLM}", "2", "0", "0"),
+        (f"env -i /opt/bin/{VLLM}", "2", "0", "0"),
+        (f"bash -lc 'export CUDA_VISIBLE_DEVICES=\"1,2\"; exec {VLLM}'", "0", "1", "1"),
+        (f"sh -c 'CUDA_VISIBLE_DEVICES=$(pick) {VLLM}'", "0", "", "012"),
+        (f"{VLLM} -tp 2 --enable-expert-parallel", None, "01", "01"),
+        (f"{VLLM} --pipeline_parallel_size=2", "2,0,1", "02", "02"),
+        (f"{VLLM} -tp 2 --data-parallel-size 2", None, "012", "012"),
+        (f"{VLLM} -tp 4 --tensor-parallel-size 1", None, "0", "0"),
+        ("python -m vllm.entrypoints.openai.api_server --port {port}", None, "0", "0"),
+        (f"{VLLM} --config vllm.yaml", None, "", "012"),
+        (f"{VLLM} -dp 3 --data-parallel-size-local 1", None, "", "012"),
+        (f"{VLLM} -tp 2 --nnodes 2", "1,2", "", "12"),
+        (f"{VLLM} --tensor-parallel 2", None, "", "012"),
+        (f"sh -c '{VLLM} $FLAGS'", None, "", "012"),
+        ("/opt/vllm/start {port}", None, "", "012"),
+        ("CUDA_VISIBLE_DEVICES=1 /opt/vllm/start {port}", None, "1", "1"),
+    ],
+)
+async def test_the_command_tells_which_lost_cards_block(
+    driver, monkeypatch, command, inherited, surely, after_failed_start
+):
+    if inherited is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", inherited)
+    assert await blocking_cards(driver, gpus_for(WORKER_COMMAND=command)) == surely
+    gpus = gpus_for(WORKER_COMMAND=command)
+    assert await blocking_cards(driver, gpus, after_failed_start=True) == after_failed_start
+
+
+@pytest.mark.parametrize(
+    ("given", "blocking"),
+    [
+        ({"GPUS": "1,2", "WORKER_COMMAND": VLLM}, "12"),
+        ({"GPUS": "0,1", "WORKER_COMMAND": f"CUDA_VISIBLE_DEVICES=GPU-b {VLLM}"}, "1"),
+        ({"GPUS": "GPU-c", "WORKER_COMMAND": f"CUDA_VISIBLE_DEVICES=0 {VLLM}"}, "2"),
+        ({"WORKER_URL": "127.0.0.1:8000"}, ""),
+        ({"WORKER_URL": "127.0.0.1:8000", "GPUS": "1"}, "1"),
+    ],
+)
+async def test_the_settings_tell_which_lost_cards_block(driver, given, blocking):
+    assert await blocking_cards(driver, gpus_for(**given)) == blocking
+
+
+@pytest.mark.parametrize(("url", "blocking"), [("localhost:8000", "0"), ("gpu-1:8000", "")])
+async def test_the_only_card_is_not_that_of_a_worker_on_another_machine(driver, url, blocking):
+    del driver.cards[1:]
+    driver.set(0)
+    assert await blocking_cards(driver, gpus_for(WORKER_URL=url)) == blocking
+
+
+async def test_among_mixed_cards_the_first_is_not_taken_for_the_workers(driver):
+    driver.set(0, name="T400")
+    driver.set(1, name="H100")
+    assert await blocking_cards(driver, gpus_for(WORKER_COMMAND=VLLM)) == ""
+
+
+async def test_a_card_named_by_uuid_blocks_when_it_was_lost_before_the_start(driver):
+    driver.set(1, lost=True)
+    with Gpus(("GPU-bb",)) as gpus:
+        await gpus.refresh()
+        assert "GPU 1 is lost" in gpus.loss()
+
+
+def test_a_card_that_the_command_hides_neither_stops_the_worker_nor_its_restart(driver):
+    with driver.tailrace(f"CUDA_VISIBLE_DEVICES=1 {SERVE}") as tailrace:
+        tailrace.wait_ready()
+        driver.set(0, lost=True)
+        admin(tailrace, "/restart", "POST")
+        tailrace.wait_ready(count=2)
+        assert not tailrace.log.find(reason="gpu_lost")
+        driver.set(1, lost=True)
+        assert "GPU 1 is lost" in state(tailrace, "blocked")["evidence"]
+
+
+def test_the_cards_that_hold_the_workers_processes_are_the_workers(driver):
+    with driver.tailrace(SERVE_ONCE_LOADED, GPUS="0,1,2") as tailrace:
+        driver.set(2, used=GIB, pids=[launched(tailrace).pid])
+        tailrace.wait_ready()
+        driver.set(0, lost=True)
+        tailrace.wait_log(event="gpu_lost", gpu="0")
+        assert complete(tailrace) == " t0 t1"
+        driver.set(2, lost=True)
+        evidence = state(tailrace, "blocked")["evidence"]
+        assert ("GPU 2" in evidence, "GPU 0" in evidence) == (True, False)
+        driver.set(2, lost=False, pids=[])
+        tailrace.wait_ready(count=2)
+
+
+def test_a_start_that_fails_while_some_card_is_lost_blocks_until_it_is_back(driver):
+    driver.set(1, lost=True)
+    script = f"""grep -q '"lost": true' "$STAND_IN_NVML" && exit 1; {SERVE}"""
+    with driver.tailrace(script, START_ATTEMPTS=1) as tailrace:
+        assert "GPU 1 is lost" in state(tailrace, "blocked")["evidence"]
+        assert launches(tailrace) == 1
+        driver.set(1, lost=False)
+        tailrace.wait_ready()
+
+
+def test_the_event_waits_error_for_another_card_is_not_this_cards(driver):
+    [card] = nvml.open_cards(("0",))
+    driver.set(1, lost=True)
+    assert not card.read().lost
+
+
+@pytest.mark.parametrize("at_start", [False, True])
+@pytest.mark.parametrize(
+    ("values", "fault"),
+    [
+        ({"error": stand_in.NVML_ERROR_RESET_REQUIRED}, "the driver asks for a reset"),
+        ({"error": stand_in.NVML_ERROR_UNKNOWN}, "the driver cannot open it"),
+        ({"recovery": pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET}, "the driver asks for a reset"),
+        ({"recovery": pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT}, "the driver asks for a reboot"),
+        ({"recovery": pynvml.NVML_GPU_RECOVERY_ACTION_BUS_RESET}, "the driver asks for a reset of its bus"),
+        ({"recovery": pynvml.NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT}, "the driver asks for a reboot"),
+        ({"recovery": pynvml.NVML_GPU_RECOVERY_ACTION_NONE}, None),
+        ({"recovery": pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET}, None),
+        ({"errors": {"milliwatts": stand_in.NVML_ERROR_UNKNOWN}}, None),
+        ({"errors": {"used": stand_in.NVML_ERROR_UNKNOWN}}, None),
+    ],
+)
+def test_a_bad_card_is_lost_however_the_driver_says_so(driver, values, fault, at_start):
+    driver.set(0, **values if at_start else {})
+    [card] = nvml.open_cards(("0",))
+    driver.set(0, **values)
+    reading = card.read()
+    assert (reading.lost, reading.fault) == (fault is not None, fault)
+    driver.set(0, **dict.fromkeys(values, 0) | {"errors": {}})
+    assert not card.read().lost
+
+
+def test_a_recovery_that_can_wait_is_logged_once(driver):
+    driver.set(0, recovery=pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET)
+    [card] = nvml.open_cards(("0",))
+    with capture_logs() as lines:
+        assert [card.read().recovery_action for _ in range(2)] == [4, 4]
+    assert [line["event"] for line in lines] == ["gpu_needs_recovery"]
+
+
+def test_xid_109_is_not_put_down_to_the_application(driver):
+    [card] = nvml.open_cards(("0",))
+    driver.set(0, xids=[109])
+    with capture_logs() as lines:
+        card.read()
+    assert [(line["xid"], line["application_can_cause"]) for line in lines] == [(109, False)]
+
+
+def test_a_card_that_was_lost_at_the_start_reports_xids_once_it_is_back(driver):
+    driver.set(0, lost=True)
+    [card] = nvml.open_cards(("0",))
+    card.read()
+    driver.set(0, lost=False, xids=[48])
+    assert card.read().xids == {48: 1}
+
+
+def test_a_mig_device_gets_its_own_events_and_those_of_its_whole_card(driver):
+    device = {"uuid": "MIG-a", "instance": [3, 0], "used": 1, "total": 8, "pids": []}
+    driver.set(1, mig=[device], celsius=61)
+    [card] = nvml.open_cards(("MIG-a",))
+    driver.set(0, lost=True)
+    driver.set(1, xids=[[31, 3, 0], [13, 4, 0], [43, 3, 1], [94, 3, 0xFFFFFFFF], 48])
+    reading = card.read()
+    assert (reading.xids, reading.lost) == ({31: 1, 94: 1, 48: 1}, False)
+    assert (reading.memory_total_bytes, reading.temperature_celsius) == (8, 61)
+    driver.set(1, recovery=pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET)
+    assert card.read().lost
+
+
+@pytest.mark.parametrize(
+    ("lacks", "used"),
+    [(["nvmlDeviceGetTemperature"], 5), (["nvmlDeviceGetTemperatureV", "nvmlDeviceGetMemoryInfo_v2"], 7)],
+    ids=["new driver", "old driver"],
+)
+def test_memory_and_temperature_come_from_the_newest_call_that_the_driver_has(driver, lacks, used):
+    driver.set(0, lacks=lacks, used=5, reserved=2, celsius=61)
+    reading = nvml.open_cards(("0",))[0].read()
+    assert (reading.memory_used_bytes, reading.temperature_celsius) == (used, 61)
+
+
+@pytest.mark.parametrize("unit", ["tailrace.service", "tailrace@.service", "attached/vllm.service"])
+def test_a_unit_that_runs_a_worker_waits_for_the_fabric_manager_without_needing_it(unit):
+    lines = (ROOT / "systemd" / unit).read_text().splitlines()
+    assert [line.partition("=")[0] for line in lines if "nvidia-fabricmanager.service" in line] == ["After"]

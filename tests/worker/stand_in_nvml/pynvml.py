@@ -1,4 +1,9 @@
-"""Stands in for nvidia-ml-py. The cards are a JSON list in the file that STAND_IN_NVML names."""
+"""Stands in for nvidia-ml-py. The cards are a JSON list in the file that STAND_IN_NVML names.
+
+Besides its values, a card can have `error` (what every call gives), `errors` (the same by key), `lacks` (the
+functions that its driver does not have) and `mig` (its devices). An Xid is a number, or a list of the number,
+the GPU instance and the compute instance.
+"""
 
 # ruff: noqa: N802, N803, N816  # the names are NVIDIA's
 
@@ -8,15 +13,23 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+NVML_SUCCESS = 0
 NVML_ERROR_NOT_SUPPORTED = 3
+NVML_ERROR_NOT_FOUND = 6
 NVML_ERROR_DRIVER_NOT_LOADED = 9
 NVML_ERROR_TIMEOUT = 10
+NVML_ERROR_FUNCTION_NOT_FOUND = 13
 NVML_ERROR_GPU_IS_LOST = 15
+NVML_ERROR_RESET_REQUIRED = 16
+NVML_ERROR_UNKNOWN = 999
+NVML_FI_DEV_GET_GPU_RECOVERY_ACTION = 230
 NVML_TEMPERATURE_GPU = 0
 NVML_MEMORY_ERROR_TYPE_CORRECTED = 0
 NVML_MEMORY_ERROR_TYPE_UNCORRECTED = 1
 NVML_VOLATILE_ECC = 0
 nvmlEventTypeXidCriticalError = 8
+nvmlMemory_v2 = 0x02000028
+nvmlTemperature_v1 = 0x100000C
 
 
 class NVMLError(Exception):
@@ -33,9 +46,23 @@ def _read(handle, key):
         time.sleep(0.05)
     if card.get("lost"):
         raise NVMLError(NVML_ERROR_GPU_IS_LOST)
+    if error := card.get("error") or card.get("errors", {}).get(key):
+        raise NVMLError(error)
+    if handle.mig is not None:
+        card = card["mig"][handle.mig]
     if key not in card:
         raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
     return card[key]
+
+
+def _require(handle, function):
+    if function in _cards()[handle.index].get("lacks", ()):
+        raise NVMLError(NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+def _fail_if_any_is_lost():
+    if any(card.get("lost") for card in _cards()):
+        raise NVMLError(NVML_ERROR_GPU_IS_LOST)
 
 
 def nvmlInit():
@@ -48,9 +75,30 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
-    handle = SimpleNamespace(index=index)
+    handle = SimpleNamespace(index=index, mig=None)
     _read(handle, "uuid")
     return handle
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    _fail_if_any_is_lost()
+    for index, card in enumerate(_cards()):
+        for mig, device in enumerate(card.get("mig", ())):
+            if device["uuid"] == uuid:
+                return SimpleNamespace(index=index, mig=mig)
+    raise NVMLError(NVML_ERROR_NOT_FOUND)
+
+
+def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(migDevice):
+    return SimpleNamespace(index=migDevice.index, mig=None)
+
+
+def nvmlDeviceGetGpuInstanceId(device):
+    return _read(device, "instance")[0]
+
+
+def nvmlDeviceGetComputeInstanceId(device):
+    return _read(device, "instance")[1]
 
 
 def nvmlDeviceGetUUID(handle):
@@ -62,7 +110,10 @@ def nvmlDeviceGetName(handle):
 
 
 def nvmlDeviceGetMemoryInfo(handle, version=None):
-    return SimpleNamespace(used=_read(handle, "used"), total=_read(handle, "total"))
+    if version:
+        _require(handle, "nvmlDeviceGetMemoryInfo_v2")
+    reserved = 0 if version else _cards()[handle.index].get("reserved", 0)
+    return SimpleNamespace(used=_read(handle, "used") + reserved, total=_read(handle, "total"))
 
 
 def nvmlDeviceGetUtilizationRates(handle):
@@ -70,7 +121,23 @@ def nvmlDeviceGetUtilizationRates(handle):
 
 
 def nvmlDeviceGetTemperature(handle, sensor):
+    _require(handle, "nvmlDeviceGetTemperature")
     return _read(handle, "celsius")
+
+
+def nvmlDeviceGetTemperatureV(handle, sensor, version=nvmlTemperature_v1):
+    _require(handle, "nvmlDeviceGetTemperatureV")
+    return _read(handle, "celsius")
+
+
+def nvmlDeviceGetFieldValues(handle, fieldIds):
+    assert fieldIds == [NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
+    try:
+        status, value = NVML_SUCCESS, _read(handle, "recovery")
+    except NVMLError as error:
+        # The value of a field that failed is undefined.
+        status, value = error.value, 1
+    return [SimpleNamespace(nvmlReturn=status, value=SimpleNamespace(uiVal=value))]
 
 
 def nvmlDeviceGetPowerUsage(handle):
@@ -92,12 +159,16 @@ def nvmlEventSetCreate():
 def nvmlDeviceRegisterEvents(handle, eventTypes, eventSet):
     if handle is None:
         raise NVMLError(NVML_ERROR_GPU_IS_LOST)
+    if handle.mig is not None:
+        raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
     eventSet.index = handle.index
 
 
 def nvmlEventSetWait_v2(eventSet, timeoutms):
     waiting = _cards()[eventSet.index].get("xids", [])[eventSet.delivered :]
     if not waiting:
+        _fail_if_any_is_lost()
         raise NVMLError(NVML_ERROR_TIMEOUT)
     eventSet.delivered += 1
-    return SimpleNamespace(eventData=waiting[0])
+    xid, gpu, compute = waiting[0] if isinstance(waiting[0], list) else (waiting[0], 0xFFFFFFFF, 0xFFFFFFFF)
+    return SimpleNamespace(eventData=xid, gpuInstanceId=gpu, computeInstanceId=compute)
