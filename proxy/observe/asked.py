@@ -22,6 +22,7 @@ DIALECT_BY_ROUTE: dict[str, Dialect] = {
     "/v1/messages": "messages",
 }
 ECHO_CHARACTERS = 256
+STOP_END_CHARACTERS = 32
 _MAX_MODEL_CHARACTERS = 256
 _MAX_STOPS = 64
 _MAX_ECHOES = 1024
@@ -56,6 +57,8 @@ class Asked:
     may_stop_at_once: bool = False
     hidden_stops: tuple[str, ...] = ()
     """Stop strings that must not show in the text."""
+    stop_ends: tuple[str, ...] = ()
+    """How each of those ends."""
     offers_tools: bool = False
     forces_tool: bool = False
     wants_id_annotation: bool = False
@@ -197,6 +200,7 @@ def _read_sampling(asked: Asked, body: _Body) -> None:
     # Until min_tokens is reached, vLLM lets a stop string pass.
     if not _flag(body.include_stop_str_in_output) and not _number(body.min_tokens):
         asked.hidden_stops = stops[:_MAX_STOPS]
+        asked.stop_ends = tuple(stop[-STOP_END_CHARACTERS:] for stop in asked.hidden_stops)
 
     tool_choice = _read(_SCALAR, body.tool_choice)
     asked.offers_tools = _is_given(body.tools) and tool_choice != "none"

@@ -1,5 +1,6 @@
 """One choice of a chat or completions answer, and the rules about its content."""
 
+from proxy.observe.asked import STOP_END_CHARACTERS
 from proxy.observe.reader import Reader
 from proxy.observe.rules import (
     ECHO_MISSING,
@@ -30,7 +31,7 @@ class Choice:
         "_has_markup",
         "_overlap",
         "_reader",
-        "_stops",
+        "_stop_ends",
         "_tail",
         "calls",
         "has_output",
@@ -47,12 +48,13 @@ class Choice:
         self.has_output = False
         self.calls: Calls | None = None
         self._echo_start, self._echo_left = "", 0
-        self._stops = asked.hidden_stops
+        stops = asked.hidden_stops
         if reader.dialect == "completions" and index // asked.n < len(asked.echoes):
             self._echo_start, self._echo_left = asked.echoes[index // asked.n]
         elif asked.echo:
-            self._stops = ()  # where the echo ends is unknown
-        sought = self._stops + _TOOL_MARKUP if asked.offers_tools else self._stops
+            stops = ()  # where the echo ends is unknown
+        self._stop_ends = asked.stop_ends if stops else ()
+        sought = stops + _TOOL_MARKUP if asked.offers_tools else stops
         # Enough of the last text to find a string that spans events.
         self._overlap = max(map(len, sought), default=0)
         self._tail = ""
@@ -74,11 +76,14 @@ class Choice:
             return
         window = self._tail + text
         self._tail = window[-self._overlap :]
-        for stop in self._stops:
-            if stop in window:
-                self._reader.findings.fire(STOP_LEAKED)
-        if self._reader.asked.offers_tools and ("<" in window or "[" in window):
-            self._has_markup |= any(markup in window for markup in _TOOL_MARKUP)
+        # What is new ends in `text`. So one long stop string need not make every search a long one.
+        recent = window[-len(text) - STOP_END_CHARACTERS :]
+        for end in self._stop_ends:
+            if end in recent:
+                self._find_stop(window, recent, len(text))
+                break
+        if self._reader.asked.offers_tools and ("<" in recent or "[" in recent):
+            self._has_markup |= any(markup in recent for markup in _TOOL_MARKUP)
 
     def finish(self, reason: str) -> None:
         reason = reason[:MAX_REASON_CHARACTERS]
@@ -94,6 +99,14 @@ class Choice:
                 self._check_content(reason)
         elif reason != self.reason:
             findings.fire(FINISH_DUPLICATE)
+
+    def _find_stop(self, window: str, recent: str, new_characters: int) -> None:
+        asked = self._reader.asked
+        for stop, end in zip(asked.hidden_stops, asked.stop_ends, strict=True):
+            if end in recent and stop in window[-new_characters - len(stop) :]:
+                self._reader.findings.fire(STOP_LEAKED)
+                self._stop_ends = ()  # a rule fires once
+                return
 
     def _pass_echo(self, text: str) -> str:
         expected, self._echo_start = self._echo_start[: len(text)], self._echo_start[len(text) :]
