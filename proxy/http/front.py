@@ -13,6 +13,7 @@ from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, End
 from proxy.gate.admission import Admission
 from proxy.gate.routes import route_of
 from proxy.gate.screen import Screen
+from proxy.http import refusals
 from proxy.http.connection import Connection
 from proxy.http.malformed import MAX_HEAD_BYTES, head_too_large
 from proxy.http.parsing import RequestHead
@@ -96,6 +97,7 @@ class HttpFront:
         self._admission = admission
         self._readiness = readiness
         self._is_draining = is_draining
+        self._refusals = refusals.Refusals()
 
     async def serve(self, connection: Connection, head: RequestHead, upload: StreamReader) -> bool:
         target, fields = head.path, head.headers
@@ -118,6 +120,8 @@ class HttpFront:
         if is_read and path == "/health":
             status, document = self._readiness()
             sink.answer(status, msgspec.json.encode(document))
+        elif (mark := fields.get(refusals.HEADER)) and (refused := self._refusals.take(mark)):
+            sink.fail(refused, between_events=False)
         else:
             exchange.reported = not (is_read and path == "/metrics")
             receive = functools.partial(self._receive, connection, head, upload, sink, target, path)
@@ -125,6 +129,8 @@ class HttpFront:
                 await self._relay.serve(exchange, sink, receive, fields)
             finally:
                 connection.request = None
+            if mark:
+                self._refusals.note(mark, exchange)
         return await sink.leave(unread_input=not upload.is_eof())
 
     async def refuse(self, connection: Connection, ending: Ending) -> bool:

@@ -195,6 +195,23 @@ async def test_one_instance_is_enough_and_its_503_is_not_lost(tailrace, worker, 
     assert [call.body for call in worker.calls] == [body] * 4
 
 
+@both_modes
+async def test_a_refused_request_waits_and_is_logged_once(start, worker, socket_dir, text):
+    tailrace = await start(MAX_INFLIGHT=1, QUEUE_TIMEOUT="50ms")
+    request = wire.post(body=b"x" * 2**20, headers=[("X-Request-Id", "same"), ("X-Tailrace-Once", "same")])
+    await tailrace.send(wire.post())
+    holder = await worker.next_call()
+    async with site(socket_dir, [tailrace.address], text) as front:
+        for _ in range(4):
+            response = await fetch(front, request)
+            assert (*error_of(response), response.header("Retry-After")) == (503, "queue_timeout", "1")
+        worker.script = wire.response()
+        holder.send(worker.script)
+        await until(lambda: logged([tailrace], status=200), "the slot to be free")
+        assert len(logged([tailrace], status=503)) == 4
+        assert (await fetch(front, request)).status == 200
+
+
 async def test_the_single_unit_is_served_on_the_backup_line(tailrace, worker, socket_dir):
     worker.script = wire.response()
     async with site(socket_dir, [None, None, tailrace.address]) as front:
