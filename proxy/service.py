@@ -64,13 +64,13 @@ class Service:
         self._settings = settings
         self._log = process_log
         self._admission = Admission(settings)
-        self._budget = BodyBudget(settings)
         self._changes = Changes()
         """Of the worker's state and of the drain."""
         self._life = Lifecycle(self._on_worker_change)
         self._models: set[str] = set()
         self._metrics = Metrics(self._models)
         self._lag = LoopLag(min(TICK_S, settings.sweep_period_s), self._metrics.loop_lag.pending.append)
+        self._budget = BodyBudget(settings, self._lag.lost_s)
         self._gpus = Gpus(settings.gpus, GpuPlan.of(settings))
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
@@ -130,7 +130,7 @@ class Service:
         traces = self._traces = open_traces()
         if traces:
             stack.push_async_callback(asyncio.to_thread, traces.close)
-        handoff = Handoff(settings, self._budget) if settings.prefill_allow else None
+        handoff = Handoff(settings, self._budget, self._lag.lost_s) if settings.prefill_allow else None
         relay = self._relay = Relay(
             functools.partial(connect_to, address),
             ResponseOptions.of(settings, self._policy, self._lag.lost_s),

@@ -1,9 +1,9 @@
 """Request bodies: the limit on each, the budget that all share, and the time they may take."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 
 from proxy.exchange import EndedError, refusal
+from proxy.runtime.deadline import Deadline
 from proxy.settings import Settings
 
 SMALL_BODY_BYTES = 256 * 1024
@@ -19,7 +19,8 @@ def _no_room() -> EndedError:
 
 
 class BodyBudget:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, lost_s: Callable[[], float] = lambda: 0) -> None:
+        self.lost_s = lost_s
         self.held_bytes = 0
         self.uploads: dict[Body, None] = {}
         """The bodies that hold bytes and are still arriving, oldest first."""
@@ -55,12 +56,12 @@ class BodyBudget:
 class Body:
     """One request's body, charged to the budget until `release`."""
 
-    __slots__ = ("_budget", "_evicted", "_timeout", "data", "declared_bytes", "received_bytes")
+    __slots__ = ("_budget", "_deadline", "_evicted", "data", "declared_bytes", "received_bytes")
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
         self._evicted = False
-        self._timeout: asyncio.Timeout | None = None
+        self._deadline: Deadline | None = None
         self.data = bytearray()
         self.declared_bytes = 0
         self.received_bytes = 0
@@ -76,17 +77,13 @@ class Body:
 
     async def receive(self, read: Callable[[], Awaitable[bytes]]) -> None:
         """Reads to the end. Each piece buys time at the minimum rate, up to one whole timeout."""
-        now = asyncio.get_running_loop().time
-        timeout_s = self._budget.timeout_s
-        deadline = now() + timeout_s
         try:
-            async with asyncio.timeout_at(deadline) as timeout:
-                self._timeout = timeout
+            async with Deadline(self._budget.timeout_s, self._budget.lost_s) as deadline:
+                self._deadline = deadline
                 while (piece := await read()) and not self._evicted:
                     self.add(piece)
                     self._budget.uploads[self] = None
-                    deadline = min(now() + timeout_s, deadline + len(piece) / MIN_UPLOAD_BYTES_PER_S)
-                    timeout.reschedule(deadline)
+                    deadline.extend(len(piece) / MIN_UPLOAD_BYTES_PER_S)
                     del piece  # or each slow upload would keep a copy that no budget counts
         except TimeoutError:
             if self._evicted:
@@ -98,7 +95,7 @@ class Body:
                 "Check its Content-Length, or raise TAILRACE_BODY_TIMEOUT.",
             ) from None
         finally:
-            self._timeout = None
+            self._deadline = None
             self._budget.uploads.pop(self, None)
         if self._evicted:
             raise _no_room()
@@ -108,8 +105,8 @@ class Body:
         self._evicted = True
         del self._budget.uploads[self]
         self.release()
-        if self._timeout and not self._timeout.expired():
-            self._timeout.reschedule(0)
+        if self._deadline:
+            self._deadline.expire()
 
     def replace(self, data: bytes) -> None:
         """With what tailrace made of it. That may pass MAX_BODY by the little that was added."""

@@ -1,6 +1,7 @@
 """The two requests of a hand-off, for vLLM's NIXL connector. Other fields keep their bytes."""
 
 import codecs
+import itertools
 import re
 
 import msgspec
@@ -10,9 +11,10 @@ from proxy.observe.asked import Asked
 
 Fields = dict[str, Raw]
 
-_FIELDS = msgspec.json.Decoder(Fields)
+MAX_FIELDS = 1024
+MAX_NAME_CHARACTERS = 1024
 _UNSET = (Raw(b"null"), Raw(b"false"))
-_NO_BLOCKS = re.compile(rb"null|false|\[\s*\]")
+_EMPTY_LIST = re.compile(rb"\[\s*\]")
 _CUT_SHORT = re.compile(rb'"finish_reason"\s*:\s*"(?:error|abort)"')
 _FOR_PREFILL = {
     "stream": False,
@@ -31,11 +33,28 @@ _FOR_PREFILL = {
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 
 
+class _Name:
+    """msgspec calls a hook for each key of a type that it does not know, and the hook can stop it."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def read_fields(body: bytes | bytearray) -> Fields | None:
+    """None unless it is a JSON object within the limits. Millions of keys would stall the loop."""
+    count = itertools.count(1)
+
+    def take_name(_: type, text: str) -> _Name:
+        if next(count) > MAX_FIELDS or len(text) > MAX_NAME_CHARACTERS:
+            raise ValueError
+        return _Name(text)
+
+    document = memoryview(body)[3:] if body.startswith(codecs.BOM_UTF8) else body
     try:
-        return _FIELDS.decode(memoryview(body)[3:] if body.startswith(codecs.BOM_UTF8) else body)
+        fields = msgspec.json.decode(document, type=dict[_Name, Raw], dec_hook=take_name)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
+    return {name.text: value for name, value in fields.items()}
 
 
 def can_split(asked: Asked, fields: Fields) -> bool:
@@ -58,6 +77,13 @@ def prefill_body(fields: Fields) -> bytes:
     return msgspec.json.encode(kept | _FOR_PREFILL)
 
 
+def _lacks_blocks(params: Fields) -> bool:
+    blocks = params.get("remote_block_ids", _UNSET[0])
+    # vLLM 0.10 gives an empty list for a prompt under one block, and takes it. In the versions that send a
+    # remote_request_id, an empty list reaches an assertion.
+    return blocks in _UNSET or ("remote_request_id" in params and bool(_EMPTY_LIST.fullmatch(blocks)))
+
+
 def transfer_params(reply: bytes) -> Raw | None:
     """None unless the prefill worked. Parameters without blocks would trip vLLM's scheduler."""
     fields = read_fields(reply) or {}
@@ -68,7 +94,7 @@ def transfer_params(reply: bytes) -> Raw | None:
     pulls = params.get("do_remote_prefill")
     if pulls in _UNSET:
         return None  # our own parameters, echoed: the decode worker would pull nothing
-    if pulls is not None and _NO_BLOCKS.fullmatch(params.get("remote_block_ids", b"null")):
+    if pulls is not None and _lacks_blocks(params):
         return None
     return fields["kv_transfer_params"]
 

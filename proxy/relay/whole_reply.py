@@ -1,12 +1,14 @@
 """One request whose answer is read whole, on a connection that closes when its task is cancelled."""
 
 import asyncio
+from collections.abc import Callable
 
 from proxy.exchange import NOT_ACCEPTED, EndedError
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, connect_to
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import Parts, ResponseReader
 from proxy.runtime.address import Address
+from proxy.runtime.deadline import Deadline
 
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 
@@ -20,11 +22,11 @@ class WholeReply:
         self._body = bytearray()
         self._ended: asyncio.Future[Parts | None] = asyncio.get_running_loop().create_future()
 
-    async def fetch(self, address: Address) -> Parts | None:
+    async def fetch(self, address: Address, lost_s: Callable[[], float]) -> Parts | None:
         """The answer with its final head, or None if it was not whole. Raises what `connect_to` does."""
         attempt = Attempt(self, ResponseReader("POST"))
         try:
-            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            async with Deadline(CONNECT_TIMEOUT_S, lost_s):
                 await connect_to(address, attempt)
             return await self._ended
         except TimeoutError:

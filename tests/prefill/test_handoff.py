@@ -99,6 +99,14 @@ async def test_what_cannot_be_split_runs_locally(split, prefiller, worker):
     assert await counts(tailrace) == [3, 0, 0]
 
 
+async def test_an_old_vllms_empty_block_list_is_handed_off(split, prefiller, worker):
+    tailrace = await split()
+    params = PARAMS | {"remote_block_ids": []}
+    prefiller.script = reply(kv_transfer_params=params)
+    assert (await tailrace.fetch(via(prefiller))).body == TEXT
+    assert json.loads(worker.calls[0].body)["kv_transfer_params"] == params
+
+
 async def reset(call):
     call.reset()
 
@@ -116,7 +124,8 @@ FAILURES = [
     reply(choices=[{"finish_reason": "error"}], kv_transfer_params=PARAMS),
     reply(choices=[]),
     *(reply(kv_transfer_params=params) for params in (None, {}, [1], "text", ASKS_FOR_BLOCKS)),
-    *(reply(kv_transfer_params=PARAMS | {"remote_block_ids": blocks}) for blocks in (None, [])),
+    reply(kv_transfer_params=PARAMS | {"remote_block_ids": None}),
+    reply(kv_transfer_params=PARAMS | {"remote_block_ids": [], "remote_request_id": "a"}),
     reply(kv_transfer_params=PARAMS, padding="x" * 5000),
     wire.response(b"<html>"),
     ANSWER,

@@ -6,6 +6,7 @@ from tests.support import wire
 from tests.support.streams import CHAT
 
 REMOTE = '{"kv_transfer_params": {"remote_host": "127.0.0.1"}}'
+PEER_ID = "___prefill_addr_127.0.0.1:1___decode_addr_127.0.0.1:2_" + "0" * 32
 ESCAPED = REMOTE.replace("_", "\\u005F")
 
 
@@ -31,6 +32,30 @@ def test_a_remote_host_is_found_in_every_shape():
         assert is_denied(body), body
 
 
+def test_every_connectors_way_to_name_a_peer_is_found():
+    host = "127.0.0.1"
+    for body in (
+        {"ec_transfer_params": {"hash": {"peer_host": host, "peer_port": 1}}},
+        {"ec_transfer_params": {"consumer_zmq": f"tcp://{host}:1"}},
+        {"vllm_xargs": {"ec_transfer_params": "text"}},
+        {"kv_transfer_params": {"remote_hosts": [host]}},
+        {"kv_transfer_params": {"remote_kv_source": {"remote_host": host}}},
+        {"kv_transfer_params": {"disagg_spec": {"receiver_host": host}}},
+        {"request_id": PEER_ID},
+        {"request_id": "\U0001f600" * 1000 + PEER_ID},
+    ):
+        text = json.dumps(body)
+        for spelling in (text, text.replace("_", "\\u005f"), text.encode("utf-16")):
+            assert is_denied(spelling), body
+    assert is_denied('ec_transfer_params={"hash":{"peer_host":"a"}}')
+
+
+async def test_a_peer_in_the_request_id_header_is_denied(split, worker):
+    tailrace = await split()
+    assert (await tailrace.fetch(wire.post(CHAT, headers=[("X-Request-Id", PEER_ID)]))).status == 403
+    assert not worker.calls
+
+
 def test_parameters_that_would_upset_the_scheduler_are_denied():
     for value in (True, 1, "no"):
         assert is_denied(json.dumps({"kv_transfer_params": {"do_remote_prefill": value}}))
@@ -47,6 +72,8 @@ def test_a_mere_mention_passes():
     schema = {"type": "object", "properties": {"remote_host": {"type": "string"}}}
     for body in (
         {"prompt": REMOTE},
+        {"prompt": PEER_ID, "request_id": "mine"},
+        {"ec_transfer_params": {"hash": {"metadata": {}}, "ec_items": [{"transfer_id": "a"}]}},
         {"tools": [{"parameters": {"properties": {"kv_transfer_params": schema, "remote_host": schema}}}]},
         {"kv_transfer_params": None, "remote_host": "a", "vllm_xargs": {"a": 1}},
         {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None}},
