@@ -352,4 +352,6 @@ def describe(environ: Mapping[str, str]) -> Iterator[Description]:
             text = values.HIDDEN
         elif name.endswith("_COMMAND"):
             text = values.show_command(values.parse_command(text))
+        elif name.endswith(("_MODEL", "_PATH")):
+            text = values.hide_secrets(text)
         yield Description(name, text, name not in given, field.description or "")

@@ -18,15 +18,33 @@ _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
-_SECRET_NAME = r"[\w-]*(?:keys?|token|secret|password|credentials?)"
-_SECRET_FLAG = re.compile(rf"(?:--{_SECRET_NAME}|--user)(?:=.*)?", re.IGNORECASE | re.DOTALL)
-_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"']+)"""
-_SECRET_INSIDE = re.compile(
-    rf"(--{_SECRET_NAME}[\s=]+){_VALUE}(?:\s+(?!--){_VALUE})*"
-    rf"""|({_SECRET_NAME}["']?\s*[=:]\s*|(?:bearer|basic)\s+){_VALUE}"""
-    r"|(://)[^/\s]*(?=@)",
-    re.IGNORECASE,
+_WHOLE_HEADER = r"(?:authorization|authentication|cookies?)"
+_SECRET_NAME = (
+    rf"(?:keys?|token|secret|password|passwd|passphrase|credentials?|signature|bearer|{_WHOLE_HEADER}"
+    r"|(?<![a-z])(?:auth|pass|sas|sig))"
 )
+_SECRET_FLAG = re.compile(
+    rf"--(?:[\w-]*{_SECRET_NAME}|(?:proxy-)?user)(?:=.*)?|[\w-]*{_WHOLE_HEADER}:",
+    re.IGNORECASE | re.DOTALL,
+)
+_STRING = r"""(?:\\".*?(?<!\\)\\"|"(?:\\.|[^"\\])*"|'[^']*')"""
+_VALUE = rf"""(?:\[[^\]]*\]|{_STRING}|(?:\\.|[^\s"'])+)"""
+_IS = r"""\\*["']?\s*[=:]\s*"""
+# Each is applied in turn. Its first group stays, and the rest of the match is hidden.
+_SECRETS_INSIDE = [
+    re.compile(pattern, re.IGNORECASE | re.DOTALL)
+    for pattern in (
+        # A URL's user and password, and then its whole query: every signer has its own names.
+        r"(://)(?:[^/\s]*|[^/\s:]*:[^\s@]*)(?=@)",
+        r"""(://[^\s"'?#]*[?#]|\?(?=[\w.%-]+=))[^\s"']+""",
+        # These headers hold any scheme and any number of words, so only a closing quote ends them.
+        rf"""((["'])[\w-]*{_WHOLE_HEADER}\s*:\s*)(?:\\.|(?!\2).)+(?:\2\S+)?""",
+        rf"""({_WHOLE_HEADER}{_IS})(?!\s|\*\*\*)(?:{_STRING}|.+)""",
+        rf"(--[\w-]*{_SECRET_NAME}[\s=]+){_VALUE}(?:\s+(?!--){_VALUE})*",
+        rf"""((?<!\S)(?:-u\s*|--(?:proxy-)?user[\s=]+))(?=["']?[^\s:]*:){_VALUE}""",
+        rf"({_SECRET_NAME}{_IS}(?:(?:bearer|basic|token)\s+)?|(?:bearer|basic)\s+){_VALUE}",
+    )
+]
 HIDDEN = "***"
 
 
@@ -79,6 +97,12 @@ def parse_command(text: str) -> tuple[str, ...]:
     return tuple(words)
 
 
+def hide_secrets(text: str) -> str:
+    for secret in _SECRETS_INSIDE:
+        text = secret.sub(rf"\1{HIDDEN}", text)
+    return text
+
+
 def show_command(words: Sequence[str]) -> str:
     """The command as text, with its keys, tokens and passwords hidden."""
     shown = []
@@ -88,7 +112,7 @@ def show_command(words: Sequence[str]) -> str:
         if hiding and not word.startswith("--"):
             shown.append(HIDDEN)
             continue
-        hiding = bool(_SECRET_FLAG.fullmatch(word)) or (word == "-u" and "curl" in words[0])
-        word = _SECRET_INSIDE.sub(rf"\1\2\3{HIDDEN}", word)
+        hiding = bool(_SECRET_FLAG.fullmatch(word)) or (word in ("-u", "-U", "-b") and "curl" in words[0])
+        word = hide_secrets(word)
         shown.append(shlex.quote(word) if re.search(r"""[\s"']|^$""", word) else word)
     return " ".join(shown)
