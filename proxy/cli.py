@@ -9,6 +9,10 @@ import textwrap
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from proxy.report.log_writer import write_last_words
+from proxy.runtime.process import fill_closed_streams
+from proxy.runtime.values import show_command
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -64,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _refuse(why: str) -> int:
-    print(textwrap.indent(why, "tailrace: "), file=sys.stderr)
+    write_last_words(textwrap.indent(why, "tailrace: "))
     return 2
 
 
@@ -145,7 +149,13 @@ def _config(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    fill_closed_streams()
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # These are the worker's flags when the `--` was forgotten, and argparse would quote their keys.
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        parser.error(f"unrecognized arguments: {' '.join(flags) or show_command(unknown)}")
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()

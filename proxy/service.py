@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, ExitStack, closing
+from time import monotonic
 
 import structlog
 import uvloop
@@ -27,6 +28,7 @@ from proxy.relay.prefill import Handoff
 from proxy.relay.relay import Relay
 from proxy.relay.response import ResponseOptions
 from proxy.report.log import Log, log_loop_error
+from proxy.report.log_writer import write_last_words
 from proxy.report.metrics import Metrics
 from proxy.report.traces import open_traces
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
@@ -123,7 +125,7 @@ class Service:
         worker: Worker
         if folder:
             tree = stack.enter_context(closing(ProcessTree(folder)))
-            worker = ManagedWorker(settings, address, tree, self._gpus, self._hurry)
+            worker = ManagedWorker(settings, address, folder, tree, self._gpus, self._hurry)
         else:
             worker = AttachedWorker(settings, address, probes, self._life)
         self._policy = Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend)
@@ -251,6 +253,8 @@ class Service:
     def _pass_on_signals(self) -> None:
         if self._drain and self._stop.is_set():
             self._drain.begin("shutdown")
+            # An idle tailrace is gone before the next tick.
+            self._notify_systemd(monotonic())
             if self._hurry.is_set():
                 self._drain.hurry()
 
@@ -266,26 +270,29 @@ def serve(settings: Settings, warnings: Iterable[str]) -> int:
     """Runs tailrace as this process."""
     allow_all_descriptors()
     keep_large_bodies_off_the_heap()
+    # Not Python's 1, which tells systemd that the worker cannot start and a restart is pointless.
+    status = os.EX_SOFTWARE
+    failure: str | None = None
 
-    async def main(process_log: Log) -> int:
+    async def main(process_log: Log) -> None:
+        # Not returned: uvloop needs descriptors to close its loop, and its failure would lose the result.
+        nonlocal status, failure
         service = Service(settings, process_log)
         asyncio.get_running_loop().set_exception_handler(log_loop_error)
         on_stop_signals(service.request_stop)
         # What is loaded by now lives for ever, and need not be walked again.
         gc.freeze()
-        status = await service.run()
-        if service.failure:
-            print(f"tailrace: {service.failure}", file=sys.stderr)
-        return status
+        status, failure = await service.run(), service.failure
 
     with Log(settings, sys.stdout.fileno()) as process_log:
         for warning in warnings:
             log.warning("setting_warning", message=warning)
         try:
-            return uvloop.run(main(process_log))
+            uvloop.run(main(process_log))
         except SettingsError:
             raise
         except Exception:
-            # Not Python's 1, which tells systemd that the worker cannot start and a restart is pointless.
             log.exception("internal_error")
-            return os.EX_SOFTWARE
+    if failure:
+        write_last_words(f"tailrace: {failure}")
+    return status

@@ -163,4 +163,6 @@ class Log:
     def __exit__(self, *_: object) -> None:
         logging.root.removeHandler(self._handler)
         structlog.reset_defaults()
+        # By default, a thread's late line would be printed, and a stalled stdout would then hold the exit.
+        structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
         self._writer.close()

@@ -1,8 +1,13 @@
 """Writes log lines from a thread, so that a reader that stops costs lines and never a stream."""
 
+import io
 import os
 import select
+import stat
+import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 MAX_PENDING_BYTES = 8 * 1024 * 1024
 _FLUSH_TIMEOUT_S = 2
@@ -12,10 +17,23 @@ _BUSY_BATCH_S = 0.1
 _BUSY_AFTER_BATCHES = 5
 
 
+def _file_ends_midline(fd: int) -> bool | None:
+    """None for what cannot be read back, such as a pipe."""
+    with suppress(OSError):
+        status = os.fstat(fd)
+        if stat.S_ISREG(status.st_mode):
+            # The descriptor itself is open for writing only.
+            with Path(f"/proc/self/fd/{fd}").open("rb") as file:
+                file.seek(max(status.st_size - 1, 0))
+                return file.read(1) not in (b"", b"\n")
+    return None
+
+
 class LogWriter:
     def __init__(self, fd: int) -> None:
         self.dropped = 0
         self._fd = fd
+        self._midline = False
         self._pending: list[bytes] = []
         self._pending_bytes = 0
         self._lock = threading.Lock()
@@ -46,6 +64,8 @@ class LogWriter:
         self._thread.join(_FLUSH_TIMEOUT_S)
 
     def _run(self) -> None:
+        # The disk may have been full when an earlier tailrace ended.
+        self._midline = bool(_file_ends_midline(self._fd))
         batches_in_a_row = 0
         while True:
             batches_in_a_row = batches_in_a_row + 1 if self._pending else 0
@@ -57,11 +77,18 @@ class LogWriter:
             if not lines:
                 return
             batch = b"\n".join(lines) + b"\n"
-            unwritten = self._write(batch)
+            unwritten = self._write(batch) if self._end_torn_line() else batch
             with self._lock:
                 self._pending_bytes -= len(batch)
                 self.dropped += unwritten.count(b"\n")
             self._closing.wait(_BUSY_BATCH_S if batches_in_a_row >= _BUSY_AFTER_BATCHES else _BATCH_S)
+
+    def _end_torn_line(self) -> bool:
+        """Keeps what a full disk cut short from spoiling the next line. False while nothing fits."""
+        # The cure for the full disk may have been to empty the file.
+        if self._midline and _file_ends_midline(self._fd) is False:
+            self._midline = False
+        return not self._midline or not self._write(b"\n")
 
     def _write(self, data: bytes) -> bytes:
         """Returns what could not be written."""
@@ -74,4 +101,17 @@ class LogWriter:
                 select.select([], [self._fd], [])
             except OSError:
                 break
+        if written := len(data) - len(rest):
+            self._midline = not data.endswith(b"\n", 0, written)
         return rest.tobytes()
+
+
+def write_last_words(text: str) -> None:
+    """Writes to stderr, but gives up on a reader that has stopped: `print` would hold the exit for ever."""
+    try:
+        writer = LogWriter(sys.stderr.fileno())
+    except io.UnsupportedOperation:
+        print(text, file=sys.stderr)  # a caller has put a buffer in its place
+    else:
+        writer.write_line(text.encode(errors="backslashreplace"))
+        writer.close()

@@ -3,11 +3,13 @@
 import os
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
+from proxy.runtime.process import lacks_descriptors
 
 _CONNECT_TIMEOUT_S = 1
 
@@ -25,15 +27,25 @@ def _connect(address: Address) -> socket.socket:
     return connection
 
 
+@contextmanager
+def _errors_mean_no() -> Iterator[None]:
+    """All but a lack of descriptors, with which the question was never asked."""
+    try:
+        yield
+    except (OSError, psutil.Error) as error:
+        if lacks_descriptors(error):
+            raise
+
+
 def is_taken(address: Address) -> bool:
-    with suppress(OSError), _connect(address):
+    with _errors_mean_no(), _connect(address):
         return True
     return False
 
 
 def stranger_listens(address: Address, our_pids: set[int]) -> bool:
     """False unless it is certain: a worker that runs as another user hides its sockets from us."""
-    with suppress(OSError, psutil.Error), _connect(address) as connection:
+    with _errors_mean_no(), _connect(address) as connection:
         if isinstance(address, UnixAddress):
             pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             # 0 is a process of another container. Some sandboxes answer with the asker's own pid.

@@ -4,12 +4,14 @@ A live tailrace holds a lock on its folder. The kernel drops that lock however t
 that can be locked is a dead instance's, and what it records is ours to clear.
 """
 
+import errno
 import fcntl
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,20 +34,60 @@ class Record:
     """Pids with their start times, since a pid alone may be a stranger's by now."""
 
 
-@dataclass(frozen=True)
 class RunFolder:
     """This instance's folder, and the record that dead instances left to it."""
 
-    path: Path
-    inherited: Record
+    def __init__(self, path: Path, inherited: Record) -> None:
+        self.path = path
+        self.inherited = inherited
+        self._descriptor = _lock(path, 0)
+        self._restoring = threading.Lock()
+
+    def restore(self) -> None:
+        """Makes the folder again if it was deleted, as by a cleaner of /tmp. The worker knows its path."""
+        with self._restoring:
+            if self._is_in_place():
+                return
+            shared = self.path.parent
+            shared.parent.mkdir(parents=True, exist_ok=True)
+            _make_private(shared)
+            with _locked(shared, 0):
+                _make_private(self.path)
+                old, self._descriptor = self._descriptor, _lock(self.path, fcntl.LOCK_NB)
+                os.close(old)
+
+    @property
+    def has_record(self) -> bool:
+        return self._is_in_place() and (self.path / _RECORD).exists()
 
     def save(self, record: Record) -> None:
+        self.restore()
         draft = self.path / f"{_RECORD}.new"
         draft.write_bytes(msgspec.json.encode(record))
         draft.replace(self.path / _RECORD)
 
     def discard_record(self) -> None:
-        (self.path / _RECORD).unlink(missing_ok=True)
+        if self.has_record:
+            (self.path / _RECORD).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        # A record that is still there names a process that may be alive.
+        if self._is_in_place() and not self.has_record:
+            shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._descriptor)
+
+    def _is_in_place(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(self.path.lstat(), os.fstat(self._descriptor))
+        return False
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    # Whoever can write here chooses which processes we kill.
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(errno.EPERM, f"{folder} is open to other users")
 
 
 def _shared_folder() -> Path:
@@ -54,23 +96,31 @@ def _shared_folder() -> Path:
     folder = Path(runtime or tempfile.gettempdir(), name)
     if len(os.fsencode(folder / "12345678" / "worker.sock")) > MAX_SOCKET_PATH_BYTES:
         folder = Path("/tmp", name)
-    fix = "Set TMPDIR to a folder that this user can write to."
     try:
-        folder.mkdir(mode=0o700, exist_ok=True)
+        _make_private(folder)
     except OSError as error:
-        raise SettingsError(f"Cannot make {folder}: {error.strerror}. {fix}") from None
-    status = folder.lstat()
-    # Whoever can write here chooses which processes we kill.
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise SettingsError(f"{folder} is open to other users. Remove it, or: {fix}")
+        raise SettingsError(
+            f"Cannot make {folder}: {error.strerror}. "
+            "Remove it if it is there, or set TMPDIR to a folder that this user can write to."
+        ) from None
     return folder
+
+
+def _lock(folder: Path, flags: int) -> int:
+    """The lock lasts until the descriptor is closed."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 @contextmanager
 def _locked(folder: Path, flags: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = _lock(folder, flags)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
         yield
     finally:
         os.close(descriptor)
@@ -96,11 +146,6 @@ def run_folder() -> Iterator[RunFolder]:
         # Between its making and its locking, a folder would pass for a dead instance's.
         with _locked(shared, 0):
             folder = RunFolder(Path(tempfile.mkdtemp(prefix="", dir=shared)), Record(boot_id))
-            held.enter_context(_locked(folder.path, 0))
+            held.enter_context(closing(folder))
             _inherit(shared, folder)
-        try:
-            yield folder
-        finally:
-            # A record that is still there names a process that would not die.
-            if not (folder.path / _RECORD).exists():
-                shutil.rmtree(folder.path, ignore_errors=True)
+        yield folder

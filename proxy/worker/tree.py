@@ -1,7 +1,6 @@
 """Every process of the worker, wherever it has moved. These calls read /proc, so run them in a thread."""
 
 import ctypes
-import errno
 import os
 import secrets
 import signal
@@ -13,11 +12,13 @@ from typing import NamedTuple
 
 import psutil
 
+from proxy.runtime.process import lacks_descriptors
 from proxy.worker.child import Child
 from proxy.worker.run_folder import Record, RunFolder
 
 MARK_VARIABLE = "SUPERVISED_BY_TAILRACE"
 _PR_SET_CHILD_SUBREAPER = 36
+_CLEANER_COMMAND = b"resource_tracker import main"
 
 
 class _Stat(NamedTuple):
@@ -28,23 +29,50 @@ class _Stat(NamedTuple):
     """Clock ticks since boot. psutil's `create_time` shifts when the wall clock is set."""
     parent: int
     dead: bool
+    may_be_stuck: bool
+    """In the kernel, where it can hold a lock that a reader of its command line would wait for."""
 
     @property
     def identity(self) -> tuple[int, int]:
         return self.pid, self.started
 
 
-def _stat(pid: int) -> _Stat | None:
+def _read(pid: int, name: str) -> bytes:
+    """Empty if the process is gone or hidden."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        # A leader shows as a zombie while its threads, stuck in the driver, still hold the GPU.
-        return _Stat(pid, int(fields[19]), int(fields[1]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+        return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
+        if lacks_descriptors(error):
             raise  # the process may well be alive
+        return b""
+
+
+def _stat(pid: int) -> _Stat | None:
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    if len(fields) < 20:
         return None
-    except IndexError:
-        return None
+    state, threaded = fields[0], int(fields[17]) > 1
+    # A leader shows as a zombie while its threads, stuck in the driver, still hold the GPU.
+    dead = state in b"ZX" and not threaded
+    return _Stat(pid, int(fields[19]), int(fields[1]), dead, threaded or state == b"D")
+
+
+def _has_child(kind: int, number: int) -> bool:
+    """Whether a child of ours has that pid or group, which no stranger can then have. Takes no descriptor."""
+    try:
+        if dead := os.waitid(kind, number, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            Child.reap_unless_awaited(dead.si_pid)
+            os.waitid(kind, number, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _is_same(pid: int, started: int) -> bool:
+    try:
+        return (stat := _stat(pid)) is not None and stat.started == started
+    except OSError:
+        return _has_child(os.P_PID, pid)
 
 
 def _scan() -> list[_Stat]:
@@ -60,7 +88,11 @@ class ProcessTree:
         self._mark = secrets.token_hex(16)
         self._old_marks = set(folder.inherited.marks)
         self._known = set(folder.inherited.processes)
+        self._cleaners: set[tuple[int, int]] = set()
+        self._blind = False
         self._saved: Record | None = None
+        self.group: int | None = None
+        """The process group that the worker was started in."""
         # What a shell started before it became tailrace is not the worker's.
         self._spared = {stat.identity for stat in _scan() if stat.parent == os.getpid()}
 
@@ -68,7 +100,22 @@ class ProcessTree:
     def environ(self) -> dict[str, str]:
         return {MARK_VARIABLE: self._mark}
 
+    @property
+    def cleaners(self) -> set[int]:
+        """Python's resource trackers, which remove the others' files from /dev/shm once those have died."""
+        return {pid for pid, _ in self._cleaners}
+
     def refresh(self) -> set[int]:
+        """Like `scan`, but with no free descriptor it gives those of the last scan that are still there."""
+        try:
+            return self.scan()
+        except OSError:
+            self._blind = True
+        # /proc can be asked whether a pid exists without opening anything.
+        pids = {pid for pid, _ in self._known if _has_child(os.P_PID, pid) or Path(f"/proc/{pid}").exists()}
+        return pids | {group} if (group := self._living_group()) else pids
+
+    def scan(self) -> set[int]:
         """The living pids. Also reaps dead orphans, and records the rest for the next tailrace."""
         with self._lock:
             children = defaultdict(list)
@@ -87,39 +134,55 @@ class ProcessTree:
                 pending += children.pop(stat.pid, [])
                 if not stat.dead:
                     living.add(stat.identity)
-            self._known = living
+                    if not stat.may_be_stuck and _CLEANER_COMMAND in _read(stat.pid, "cmdline"):
+                        self._cleaners = self._cleaners | {stat.identity}
+            self._known, self._cleaners, self._blind = living, self._cleaners & living, False
             if not living:
                 self._old_marks = set()
             self._save()
             return {pid for pid, _ in living}
 
-    def signal(self, *numbers: signal.Signals) -> set[int]:
+    def signal(self, *numbers: signal.Signals, spare_cleaners: bool = False) -> set[int]:
         """Signals every living process, and returns their pids."""
         pids = self.refresh()
+        spared = self.cleaners if spare_cleaners else set()
+        # Without /proc, only the group reaches what was started since the last scan.
+        group = self._living_group() if self._blind else None
+        if group and spared:
+            # The cleaners are in it too.
+            group, pids = None, pids - {group}
+        targets = []
         for pid, started in self._known:
-            if (stat := _stat(pid)) and stat.started == started:
-                for number in numbers:
-                    with suppress(OSError):
-                        os.kill(pid, number)
-        return pids
+            with suppress(OSError):
+                if pid not in spared and os.getpgid(pid) != group and _is_same(pid, started):
+                    targets.append(pid)
+        for target in [*targets, -group] if group else targets:
+            for number in numbers:
+                with suppress(OSError):
+                    os.kill(target, number)
+        return {*pids, *targets} - spared
 
     def spare_survivors(self) -> None:
         self._spared |= self._known
+        self.group = None
 
     def close(self) -> None:
-        if not self._known:
+        if not self._known and not self._blind:
             self._folder.discard_record()
+
+    def _living_group(self) -> int | None:
+        return group if (group := self.group) and _has_child(os.P_PGID, group) else None
 
     def _has_old_mark(self, stat: _Stat) -> bool:
         """Finds what a dead tailrace's worker started after its last record was written."""
-        if self._old_marks:
-            with suppress(psutil.Error, OSError):
-                return psutil.Process(stat.pid).environ().get(MARK_VARIABLE) in self._old_marks
-        return False
+        if not self._old_marks:
+            return False
+        variables = _read(stat.pid, "environ").split(b"\0")
+        return any(f"{MARK_VARIABLE}={mark}".encode() in variables for mark in self._old_marks)
 
     def _save(self) -> None:
         record = Record(self._folder.inherited.boot_id, {self._mark, *self._old_marks}, self._known)
-        if record != self._saved:
+        if record != self._saved or not self._folder.has_record:
             # A full disk must not stop the supervision that the record only backs up.
             with suppress(OSError):
                 self._folder.save(record)
