@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from proxy.report.log_writer import write_last_words
+from proxy.report.log_writer import write_to_stderr
 from proxy.runtime.process import fill_closed_streams
 from proxy.runtime.values import show_command
 
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _refuse(why: str) -> int:
-    write_last_words(textwrap.indent(why, "tailrace: "))
+    write_to_stderr(textwrap.indent(why, "tailrace: "))
     return 2
 
 

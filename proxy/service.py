@@ -28,7 +28,7 @@ from proxy.relay.prefill import Handoff
 from proxy.relay.relay import Relay
 from proxy.relay.response import ResponseOptions
 from proxy.report.log import Log, log_loop_error
-from proxy.report.log_writer import write_last_words
+from proxy.report.log_writer import write_to_stderr
 from proxy.report.metrics import Metrics
 from proxy.report.traces import open_traces
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
@@ -294,5 +294,5 @@ def serve(settings: Settings, warnings: Iterable[str]) -> int:
         except Exception:
             log.exception("internal_error")
     if failure:
-        write_last_words(f"tailrace: {failure}")
+        write_to_stderr(f"tailrace: {failure}")
     return status

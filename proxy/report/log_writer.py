@@ -106,7 +106,7 @@ class LogWriter:
         return rest.tobytes()
 
 
-def write_last_words(text: str) -> None:
+def write_to_stderr(text: str) -> None:
     """Writes to stderr, but gives up on a reader that has stopped: `print` would hold the exit for ever."""
     try:
         writer = LogWriter(sys.stderr.fileno())

@@ -89,7 +89,7 @@ class ProcessTree:
         self._old_marks = set(folder.inherited.marks)
         self._known = set(folder.inherited.processes)
         self._cleaners: set[tuple[int, int]] = set()
-        self._blind = False
+        self._scan_failed = False
         self._saved: Record | None = None
         self.group: int | None = None
         """The process group that the worker was started in."""
@@ -110,7 +110,7 @@ class ProcessTree:
         try:
             return self.scan()
         except OSError:
-            self._blind = True
+            self._scan_failed = True
         # /proc can be asked whether a pid exists without opening anything.
         pids = {pid for pid, _ in self._known if _has_child(os.P_PID, pid) or Path(f"/proc/{pid}").exists()}
         return pids | {group} if (group := self._living_group()) else pids
@@ -136,7 +136,7 @@ class ProcessTree:
                     living.add(stat.identity)
                     if not stat.may_be_stuck and _CLEANER_COMMAND in _read(stat.pid, "cmdline"):
                         self._cleaners = self._cleaners | {stat.identity}
-            self._known, self._cleaners, self._blind = living, self._cleaners & living, False
+            self._known, self._cleaners, self._scan_failed = living, self._cleaners & living, False
             if not living:
                 self._old_marks = set()
             self._save()
@@ -147,7 +147,7 @@ class ProcessTree:
         pids = self.refresh()
         spared = self.cleaners if spare_cleaners else set()
         # Without /proc, only the group reaches what was started since the last scan.
-        group = self._living_group() if self._blind else None
+        group = self._living_group() if self._scan_failed else None
         if group and spared:
             # The cleaners are in it too.
             group, pids = None, pids - {group}
@@ -167,7 +167,7 @@ class ProcessTree:
         self.group = None
 
     def close(self) -> None:
-        if not self._known and not self._blind:
+        if not self._known and not self._scan_failed:
             self._folder.discard_record()
 
     def _living_group(self) -> int | None:
