@@ -3,23 +3,25 @@
 import asyncio
 import functools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
-from urllib.parse import unquote
 
+import grpc
 from grpc import StatusCode
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
-from proxy.exchange import CLIENT_STALL, MAX_LOGGED_CHARACTERS, EndedError, Exchange, refusal
+from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, Exchange, refusal
 from proxy.gate.admission import Admission
 from proxy.gate.screen import Screen
 from proxy.kserve import replies
+from proxy.kserve.call import SERVICE, Call, metadata_of
+from proxy.kserve.inbox import Arrival, Inbox
 from proxy.kserve.inputs import MAX_NAME_CHARACTERS, read_inference
-from proxy.kserve.outbox import Outbox
 from proxy.kserve.replies import Problem, Replies
 from proxy.kserve.sink import GrpcSink
+from proxy.kserve.worker_ids import WorkerIds
 from proxy.observe.budget import Budget
 from proxy.relay import headers
 from proxy.relay.relay import Relay
@@ -30,7 +32,8 @@ from proxy.settings import Settings
 from proxy.worker.probes import Probes
 
 _ROUTE = "/v1/completions"
-_SERVICE = "/inference.GRPCInferenceService"
+_QUESTIONS = ("ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelConfig")
+_MAX_QUESTION_BYTES = 16 * 1024
 _PASSED_ON = ("authorization", "traceparent", "tracestate")
 _MAX_OPEN_LISTINGS = 4
 # Without a header of the caller's, the probes would send tailrace's own key.
@@ -52,31 +55,42 @@ class GrpcParts:
     budget: Budget
 
 
-class _Call:
-    """What the requests of one call share."""
-
-    def __init__(self, context: Any, method: str, outbox: Outbox | None = None) -> None:
-        self.metadata = {
-            key: value
-            for key, value in context.invocation_metadata()
-            # Some go into the worker's head, where a line break would begin another header.
-            if isinstance(value, str) and value.isascii() and value.isprintable()
-        }
-        kind, _, address = unquote(context.peer()).partition(":")
-        self.peer = "unix" if kind == "unix" else address.rpartition(":")[0].strip("[]")
-        self.path = f"{_SERVICE}/{method}"
-        self.outbox = outbox
-        self.live: set[Request] = set()
-
-    def loggable(self, key: str | None) -> str | None:
-        return self.metadata.get((key or "").lower(), "")[:MAX_LOGGED_CHARACTERS] or None
-
-
-class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[misc]  # generated, untyped
+class InferenceService:
     def __init__(self, parts: GrpcParts) -> None:
         self._parts = parts
         self._screen = Screen(parts.settings)
         self._listings = asyncio.Semaphore(_MAX_OPEN_LISTINGS)
+        self._inbox = Inbox(parts.settings)
+        self._worker_ids = WorkerIds(parts.relay)
+        # Apart from the bodies' own, so that clients who read nothing cannot keep requests out.
+        self._folding_budget = Budget(parts.settings.body_budget_bytes // 4)
+
+    def handler(self) -> Any:
+        """Every call is served as a stream, which is the same on the wire.
+
+        For a unary one, gRPC would read the message at once, keep it to the end, and write the reply unseen.
+        """
+        methods = {
+            name: grpc.stream_stream_rpc_method_handler(method)
+            for name, method in [
+                ("ModelInfer", self.ModelInfer),
+                ("ModelStreamInfer", self.ModelStreamInfer),
+                *((name, self._answering(name)) for name in _QUESTIONS),
+            ]
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    def _answering(self, name: str) -> Callable[[Any, Any], Awaitable[None]]:
+        kind, method = getattr(service_pb2, f"{name}Request"), getattr(self, name)
+
+        async def answer(_: Any, context: Any) -> None:
+            arrival = await self._inbox.read_only(context, kind, _MAX_QUESTION_BYTES)
+            if arrival.ending:
+                problem = Problem.of_ending(arrival.ending)
+                await context.abort(problem.code, problem.message)
+            await context.write((await method(arrival.take(), context)).SerializeToString())
+
+        return answer
 
     async def ServerLive(self, request: Any, context: Any) -> Any:
         return service_pb2.ServerLiveResponse(live=True)
@@ -103,46 +117,41 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
             await context.abort(problem.code, problem.message)
         return replies.model_config(request.name)
 
-    async def ModelInfer(self, request: Any, context: Any) -> Any:
-        _, result = await self._infer(_Call(context, "ModelInfer"), request)
-        if isinstance(result, Problem):
-            await context.abort(result.code, result.message)
-        return result.infer_response
+    async def ModelInfer(self, _: Any, context: Any) -> None:
+        call = Call(context, unary=True)
+        await call.run(self._serve_one(call), self._parts.settings.client_stall_timeout_s)
 
-    async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
-        outbox = Outbox()
-        call = _Call(context, "ModelStreamInfer", outbox)
-        problem = await first(
-            self._serve_all(call, requests),
-            outbox.write_all(context.write),
-            self._until_stalled(call, outbox),
-        )
-        if problem:
-            await context.abort(problem.code, problem.message)
+    async def ModelStreamInfer(self, _: Any, context: Any) -> None:
+        call = Call(context, unary=False)
+        await call.run(self._serve_all(call), self._parts.settings.client_stall_timeout_s)
 
-    async def _serve_all(self, call: _Call, requests: AsyncIterator[Any]) -> Problem | None:
+    async def _serve_one(self, call: Call) -> Problem | None:
+        try:
+            arrival = await self._inbox.read_only(call.context, service_pb2.ModelInferRequest)
+        except asyncio.CancelledError:
+            await self._infer(call, Arrival(ending=CLIENT_CLOSED))  # for its verdict; it does not wait
+            raise
+        return await self._infer(call, arrival)
+
+    async def _serve_all(self, call: Call) -> Problem | None:
         """Returns once the client has sent its last request and all are answered."""
-        settings = self._parts.settings
+        settings, kind = self._parts.settings, service_pb2.ModelInferRequest
         # One more than can be admitted or queued, so that the excess is refused and not left to wait.
         places = asyncio.Semaphore(settings.max_inflight + settings.max_queue + 1)
         fatal: asyncio.Future[Problem] = asyncio.get_running_loop().create_future()
 
-        async def serve(request: Any) -> None:
-            sink, result = await self._infer(call, request)
-            if not isinstance(result, Problem):
-                sink.send(result)
-            elif call.metadata.get("triton_grpc_error") != "true":
-                sink.send(sink.replies.error(result))
-            elif not fatal.done():
-                fatal.set_result(result)
-            await sink.flushed()
+        async def serve(arrival: Arrival) -> None:
+            if (problem := await self._infer(call, arrival)) and not fatal.done():
+                fatal.set_result(problem)
             places.release()
 
         async def read() -> Problem | None:
             async with asyncio.TaskGroup() as tasks:
-                async for request in requests:
-                    tasks.create_task(serve(request), name="inference")
+                arrival = await self._inbox.read_first(call.context, kind)
+                while arrival:
+                    tasks.create_task(serve(arrival), name="inference")
                     await places.acquire()
+                    arrival = await self._inbox.read_next(call.context, kind)
             return fatal.result() if fatal.done() else None
 
         async def until_fatal() -> Problem | None:
@@ -150,15 +159,11 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
 
         return await first(read(), until_fatal())
 
-    async def _until_stalled(self, call: _Call, outbox: Outbox) -> Problem | None:
-        await outbox.until_stalled(self._parts.settings.client_stall_timeout_s)
-        for live in call.live:
-            live.end(CLIENT_STALL)
-        return Problem(StatusCode.DEADLINE_EXCEEDED, CLIENT_STALL.message)
-
-    async def _infer(self, call: _Call, request: Any) -> tuple[GrpcSink, Any]:
+    async def _infer(self, call: Call, arrival: Arrival) -> Problem | None:
+        """Serves one request, and returns its problem if that is to end the call."""
+        offered_id, model = arrival.names(MAX_NAME_CHARACTERS)
         exchange = Exchange(
-            request_id=headers.request_id_from(request.id),
+            request_id=headers.request_id_from(offered_id),
             started_at=time.monotonic(),
             protocol="grpc",
             peer=call.peer,
@@ -167,44 +172,64 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
             method="POST",
             path=call.path,
             route=_ROUTE,
-            model=request.model_name[:MAX_LOGGED_CHARACTERS],
+            model=None if arrival.ending else model[:MAX_LOGGED_CHARACTERS],
         )
-        reply_id = request.id[:MAX_NAME_CHARACTERS] or exchange.request_id
-        refusals = Replies(request.model_name[:MAX_NAME_CHARACTERS], reply_id)
-        sink = GrpcSink(refusals, call.outbox, self._parts.budget)
-        try:
-            await self._parts.relay.serve(
-                exchange, sink, functools.partial(self._receive, call, request, sink), call.metadata
-            )
-        finally:
-            call.live.discard(sink.request)
-            result = sink.conclude(exchange)
-        return sink, result
+        refusals = Replies(model, offered_id or exchange.request_id, unary=call.unary)
+        sink = GrpcSink(refusals, call.outbox, self._parts.budget, self._folding_budget)
+        call.sinks.add(sink)
+        await self._parts.relay.serve(
+            exchange, sink, functools.partial(self._receive, call, arrival, sink), call.metadata
+        )
+        problem = sink.conclude(exchange)
+        # A message that was not decoded has no id by which a reply could name it.
+        if problem and (call.unary or arrival.ending or call.metadata.get("triton_grpc_error") == "true"):
+            return problem
+        await sink.finish(problem)
+        call.sinks.discard(sink)
+        return None
 
-    async def _receive(self, call: _Call, request: Any, sink: GrpcSink, live: Request) -> WorkerRequest:
-        call.live.add(live)
+    async def _receive(self, call: Call, arrival: Arrival, sink: GrpcSink, live: Request) -> WorkerRequest:
         sink.request = live
-        self._screen.check_route(_ROUTE)
-        self._parts.admission.check()
-        inference = read_inference(request, may_stream=call.outbox is not None)
-        live.body.add(inference.body)
-        for name in dict.fromkeys((request.model_name, inference.model)):
-            await self._check_model(call, name, request.model_version)
-        reply_id = request.id or live.exchange.request_id
-        sink.begin(inference, Replies(request.model_name, reply_id, inference.outputs, inference.n))
+        names, model_version, has_id = self._unpack(call, arrival.take(), sink, live)
+        for name in names:
+            await self._check_model(call.metadata, name, model_version)
         fields = [headers.DEFAULT_HOST, (b"Content-Type", b"application/json")]
         fields += [(key.encode(), call.metadata[key].encode()) for key in _PASSED_ON if key in call.metadata]
-        return WorkerRequest("POST", _ROUTE.encode(), fields, has_body=True, generates=True, needs_slot=True)
+        return WorkerRequest(
+            "POST",
+            _ROUTE.encode(),
+            fields,
+            has_body=True,
+            generates=True,
+            needs_slot=True,
+            own_id=self._worker_ids.choose(live.exchange) if has_id else None,
+        )
+
+    def _unpack(self, call: Call, request: Any, sink: GrpcSink, live: Request) -> tuple[list[str], str, bool]:
+        """Fills the body. It does not wait, so the copies that no budget counts are gone when it returns.
+
+        Returns the models to check, their version, and whether the client gave an id.
+        """
+        self._screen.check_route(_ROUTE)
+        self._parts.admission.check()
+        inference = read_inference(request, may_stream=not call.unary)
+        live.body.add(inference.body)
+        reply_id = request.id or live.exchange.request_id
+        sink.begin(
+            inference, Replies(request.model_name, reply_id, inference.outputs, inference.n, unary=call.unary)
+        )
+        names = list(dict.fromkeys((request.model_name, inference.model)))
+        return names, request.model_version[:MAX_NAME_CHARACTERS], bool(request.id)
 
     async def _model_problem(self, request: Any, context: Any) -> Problem | None:
         try:
-            if not await self._check_model(_Call(context, ""), request.name, request.version):
+            if not await self._check_model(metadata_of(context), request.name, request.version):
                 return Problem(StatusCode.UNAVAILABLE, "The worker did not list its models. Retry shortly.")
         except EndedError as ended:
             return Problem.of_ending(ended.ending)
         return None
 
-    async def _check_model(self, call: _Call, name: str, model_version: str) -> bool:
+    async def _check_model(self, metadata: dict[str, str], name: str, model_version: str) -> bool:
         """Refuses a model that the worker lacks. False means that the worker gave no list."""
         if model_version not in ("", replies.VERSION):
             raise refusal(
@@ -214,7 +239,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: 
             return True
         # The list may be stale, or closed to us and open to this caller's key.
         async with self._listings:
-            listed = await self._parts.probes.models_for(call.metadata.get("authorization") or _NO_KEY)
+            listed = await self._parts.probes.models_for(metadata.get("authorization") or _NO_KEY)
         if listed in (401, 403):
             raise refusal(
                 401, "bad_request", "The worker needs its API key: send `authorization: Bearer KEY`."

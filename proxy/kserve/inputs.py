@@ -23,6 +23,8 @@ _SET_BY_TENSORS = ("model", "prompt", "prompt_embeds")
 # tritonclient puts these among the parameters for Triton's scheduler.
 _NOT_FOR_SAMPLING = ("priority", "timeout", "sequence_", "triton_")
 _MAX_QUOTED_CHARACTERS = 64
+# Each costs a hundred bytes or more once decoded. A bias for every token of a vocabulary still fits.
+_MAX_JSON_VALUES = 500_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +106,8 @@ def _read_tensors(request: Any) -> dict[str, Any]:
 
 
 def _json_object(text: str, what: str) -> dict[str, Any]:
+    if len(text) > _MAX_JSON_VALUES and sum(map(text.count, ",[{")) > _MAX_JSON_VALUES:
+        raise invalid(f"{what} may have at most {_MAX_JSON_VALUES} commas and opening brackets. Send less.")
     try:
         return msgspec.json.decode(text.removeprefix("\ufeff").strip() or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
@@ -154,6 +158,8 @@ def read_inference(request: Any, *, may_stream: bool) -> Inference:
     if not (n.isascii() and n.isdecimal() and len(n) < 10 and 1 <= int(n) <= MAX_CHOICES):
         raise invalid(f"n in input 'sampling_parameters' must be a whole number from 1 to {MAX_CHOICES}.")
     model = str(sampling.pop("lora_name", None) or request.model_name)
+    if len(model) > MAX_NAME_CHARACTERS:
+        raise invalid(f"lora_name may have at most {MAX_NAME_CHARACTERS} characters.")
     prompt = values["text_input"]
     ours = {"model": model, "prompt": prompt, "stream": True, "stream_options": {"include_usage": True}}
     body = msgspec.json.encode(sampling | ours)

@@ -1,24 +1,26 @@
-"""The replies that one streaming call has yet to write. gRPC takes one write at a time."""
+"""The replies that one call has yet to write. gRPC takes one write at a time."""
 
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 
 class Outbox:
     """Each sender bounds its own share, by pausing its worker connection."""
 
     def __init__(self) -> None:
-        self._pending: deque[tuple[Any, Callable[[], None]]] = deque()
+        self._pending: deque[tuple[bytes, Callable[[], None]]] = deque()
         self._filled = asyncio.Event()
         self.writing_since: float | None = None
 
-    def put(self, message: Any, on_written: Callable[[], None]) -> None:
+    def put(self, message: bytes, on_written: Callable[[], None]) -> None:
         self._pending.append((message, on_written))
         self._filled.set()
 
-    async def write_all(self, write: Callable[[Any], Awaitable[None]]) -> None:
+    def clear(self) -> None:
+        self._pending.clear()
+
+    async def write_all(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         now = asyncio.get_running_loop().time
         while True:
             await self._filled.wait()
@@ -28,6 +30,7 @@ class Outbox:
                 self.writing_since = now()
                 await write(message)
                 on_written()
+                del message  # or a quiet call would keep its last reply
             self.writing_since = None
 
     async def until_stalled(self, timeout_s: float) -> None:

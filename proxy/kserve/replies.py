@@ -1,7 +1,7 @@
 """The messages that go back: tensors, metadata, and the status for each way of failing."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ _CODE_BY_STATUS = {
     401: StatusCode.UNAUTHENTICATED,
     403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
     413: StatusCode.RESOURCE_EXHAUSTED,
     422: StatusCode.INVALID_ARGUMENT,
     429: StatusCode.RESOURCE_EXHAUSTED,
@@ -57,15 +58,18 @@ class Problem:
         return cls.of_status(ending.status, ending.message)
 
 
-def _raw(elements: Sequence[str]) -> bytes:
+def _raw(elements: Iterable[bytes | bytearray]) -> bytes:
     """Raw, because tritonclient's `as_numpy` cannot read typed BYTES under numpy 2."""
-    return b"".join(struct.pack("<I", len(data)) + data for data in map(str.encode, elements))
+    return b"".join(struct.pack("<I", len(data)) + data for data in elements)
 
 
 class Replies:
     """One request's replies. Each has an element for every choice, so its position is the choice's index."""
 
-    def __init__(self, model_name: str, request_id: str, outputs: Sequence[str] = (), n: int = 0) -> None:
+    def __init__(
+        self, model_name: str, request_id: str, outputs: Sequence[str] = (), n: int = 0, *, unary: bool
+    ) -> None:
+        self._unary = unary
         self._outputs = outputs
         self._template = service_pb2.ModelStreamInferResponse()
         reply = self._template.infer_response
@@ -74,21 +78,25 @@ class Replies:
         for name in outputs:
             reply.outputs.add(name=name, datatype="BYTES", shape=[n])
 
-    def data(self, texts: Sequence[str], reasons: Sequence[str], *, final: bool) -> Any:
+    def data(self, texts: Iterable[bytes | bytearray], reasons: Sequence[str], *, final: bool) -> bytes:
         message = self._copy(final=final)
         message.infer_response.raw_output_contents.extend(
-            [_raw(texts if name == "text_output" else reasons) for name in self._outputs]
+            [_raw(texts if name == "text_output" else map(str.encode, reasons)) for name in self._outputs]
         )
-        return message
+        return self._encode(message)
 
-    def error(self, problem: Problem) -> Any:
+    def error(self, problem: Problem) -> bytes:
         message = self._copy(final=True)
         del message.infer_response.outputs[:]
         # tritonclient drops the rest of a reply that has an error, so the id is in the text too.
         message.error_message = (
             f"[request id: {message.infer_response.id}] {problem.code.name}: {problem.message}"
         )
-        return message
+        return self._encode(message)
+
+    def _encode(self, message: Any) -> bytes:
+        encoded: bytes = (message.infer_response if self._unary else message).SerializeToString()
+        return encoded
 
     def _copy(self, *, final: bool) -> Any:
         message = service_pb2.ModelStreamInferResponse()

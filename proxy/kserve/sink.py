@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import msgspec
 
-from proxy.exchange import UNFINISHED, Ending, Exchange
+from proxy.exchange import UNFINISHED, Ending, Exchange, refusal
 from proxy.kserve.inputs import Inference
 from proxy.kserve.outbox import Outbox
 from proxy.kserve.replies import Problem, Replies
@@ -21,11 +20,19 @@ from proxy.relay.response_head import Head
 MAX_FOLDED_CHARACTERS = 16 * 1024 * 1024
 _MAX_ERROR_BYTES = 64 * 1024
 _MAX_UNWRITTEN_REPLIES = 16
+# A client may cancel on reading its last reply, before gRPC has told us that the reply was written.
+_WRITE_REPORT_S = 0.05
 _UNREADABLE = Ending(
     "worker", "upstream_closed", 502, "The worker's answer is not a readable completions stream."
 )
 _TOO_LONG = Ending(
     "tailrace", "upstream_closed", 413, "The answer is too long to fold into one reply. Stream it."
+)
+_NO_ROOM = Ending(
+    "tailrace",
+    "upstream_closed",
+    429,
+    "Too much text is held for folded replies. Stream the answer, retry, or raise TAILRACE_BODY_BUDGET.",
 )
 
 
@@ -57,15 +64,18 @@ class GrpcSink:
     http10 = False
     gone = False  # a call that ends cancels its requests
 
-    def __init__(self, replies: Replies, outbox: Outbox | None, budget: Budget) -> None:
-        self.replies = replies
+    def __init__(self, replies: Replies, outbox: Outbox, budget: Budget, folding_budget: Budget) -> None:
+        self._replies = replies
         self._outbox = outbox
         self._findings = Findings()
         self._allowance = Allowance(budget)
         self._splitter = Splitter(self._findings, self._allowance)
         self.request: Request | None = None
         self._streams = False
-        self._texts: list[list[str]] = []
+        self._echo = b""
+        self._texts: list[bytearray] = []
+        self._folded = Allowance(folding_budget)
+        self._sent_last = False
         self._reasons: list[str] = []
         self._folded_characters = 0
         self._status = 0
@@ -76,13 +86,20 @@ class GrpcSink:
         self._written.set()
 
     def begin(self, inference: Inference, replies: Replies) -> None:
-        self._streams, self.replies = inference.streams, replies
-        self._texts = [[inference.echo] for _ in range(inference.n)]
+        echo = inference.echo.encode()
+        if not self._folded.take(len(echo) * inference.n):
+            raise refusal(
+                503,
+                "overloaded",
+                "There is no room to repeat this prompt in the reply. "
+                "Set exclude_input_in_output, retry, or raise TAILRACE_BODY_BUDGET.",
+            )
+        self._streams, self._replies, self._echo = inference.streams, replies, echo
+        self._texts = [bytearray() for _ in range(inference.n)]
         self._reasons = [""] * inference.n
 
-    def conclude(self, exchange: Exchange) -> Any | Problem:
-        """The last reply, which waits for the verdict: a final flag must never precede an error."""
-        self._allowance.close()
+    def conclude(self, exchange: Exchange) -> Problem | None:
+        """What went wrong, now that the verdict is known."""
         self.request = None
         if self._status >= 300:
             return _read_error(self._error_body, self._status)
@@ -92,11 +109,30 @@ class GrpcSink:
             return Problem.of_status(500, "The worker's engine aborted the request.")
         if exchange.outcome != "completed" or not all(self._reasons):
             return Problem.of_ending(UNFINISHED)
-        return self.replies.data(list(map("".join, self._texts)), self._reasons, final=True)
+        return None
 
-    def send(self, message: Any) -> None:
-        if self._outbox is None:
-            return
+    async def finish(self, problem: Problem | None) -> None:
+        """Sends the last reply, unless `flushed` has, and waits until all are written."""
+        if not self._sent_last:
+            self._send_last(problem)
+        await self._written.wait()
+        self.close()
+
+    def close(self) -> None:
+        self.request = None
+        self._allowance.close()
+        self._folded.close()
+
+    def _send_last(self, problem: Problem | None) -> None:
+        texts, echo = self._texts, self._echo
+        self._texts, self._echo, self._sent_last = [], b"", True
+        if problem:
+            self._folded.close()
+            self._send(self._replies.error(problem))
+        else:
+            self._send(self._replies.data((echo + text for text in texts), self._reasons, final=True))
+
+    def _send(self, message: bytes) -> None:
         self._unwritten += 1
         self._written.clear()
         self._outbox.put(message, self._on_written)
@@ -139,7 +175,18 @@ class GrpcSink:
         pass
 
     async def flushed(self) -> None:
-        await self._written.wait()
+        """A good answer's last reply leaves before the verdict, so that one which is never read shows."""
+        request = self.request
+        if not request or not request.response:
+            return
+        # A final flag must never precede an error.
+        if self._status < 300 and not self._problem and all(self._reasons) and request.response.is_sound:
+            self._send_last(None)
+        pause = asyncio.get_running_loop().call_later(_WRITE_REPORT_S, request.set_client_reading, False)
+        try:
+            await self._written.wait()
+        finally:
+            pause.cancel()
 
     def fail(self, ending: Ending, *, between_events: bool) -> None:
         if self.request and not self._status:
@@ -153,21 +200,30 @@ class GrpcSink:
         pass
 
     def _take(self, choices: list[_Choice]) -> None:
+        added_bytes = 0
         for choice in choices:
             self._reasons[choice.index] = self._reasons[choice.index] or choice.finish_reason or ""
             if choice.text:
-                self._texts[choice.index].append(choice.text)
+                self._texts[choice.index] += (text := choice.text.encode())
                 self._folded_characters += len(choice.text)
+                added_bytes += len(text)
         if self._streams and not all(self._reasons):
-            texts = list(map("".join, self._texts))
-            self._texts, self._folded_characters = [[] for _ in texts], 0
-            self.send(self.replies.data(texts, self._reasons, final=False))
+            texts = self._texts
+            self._texts, self._folded_characters = [bytearray() for _ in texts], 0
+            self._send(self._replies.data(texts, self._reasons, final=False))
         elif self._folded_characters > MAX_FOLDED_CHARACTERS:
             self._give_up(_TOO_LONG)
+        elif not self._folded.take(added_bytes):
+            self._give_up(_NO_ROOM)
 
     def _give_up(self, ending: Ending) -> None:
         self._problem = self._problem or Problem.of_ending(ending)
+        self.cut(ending)
+
+    def cut(self, ending: Ending) -> None:
+        """Ends the request as one whose client lacks some of the answer, even if the worker sent it all."""
         if self.request:
+            self.request.set_client_reading(False)
             self.request.end(ending)
 
     def _on_written(self) -> None:

@@ -117,6 +117,11 @@ class Observer:
         """Whether the answer has ended, by its own account, with something missing."""
         return self.failure is None and self._findings.truncating
 
+    @property
+    def is_sound(self) -> bool:
+        failed = self._body and (self._body.reader.error or self._body.reader.aborted)
+        return self._status < 400 and not failed and not self.unfinished
+
     def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
         """Each payload comes with the time at which it was read."""
         try:

@@ -272,6 +272,11 @@ class Response:
         return (self._rewriter or self._feed.observer).between_events
 
     @property
+    def is_sound(self) -> bool:
+        """Whether the verdict will find the answer neither failed nor unfinished, once it has ended."""
+        return self._feed is not None and self._feed.observer.is_sound
+
+    @property
     def bytes_out(self) -> int:
         if self._rewriter:
             return self._rewriter.byte_count

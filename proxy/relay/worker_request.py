@@ -16,6 +16,8 @@ class WorkerRequest(msgspec.Struct, gc=False):
     needs_slot: bool
     websocket: bool = False
     wants_timing: bool = False
+    own_id: str | None = None
+    """The id for the worker, where that is not the one in the log."""
     _asked: Asked | None = None
 
     @property
@@ -37,6 +39,7 @@ class WorkerRequest(msgspec.Struct, gc=False):
         self.headers = [*without(self.headers, *names), *ours]
 
     def head(self, request_id: str, body_bytes: int) -> bytes:
+        request_id = self.own_id or request_id
         length = body_bytes if self.has_body else None
         return head_for_worker(
             self.method, self.target, self.headers, request_id, length, websocket=self.websocket
