@@ -30,6 +30,7 @@ class Call:
     def __init__(self, context: Any, *, unary: bool) -> None:
         self.context = context
         self.unary = unary
+        self._task = asyncio.current_task()
         self.metadata = metadata_of(context)
         kind, _, address = unquote(context.peer()).partition(":")
         self.peer = "unix" if kind == "unix" else address.rpartition(":")[0].strip("[]")
@@ -38,6 +39,10 @@ class Call:
         self._head: asyncio.Task[None] | None = None
         self.sinks: set[GrpcSink] = set()
         """Of the requests that are live, or have a reply unwritten."""
+
+    @property
+    def is_cancelled(self) -> bool:
+        return bool(self._task and self._task.cancelling())
 
     def loggable(self, key: str | None) -> str | None:
         return self.metadata.get((key or "").lower(), "")[:MAX_LOGGED_CHARACTERS] or None
@@ -50,8 +55,10 @@ class Call:
                 if self._head:
                     await asyncio.wait([self._head])
                 # gRPC cannot take a reply back, and the status waits behind it. So it is still charged.
-                await self.context.abort(problem.code, problem.message)
+                with suppress(grpc.aio.InternalError):  # the client has gone
+                    await self.context.abort(problem.code, problem.message)
         finally:
+            self._task = None
             for sink in self.sinks:
                 sink.close()
             if self._head and not self._head.cancel() and not self._head.cancelled():

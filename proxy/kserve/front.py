@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -56,6 +56,8 @@ class GrpcParts:
 
 
 class InferenceService:
+    """The KServe v2 calls, under their names in the .proto file."""
+
     def __init__(self, parts: GrpcParts) -> None:
         self._parts = parts
         self._screen = Screen(parts.settings)
@@ -66,31 +68,26 @@ class InferenceService:
         self._folding_budget = Budget(parts.settings.body_budget_bytes // 4)
 
     def handler(self) -> Any:
-        """Every call is served as a stream, which is the same on the wire.
+        """Every call is read as a stream, which is the same on the wire.
 
         For a unary one, gRPC would read the message at once, keep it to the end, and write the reply unseen.
         """
-        methods = {
-            name: grpc.stream_stream_rpc_method_handler(method)
-            for name, method in [
-                ("ModelInfer", self.ModelInfer),
-                ("ModelStreamInfer", self.ModelStreamInfer),
-                *((name, self._answering(name)) for name in _QUESTIONS),
-            ]
-        }
+        methods = {name: self._answering(name) for name in _QUESTIONS}
+        methods["ModelInfer"] = grpc.stream_stream_rpc_method_handler(self.ModelInfer)
+        methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self.ModelStreamInfer)
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    def _answering(self, name: str) -> Callable[[Any, Any], Awaitable[None]]:
+    def _answering(self, name: str) -> Any:
         kind, method = getattr(service_pb2, f"{name}Request"), getattr(self, name)
 
-        async def answer(_: Any, context: Any) -> None:
-            arrival = await self._inbox.read_only(context, kind, _MAX_QUESTION_BYTES)
+        async def answer(_: Any, context: Any) -> Any:
+            arrival = await self._inbox.read_only(Call(context, unary=True), kind, _MAX_QUESTION_BYTES)
             if arrival.ending:
                 problem = Problem.of_ending(arrival.ending)
                 await context.abort(problem.code, problem.message)
-            await context.write((await method(arrival.take(), context)).SerializeToString())
+            return await method(arrival.take(), context)
 
-        return answer
+        return grpc.stream_unary_rpc_method_handler(answer, None, lambda reply: reply.SerializeToString())
 
     async def ServerLive(self, request: Any, context: Any) -> Any:
         return service_pb2.ServerLiveResponse(live=True)
@@ -127,7 +124,7 @@ class InferenceService:
 
     async def _serve_one(self, call: Call) -> Problem | None:
         try:
-            arrival = await self._inbox.read_only(call.context, service_pb2.ModelInferRequest)
+            arrival = await self._inbox.read_only(call, service_pb2.ModelInferRequest)
         except asyncio.CancelledError:
             await self._infer(call, Arrival(ending=CLIENT_CLOSED))  # for its verdict; it does not wait
             raise
@@ -146,13 +143,16 @@ class InferenceService:
             places.release()
 
         async def read() -> Problem | None:
+            undecoded = None
             async with asyncio.TaskGroup() as tasks:
-                arrival = await self._inbox.read_first(call.context, kind)
+                arrival = await self._inbox.read_first(call, kind)
                 while arrival:
                     tasks.create_task(serve(arrival), name="inference")
+                    undecoded = undecoded or arrival.ending
                     await places.acquire()
-                    arrival = await self._inbox.read_next(call.context, kind)
-            return fatal.result() if fatal.done() else None
+                    arrival = None if arrival.is_last else await self._inbox.read_next(call, kind)
+            # Its error reply could not name such a message's id, so the call's status says it too.
+            return fatal.result() if fatal.done() else undecoded and Problem.of_ending(undecoded)
 
         async def until_fatal() -> Problem | None:
             return await fatal
@@ -181,8 +181,7 @@ class InferenceService:
             exchange, sink, functools.partial(self._receive, call, arrival, sink), call.metadata
         )
         problem = sink.conclude(exchange)
-        # A message that was not decoded has no id by which a reply could name it.
-        if problem and (call.unary or arrival.ending or call.metadata.get("triton_grpc_error") == "true"):
+        if problem and (call.unary or call.metadata.get("triton_grpc_error") == "true"):
             return problem
         await sink.finish(problem)
         call.sinks.discard(sink)

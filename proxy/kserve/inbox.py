@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from proxy.exchange import CLIENT_CLOSED, EndedError, Ending
+from proxy.kserve import failed_reads
+from proxy.kserve.call import Call
 from proxy.kserve.structure import MAX_STRUCTURE_BYTES, has_too_much_structure
 from proxy.settings import Settings
 
@@ -16,6 +18,7 @@ _MAX_TURN_S = 0.25
 _MAX_WAIT_FOR_TURN_S = 1
 _SPARE_BYTES = 4 * 1024 * 1024
 _MAX_MESSAGE_BYTES = 2**31 - 1
+_RAISE_MAX_BODY = "Send less, or raise TAILRACE_MAX_BODY."
 
 _UNDECODABLE = Ending(
     "client", "bad_request", 400, "The message is not valid protobuf for this call. Use a KServe v2 client."
@@ -36,8 +39,8 @@ _LATE = Ending(
 
 
 def max_message_bytes(settings: Settings) -> int:
-    """Above MAX_BODY, because gRPC does not tell us when it refuses a message itself."""
-    return min(2 * settings.max_body_bytes + _SPARE_BYTES, _MAX_MESSAGE_BYTES)
+    """A little above MAX_BODY, so that a near miss gets our error, which names the setting."""
+    return min(settings.max_body_bytes + _SPARE_BYTES, _MAX_MESSAGE_BYTES)
 
 
 class Arrival:
@@ -46,6 +49,8 @@ class Arrival:
     def __init__(self, message: Any = None, ending: Ending | None = None) -> None:
         self.message = message
         self.ending = ending
+        self.is_last = False
+        """gRPC has ended the call over it."""
 
     def names(self, max_characters: int) -> tuple[str, str]:
         """An inference request's id and model."""
@@ -60,40 +65,46 @@ class Arrival:
         return message
 
 
+def _too_large(limit_bytes: int, fix: str) -> Arrival:
+    message = f"The message is over the limit of {limit_bytes} bytes. {fix}"
+    return Arrival(ending=Ending("client", "body_too_large", 413, message))
+
+
 class Inbox:
+    """Reads and decodes the messages of all calls."""
+
     def __init__(self, settings: Settings) -> None:
+        failed_reads.watch()
         self._settings = settings
         self._turns = asyncio.Semaphore(max(2, settings.body_budget_bytes // settings.max_body_bytes))
 
-    async def read_only(self, context: Any, kind: Any, max_bytes: int | None = None) -> Arrival:
-        """The one message of a unary call."""
+    async def read_only(self, call: Call, kind: Any, max_bytes: int | None = None) -> Arrival:
+        """The one message of a unary call. One that must be small, such as a probe's, waits for no turn."""
+        turn = nullcontext() if max_bytes else self._turn()
         try:
-            async with self._turn(), asyncio.timeout(self._settings.body_timeout_s):
-                data = await context.read()
+            async with turn, asyncio.timeout(self._settings.body_timeout_s):
+                return await self.read_next(call, kind, max_bytes) or Arrival(ending=CLIENT_CLOSED)
         except TimeoutError:
             return Arrival(ending=_LATE)
-        if data is grpc.aio.EOF:
-            return Arrival(ending=CLIENT_CLOSED)
-        if max_bytes and len(data) > max_bytes:
-            message = f"This call's message may have at most {max_bytes} bytes. Send a model's name alone."
-            return Arrival(ending=Ending("client", "body_too_large", 413, message))
-        return self._decode(data, kind)
 
-    async def read_first(self, context: Any, kind: Any) -> Arrival | None:
+    async def read_first(self, call: Call, kind: Any) -> Arrival | None:
         async with self._turn():
-            return await self.read_next(context, kind)
+            return await self.read_next(call, kind)
 
-    async def read_next(self, context: Any, kind: Any) -> Arrival | None:
+    async def read_next(self, call: Call, kind: Any, max_bytes: int | None = None) -> Arrival | None:
         """None at the end of the stream, which may rightly be quiet for any time before that."""
-        data = await context.read()
-        return None if data is grpc.aio.EOF else self._decode(data, kind)
-
-    def _decode(self, data: bytes, kind: Any) -> Arrival:
-        if len(data) > (limit := self._settings.max_body_bytes):
-            message = (
-                f"The message is over the limit of {limit} bytes. Send less, or raise TAILRACE_MAX_BODY."
-            )
-            return Arrival(ending=Ending("client", "body_too_large", 413, message))
+        data = await call.context.read()
+        if data is grpc.aio.EOF:
+            # A read also fails if the client had left before it began.
+            if not failed_reads.has_failed() or call.is_cancelled:
+                return None
+            refused = _too_large(self._settings.max_body_bytes, _RAISE_MAX_BODY)
+            refused.is_last = True
+            return refused
+        if max_bytes and len(data) > max_bytes:
+            return _too_large(max_bytes, "Send a model's name alone.")
+        if len(data) > self._settings.max_body_bytes:
+            return _too_large(self._settings.max_body_bytes, _RAISE_MAX_BODY)
         try:
             if has_too_much_structure(data, kind.DESCRIPTOR):
                 return Arrival(ending=_TOO_MUCH_STRUCTURE)

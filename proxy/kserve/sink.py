@@ -124,13 +124,17 @@ class GrpcSink:
         self._folded.close()
 
     def _send_last(self, problem: Problem | None) -> None:
-        texts, echo = self._texts, self._echo
-        self._texts, self._echo, self._sent_last = [], b"", True
+        self._sent_last = True
         if problem:
-            self._folded.close()
+            self._drop_text()
             self._send(self._replies.error(problem))
         else:
+            texts, echo, self._texts, self._echo = self._texts, self._echo, [], b""
             self._send(self._replies.data((echo + text for text in texts), self._reasons, final=True))
+
+    def _drop_text(self) -> None:
+        self._texts, self._echo = [], b""
+        self._folded.close()
 
     def _send(self, message: bytes) -> None:
         self._unwritten += 1
@@ -218,6 +222,7 @@ class GrpcSink:
 
     def _give_up(self, ending: Ending) -> None:
         self._problem = self._problem or Problem.of_ending(ending)
+        self._drop_text()  # at once, so that the other answers in this turn of the loop have the room
         self.cut(ending)
 
     def cut(self, ending: Ending) -> None:

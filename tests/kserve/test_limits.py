@@ -16,6 +16,7 @@ from tests.support.waiting import PATIENCE_S, until
 
 MIB = 2**20
 INFER = "/inference.GRPCInferenceService/ModelInfer"
+METHODS = {"unary": INFER, "stream": "/inference.GRPCInferenceService/ModelStreamInfer"}
 HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 # Far more than the client's window, and under the limit on one event.
 LONG_ANSWER = answer(*[piece("x" * 32768)] * 24, piece("", "stop"))
@@ -32,7 +33,7 @@ def ask(stub, kind, message):
 
 async def unread_call(tailrace, kind="unary"):
     """Opened as a stream, since a unary stub reads its reply by itself."""
-    method = tailrace.channel.stream_stream(INFER if kind == "unary" else INFER.replace("lInf", "lStreamInf"))
+    method = tailrace.channel.stream_stream(METHODS[kind])
     call = method(timeout=PATIENCE_S)
     await call.write(request().SerializeToString())
     await call.done_writing()
@@ -80,6 +81,26 @@ async def test_a_message_over_max_body_gets_a_verdict_and_is_told_the_fix(serve,
     assert await tailrace.verdict() == (413, "rejected", "body_too_large")
 
 
+@pytest.mark.parametrize("kind", ["unary", "stream"])
+async def test_a_message_that_grpc_refuses_unread_gets_a_verdict(serve, kind):
+    tailrace = await serve(MAX_BODY="1KiB")
+    call = tailrace.channel.stream_stream(METHODS[kind])(iter([bytes(5 * MIB)]), timeout=PATIENCE_S)
+    assert (await call.code()).name == "RESOURCE_EXHAUSTED"
+    assert await tailrace.verdict() == (413, "rejected", "body_too_large")
+
+
+async def test_a_message_over_max_body_harms_no_other_request_of_its_stream(serve, worker):
+    stream = (await serve(MAX_BODY="1KiB")).stub.ModelStreamInfer(timeout=PATIENCE_S)
+    for prompt in ("before", "x" * 2048, "after"):
+        await stream.write(request(prompt))
+    await stream.done_writing()
+    assert "TAILRACE_MAX_BODY" in (await stream.read()).error_message
+    for _ in range(2):
+        (await worker.next_call()).send(ANSWER)
+        assert output(await stream.read()) == [TEXT]
+    assert (await stream.code()).name == "RESOURCE_EXHAUSTED"
+
+
 async def test_a_message_that_is_broken_or_costly_to_decode_is_refused_with_a_verdict(serve, worker):
     tailrace = await serve()
     good = request().SerializeToString()
@@ -103,6 +124,15 @@ async def test_a_message_that_is_broken_or_costly_to_decode_is_refused_with_a_ve
     worker.script = ANSWER
     for raw in (True, False):
         assert output(await tailrace.stub.ModelInfer(request("x" * 2 * MIB, raw=raw))) == [TEXT]
+
+
+async def test_calls_that_leave_before_their_message_have_cancelled(serve, worker):
+    tailrace, worker.script = await serve(), ANSWER
+    silent = [tailrace.channel.stream_unary(INFER)() for _ in range(20)]
+    await tailrace.stub.ModelInfer(request())
+    for call in silent:
+        call.cancel()
+    await tailrace.request_line(len(silent), outcome="cancelled", reason="client_closed")
 
 
 async def test_a_call_whose_message_never_comes_is_cut_and_holds_up_no_other(serve, worker):
