@@ -151,8 +151,10 @@ class InferenceService:
                     undecoded = undecoded or arrival.ending
                     await places.acquire()
                     arrival = None if arrival.is_last else await self._inbox.read_next(call, kind)
+            if fatal.done():
+                return fatal.result()
             # Its error reply could not name such a message's id, so the call's status says it too.
-            return fatal.result() if fatal.done() else undecoded and Problem.of_ending(undecoded)
+            return Problem.of_ending(undecoded) if undecoded else None
 
         async def until_fatal() -> Problem | None:
             return await fatal
