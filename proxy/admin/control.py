@@ -14,7 +14,7 @@ from proxy.report.log import request_fields
 from proxy.runtime.tasks import Changes
 from proxy.settings import PREFIX, Settings
 from proxy.worker.gpus import Gpus
-from proxy.worker.lifecycle import Lifecycle
+from proxy.worker.lifecycle import Change, Lifecycle
 from proxy.worker.supervisor import Supervisor
 
 MAX_LISTED = 500
@@ -85,13 +85,13 @@ class Control:
             "ready": self.readiness()[0] == 200,
             "draining": sorted(self._drain.causes),
             "drain_phase": self._drain.phase,
-            "worker": asdict(life.current)
+            "worker": _describe_change(life.current)
             | {
                 "attached": self._settings.attached,
                 "pid": self._supervisor.worker.pid,
                 "hung": life.hung,
                 "restarts": dict(life.restarts),
-                "history": [asdict(change) for change in reversed(life.history)],
+                "history": [_describe_change(change) for change in reversed(life.history)],
             },
             "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in self._gpus.readings],
             "live": len(live),
@@ -178,6 +178,10 @@ class Control:
 
 def _caller(exchange: Exchange) -> str | None:
     return exchange.client or exchange.peer
+
+
+def _describe_change(change: Change) -> Document:
+    return asdict(change) | {"evidence": change.private_evidence}
 
 
 def _describe(request: Request, now: float) -> Document:

@@ -8,7 +8,7 @@ from proxy.runtime.address import Address
 from proxy.runtime.tasks import first, forever, within
 from proxy.settings import Settings
 from proxy.worker.child import run_hook
-from proxy.worker.diagnosis import Diagnosis
+from proxy.worker.diagnosis import FailedStart
 from proxy.worker.launch import fill_in
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Canary, Miss, Probes, is_healthy, says_loading
@@ -85,8 +85,8 @@ class AttachedWorker:
     def overlook_obstacle(self) -> None:
         """The only obstacle is the hang, and the lifecycle drops that with the block."""
 
-    async def diagnose_start(self) -> tuple[Diagnosis | None, list[str]]:
-        return None, []
+    async def diagnose_start(self) -> FailedStart:
+        return FailedStart()
 
     async def _restart(self) -> str | None:
         """The command runs to its end even if the worker goes meanwhile: it may yet have to start it."""

@@ -16,13 +16,15 @@ import structlog
 
 from proxy.runtime.tasks import within
 from proxy.settings import PREFIX
+from proxy.worker.errors import ErrorFinder, WorkerError
 from proxy.worker.threads import ThreadChanges
 
 log = structlog.get_logger()
 
 MAX_LINE_CHARACTERS = 16 * 1024
-_KEPT_LINES = 400  # vLLM prints two long tracebacks after the line that names the cause
+_KEPT_LINES = 2000  # each of vLLM's processes prints a long traceback after the line that names the cause
 _KEPT_CHARACTERS = 1000
+_LAST_OUTPUT_S = 0.1  # enough to empty the pipe, which an orphan may hold open
 _BURST_CHARACTERS = 1024 * 1024
 _CHARACTERS_PER_S = 512 * 1024
 _LINE_OVERHEAD_CHARACTERS = 100
@@ -46,7 +48,8 @@ class _RateLimitedLog:
         self._filled_at = monotonic()
         self._skipped = 0
 
-    def write(self, line: str) -> None:
+    def write(self, line: str) -> bool:
+        """Returns whether the line was logged."""
         if (now := monotonic()) - self._filled_at >= 1:
             self._left = min(self._left + (now - self._filled_at) * _CHARACTERS_PER_S, _BURST_CHARACTERS)
             self._filled_at = now
@@ -54,8 +57,9 @@ class _RateLimitedLog:
         if self._left > 0:
             self._left -= len(line) + _LINE_OVERHEAD_CHARACTERS
             log.info(self._log_event, line=line)
-        else:
-            self._skipped += 1
+            return True
+        self._skipped += 1
+        return False
 
     def report_skipped(self) -> None:
         if self._skipped:
@@ -64,7 +68,7 @@ class _RateLimitedLog:
 
 
 class Child:
-    """A running command: its exit status, and the last lines of its output."""
+    """A running command: its exit status, the last lines of its output, and the errors in that."""
 
     _awaited_pids: ClassVar[set[int]] = set()
     # A command that is reaped before its pid is noted would seem to have exited with status 0.
@@ -91,6 +95,8 @@ class Child:
             self.pid = self._process.pid
             self._awaited_pids.add(self.pid)
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._errors = ErrorFinder()
+        self._reading_errors = threading.Lock()
         self._output_ended = False
         self._changes = ThreadChanges()
         # A thread, so that a flood of lines cannot hold the loop.
@@ -117,6 +123,12 @@ class Child:
         await within(1, self._changes.until(lambda: self._output_ended))
         return list(self._lines.copy())
 
+    async def error(self, since: float) -> WorkerError | None:
+        """The error that ended it, among those printed from that time on."""
+        await within(_LAST_OUTPUT_S, self._changes.until(lambda: self._output_ended))
+        with self._reading_errors:
+            return self._errors.root(since)
+
     async def kill_group(self) -> None:
         if self.poll() is None:
             with suppress(OSError):
@@ -142,8 +154,11 @@ class Child:
         with io.TextIOWrapper(cast(IO[bytes], self._process.stdout), "utf-8", "backslashreplace") as output:
             while line := output.readline(MAX_LINE_CHARACTERS):
                 if line := line.removesuffix("\n"):
-                    self._lines.append(line[:_KEPT_CHARACTERS])
-                    limited.write(line)
+                    self._lines.append(kept := line[:_KEPT_CHARACTERS])
+                    # Reading all of a flood closely would slow the worker down.
+                    if limited.write(line) or "rror" in kept:
+                        with self._reading_errors:
+                            self._errors.read(kept, monotonic())
         limited.report_skipped()
 
 

@@ -1,76 +1,50 @@
-"""The usual reasons why a worker does not start, as its output shows them."""
+"""Weighs what a failed start printed, and says why it failed."""
 
-import re
-from dataclasses import dataclass
+import signal
+from dataclasses import dataclass, field, replace
+
+from proxy.worker import causes
+from proxy.worker.causes import ADDRESS_IN_USE, NO_SUCH_COMMAND, Diagnosis, Signs
+from proxy.worker.errors import WorkerError, without_frames
+
+__all__ = ["ADDRESS_IN_USE", "NO_SUCH_COMMAND", "Diagnosis", "FailedStart", "diagnose", "examine"]
+
+_LAST_LINES = 30
+_SHELL_CANNOT_RUN = (126, 127)
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 @dataclass(frozen=True, slots=True)
-class Diagnosis:
-    cause: str
-    fix: str
-
-
-NO_SUCH_COMMAND = Diagnosis(
-    "The worker's command was not found, or cannot be run.",
-    "Install it, or give its full path in TAILRACE_WORKER_COMMAND.",
-)
-ADDRESS_IN_USE = Diagnosis(
-    "The worker's port or socket is already in use.",
-    "Stop what listens there, choose another address, or attach to it with TAILRACE_WORKER_URL alone.",
-)
-_SIGNS = [
-    (
-        r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|No available memory for the cache"
-        r"|Free memory on device .* is less than|larger than the available KV cache memory"
-        r"|tokens that can be stored in KV cache",
-        Diagnosis(
-            "The GPU is out of memory.",
-            "Check `nvidia-smi` for other processes. Then lower --max-model-len or --max-num-seqs, "
-            "adjust --gpu-memory-utilization, or use more GPUs or a quantized model.",
-        ),
-    ),
-    (
-        r"unrecognized arguments|error: argument |No such option|unknown (?:flag|option|argument)",
-        Diagnosis(
-            "The worker's command has an unknown flag or a bad value.",
-            "Compare TAILRACE_WORKER_COMMAND with the worker's --help; flags change between versions.",
-        ),
-    ),
-    (
-        # The error for a missing model also speaks of "a private or gated repo".
-        r"GatedRepoError|access (?:a )?gated repo|Access to model .* is restricted",
-        Diagnosis(
-            "The model is gated.",
-            "Accept its licence on Hugging Face, and set HF_TOKEN in tailrace's environment.",
-        ),
-    ),
-    (
-        r"RepositoryNotFoundError|Repository Not Found|not a valid model identifier|LocalEntryNotFoundError"
-        r"|Invalid repository ID or local directory|Repo id must be in the form"
-        r"|Can't load the configuration of|couldn't connect to .* to load",
-        Diagnosis(
-            "The model was not found.",
-            "Check TAILRACE_MODEL. A private model needs HF_TOKEN, and a download needs the network.",
-        ),
-    ),
-    (r"Address already in use|EADDRINUSE", ADDRESS_IN_USE),
-    (
-        r"Found no NVIDIA driver|No CUDA GPUs are available|Failed to infer device type",
-        Diagnosis(
-            "The worker sees no GPU.",
-            "Check that `nvidia-smi` works for the user that tailrace runs as, and CUDA_VISIBLE_DEVICES.",
-        ),
-    ),
-    # Last, since a worker that does run may print this about a tool that it can do without.
-    (
-        r": (?:command )?not found$|^\S*(?:env|sh): .*No such file or directory$"
-        r"|python[\d.]*: (?:No module named|can't open file|Error while finding module)",
-        NO_SUCH_COMMAND,
-    ),
-]
-_PATTERNS = [(re.compile(pattern, re.IGNORECASE), diagnosis) for pattern, diagnosis in _SIGNS]
+class FailedStart:
+    diagnosis: Diagnosis | None = None
+    worker_error: str | None = None
+    last_lines: list[str] = field(default_factory=list)
 
 
 def diagnose(lines: list[str]) -> Diagnosis | None:
-    """The first sign in the table wins: a gated model, for one, is also reported as not found."""
-    return next((found for sign, found in _PATTERNS if any(map(sign.search, lines))), None)
+    """The first sign in the tables wins: a gated model, for one, is also reported as not found."""
+    return _first(causes.CLEAR + causes.DOUBTFUL, lines)
+
+
+def examine(lines: list[str], error: WorkerError | None, status: int | None, since: float) -> FailedStart:
+    """`status` is None if the worker did not end by itself. It outlived an error from before `since`."""
+    lines = without_frames(lines)
+    said = [*error.lines, *error.origin] if error else []
+    proven = diagnose(said)
+    found = proven or _first(causes.CLEAR, lines) or _first(causes.VAGUE, said)
+    if found is causes.NO_SUCH_MODEL:
+        # vLLM says the same of a model that it could not look up.
+        found = _first(causes.NO_DOWNLOAD, lines) or found
+    elif found is NO_SUCH_COMMAND and status not in _SHELL_CANNOT_RUN:
+        found = causes.NO_SUCH_TOOL
+    elif error is None and status in _KILLED:
+        found = found or causes.KILLED
+    # A wrong guess would keep down a worker that could run, so only the error that it died of counts.
+    fatal = error and error.at >= since and not error.outlived
+    if found and not (proven and fatal and status is not None and 0 <= status < 128):
+        found = replace(found, lasting=False)
+    return FailedStart(found, error.quote() if error else None, lines[-_LAST_LINES:])
+
+
+def _first(signs: Signs, lines: list[str]) -> Diagnosis | None:
+    return next((found for sign, found in signs if any(map(sign.search, lines))), None)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from proxy.worker.diagnosis import Diagnosis
+from proxy.worker.diagnosis import FailedStart
 from proxy.worker.lifecycle import Failure
 from proxy.worker.probes import Canary
 
@@ -46,5 +46,5 @@ class Worker(Protocol):
 
     def overlook_obstacle(self) -> None: ...
 
-    async def diagnose_start(self) -> tuple[Diagnosis | None, list[str]]:
-        """Why the last start failed, if that shows, and the worker's last lines."""
+    async def diagnose_start(self) -> FailedStart:
+        """Why the last start failed, if that shows, with the worker's error and its last lines."""

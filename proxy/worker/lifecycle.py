@@ -49,10 +49,12 @@ class IllegalMoveError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Why a worker must go. `evidence` is shown on the admin port, so it never quotes the worker."""
+    """Why a worker must go. `evidence` is shown to anyone who asks, so it never quotes the worker."""
 
     reason: Reason
     evidence: str
+    worker_error: str | None = None
+    """The worker's own words. They can hold a prompt, so only the log and guarded routes show them."""
     stuck: bool = False
     """It lives on and will not recover by itself, like a hung one."""
 
@@ -66,6 +68,12 @@ class Change:
     """Seconds since the epoch."""
     reason: str | None
     evidence: str
+    worker_error: str | None = None
+
+    @property
+    def private_evidence(self) -> str:
+        """For the log and guarded routes only: see `Failure.worker_error`."""
+        return f"{self.evidence} Its last error: {self.worker_error}" if self.worker_error else self.evidence
 
 
 class Lifecycle:
@@ -109,7 +117,9 @@ class Lifecycle:
         """The hung worker is gone, or works again. That can show before the next move is due."""
         self._hung = False
 
-    def move(self, move: Move, evidence: str, reason: str | None = None) -> None:
+    def move(
+        self, move: Move, evidence: str, reason: str | None = None, worker_error: str | None = None
+    ) -> None:
         previous = self.state
         state = TRANSITIONS[previous].get(move)
         if state is None:
@@ -122,11 +132,17 @@ class Lifecycle:
             return
         if state != "suspect":
             self._doubts.clear()
-        self.current = Change(state, time.time(), reason, evidence)
+        self.current = Change(state, time.time(), reason, evidence, worker_error)
         self.history.append(self.current)
         self._on_change()
         write = log.warning if move in ("doubt", "fail", "block") and reason != "operator" else log.info
-        write("worker_state", state=state, previous=previous, reason=reason, evidence=evidence)
+        write(
+            "worker_state",
+            state=state,
+            previous=previous,
+            reason=reason,
+            evidence=self.current.private_evidence,
+        )
 
     def doubt(self, watcher: str, evidence: str) -> None:
         """The worker is suspect for as long as any watcher doubts it."""

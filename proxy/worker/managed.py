@@ -17,7 +17,7 @@ from proxy.runtime.values import show_command
 from proxy.settings import Settings
 from proxy.worker import port_owner
 from proxy.worker.child import Child
-from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND, Diagnosis, diagnose
+from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND, Diagnosis, FailedStart, examine
 from proxy.worker.gpus import GpuClaim, Gpus
 from proxy.worker.launch import fill_in
 from proxy.worker.lifecycle import Failure
@@ -33,7 +33,7 @@ _HURRIED_STOP_S = 1
 _KILL_TIMEOUT_S = 5
 _CLEANING_S = 2
 _SHORTAGE_POLL_S = 0.25
-_LAST_LINES = 30
+_DYING_S = 30  # an error from longer before an exit is one that the worker lived through
 _NOT_RUNNABLE = {errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC}
 
 
@@ -57,6 +57,8 @@ class ManagedWorker:
         self._claim = GpuClaim(gpus, set(), None)
         self._child: Child | None = None
         self._diagnosis: Diagnosis | None = None
+        self._exit_status: int | None = None
+        self._answered_at = 0.0
         self.pid: int | None = None
         self.environ = tree.environ
         self.restart_problem: str | None = None
@@ -73,7 +75,7 @@ class ManagedWorker:
         return True
 
     async def launch(self) -> Failure | None:
-        self._child = self._diagnosis = None
+        self._child = self._diagnosis = self._exit_status = None
         return await self._once_descriptors_allow(self._launch)
 
     async def _launch(self) -> Failure | None:
@@ -100,9 +102,13 @@ class ManagedWorker:
         if self._child is None:
             raise RuntimeError("not launched")
         # Status 0 is a failure too: it is what vLLM gives when its engine dies.
-        return Failure("exit", f"The worker {await first(self._child.exited(), self._keep_scanning())}.")
+        ending = await first(self._child.exited(), self._keep_scanning())
+        self._exit_status = self._child.poll()
+        error = await self._child.error(since=max(self._answered_at, monotonic() - _DYING_S))
+        return Failure("exit", f"The worker {ending}.", error.quote() if error else None)
 
     async def check_identity(self) -> Failure | None:
+        self._answered_at = monotonic()
         await self._gpus.refresh()
         return await self._once_descriptors_allow(self._check_listener)
 
@@ -147,9 +153,13 @@ class ManagedWorker:
         if self._child:
             self._child.disown()
 
-    async def diagnose_start(self) -> tuple[Diagnosis | None, list[str]]:
-        lines = await self._child.last_lines() if self._child else []
-        return self._diagnosis or await to_thread(diagnose, lines), lines[-_LAST_LINES:]
+    async def diagnose_start(self) -> FailedStart:
+        if self._child is None:
+            return FailedStart(self._diagnosis)
+        lines = await self._child.last_lines()
+        error = await self._child.error(since=self._answered_at)
+        found = await to_thread(examine, lines, error, self._exit_status, monotonic() - _DYING_S)
+        return FailedStart(self._diagnosis or found.diagnosis, found.worker_error, found.last_lines)
 
     def _stranger(self) -> Failure:
         self._diagnosis = ADDRESS_IN_USE

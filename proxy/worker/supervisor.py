@@ -137,9 +137,9 @@ class Supervisor:
         life = self._life
         served_s = 0 if self._ready_at is None else monotonic() - self._ready_at
         if self._ready_at is None and failure.reason == "exit":
-            failure = Failure("start_failed", failure.evidence)
+            failure = Failure("start_failed", failure.evidence, failure.worker_error)
         self._restart_wanted.clear()
-        life.move("fail", failure.evidence, failure.reason)
+        life.move("fail", failure.evidence, failure.reason, failure.worker_error)
         if failure.stuck:
             life.note_stuck()
         if self.worker.ends_requests_after(failure):
@@ -161,7 +161,8 @@ class Supervisor:
             life.move("block", cause, "gpu_lost" if loss else "hung" if life.hung else "not_stopped")
             life.move("unblock", await first(self._until_clear(), self._until_resumed()))
         else:
-            life.move("rest", f"{failure.evidence} The next start is in {wait_s:g} s.", failure.reason)
+            evidence = f"{failure.evidence} The next start is in {wait_s:g} s."
+            life.move("rest", evidence, failure.reason, failure.worker_error)
             if self.worker.backs_off_after(failure):
                 await within(wait_s, self._restart_wanted.wait())
         if failure.reason in life.restarts:
@@ -169,15 +170,19 @@ class Supervisor:
 
     async def _count_failed_start(self, failure: Failure) -> None:
         self._failed_starts += 1
-        diagnosis, lines = await self.worker.diagnose_start()
-        known = {"cause": diagnosis.cause, "fix": diagnosis.fix} if diagnosis else {}
-        if self._failed_starts < self._settings.start_attempts:
-            log.warning("start_failed", attempt=self._failed_starts, evidence=failure.evidence, **known)
+        found = await self.worker.diagnose_start()
+        known = {"evidence": failure.evidence}
+        if diagnosis := found.diagnosis:
+            known |= {"cause": diagnosis.cause, "fix": diagnosis.fix}
+        message = " ".join(["The worker cannot be started.", *known.values()])
+        if found.worker_error:
+            known["worker_error"] = found.worker_error
+            message += f" Its error: {found.worker_error}"
+        if self._failed_starts < self._settings.start_attempts and not (diagnosis and diagnosis.lasting):
+            log.warning("start_failed", attempt=self._failed_starts, **known)
             return
-        log.error(
-            "cannot_start", attempts=self._failed_starts, evidence=failure.evidence, **known, last_lines=lines
-        )
-        raise CannotStartError(" ".join(["The worker cannot be started.", failure.evidence, *known.values()]))
+        log.error("cannot_start", attempts=self._failed_starts, **known, last_lines=found.last_lines)
+        raise CannotStartError(message)
 
     async def _until_clear(self) -> str:
         await self.worker.until_unblocked()
