@@ -19,6 +19,7 @@ TAILRACE = (sys.executable, "-m", "proxy")
 WORKER_VENV = Path(".venv-worker").absolute()
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PR_SET_PDEATHSIG = 1
+CANNOT_START = 1
 
 
 def main() -> int:
@@ -28,7 +29,11 @@ def main() -> int:
     if "TAILRACE_WORKER_COMMAND" in env:
         env.setdefault("TAILRACE_MODEL", DEFAULT_MODEL)
     elif "TAILRACE_WORKER_URL" not in env:
-        own_worker = worker.choose()
+        own_worker, obstacle = worker.choose()
+        if obstacle:
+            say(f"{obstacle} The model will run on the CPU.")
+            # Even on the CPU, torch would otherwise try a driver that it cannot use.
+            env["CUDA_VISIBLE_DEVICES"] = ""
         env.setdefault("TAILRACE_MODEL", DEFAULT_MODEL)
         env["TAILRACE_WORKER_COMMAND"] = own_worker.command
         # On the PATH rather than in the command, since vLLM runs other programs of its environment.
@@ -48,7 +53,10 @@ def main() -> int:
         except subprocess.CalledProcessError:
             say("The worker was not installed; see above. Set TAILRACE_WORKER_COMMAND to use your own.")
             return 1
-    return asyncio.run(serve(env, listen))
+    status = asyncio.run(serve(env, listen))
+    if status == CANNOT_START and own_worker is worker.VLLM:
+        say("vLLM did not start; see above. To use the CPU instead: CUDA_VISIBLE_DEVICES= make run")
+    return status
 
 
 async def serve(env: dict[str, str], listen: Address) -> int:

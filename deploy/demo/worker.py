@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-NVIDIA_SMI_TIMEOUT_S = 60
+from deploy.demo import driver
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,9 @@ TRANSFORMERS = Worker(
 )
 
 
-def choose() -> Worker:
+def choose() -> tuple[Worker, str | None]:
+    """The worker, and why it is not vLLM."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return TRANSFORMERS
-    try:
-        # The program alone proves nothing: CUDA images carry it onto machines that have no GPU.
-        gpus = subprocess.check_output(
-            ["nvidia-smi", "--list-gpus"], stderr=subprocess.DEVNULL, timeout=NVIDIA_SMI_TIMEOUT_S
-        )
-    except (OSError, subprocess.SubprocessError):
-        return TRANSFORMERS
-    return VLLM if b"GPU 0" in gpus else TRANSFORMERS
+        return TRANSFORMERS, "CUDA_VISIBLE_DEVICES hides every GPU."
+    obstacle = driver.obstacle()
+    return TRANSFORMERS if obstacle else VLLM, obstacle

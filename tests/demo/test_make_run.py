@@ -11,6 +11,7 @@ import pytest
 
 from deploy.demo import worker
 from tests.demo.job import TIMEOUT_S, MakeRun, clean_environ, make, wait_for
+from tests.demo.nvidia_smi import answering
 from tests.support.needs import program
 from tests.support.process import TailraceProcess
 
@@ -52,8 +53,9 @@ def answer_to(line):
         ("echo 'GPU 0: NVIDIA L4 (UUID: GPU-1)'", {}, worker.VLLM),
         ("echo 'GPU 0: NVIDIA L4 (UUID: GPU-1)'", {"CUDA_VISIBLE_DEVICES": ""}, worker.TRANSFORMERS),
         ("echo 'No devices found.'; exit 6", {}, worker.TRANSFORMERS),
+        (answering("550.163.01"), {}, worker.TRANSFORMERS),
     ],
-    ids=["gpu", "gpu hidden", "no gpu"],
+    ids=["gpu", "gpu hidden", "no gpu", "old driver"],
 )
 def test_the_worker_suits_the_machine_and_serves_the_default_model(tmp_path, nvidia_smi, env, expected):
     venv = tmp_path / ".venv-worker"
@@ -63,6 +65,17 @@ def test_the_worker_suits_the_machine_and_serves_the_default_model(tmp_path, nvi
     env = env | NO_PACKAGES | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     with MakeRun(tmp_path, env, MODEL="", WORKER_URL="") as job:
         assert "answer from HuggingFaceTB/SmolLM2-135M-Instruct" in answer_to(job.curl_line())
+    assert ("will run on the CPU" in job.output) == (expected is worker.TRANSFORMERS)
+
+
+def test_a_vllm_that_does_not_start_leads_to_the_cpu(tmp_path):
+    script(tmp_path / "bin/nvidia-smi", answering("580.65.06"))
+    script(tmp_path / ".venv-worker/bin/vllm", "exit 1")
+    shutil.copyfile(worker.VLLM.requirements, tmp_path / ".venv-worker/installed.txt")
+    env = NO_PACKAGES | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    with MakeRun(tmp_path, env, MODEL="", WORKER_URL="", START_ATTEMPTS=1) as job:
+        assert job.wait() != 0
+    assert "CUDA_VISIBLE_DEVICES= make run" in job.output
 
 
 def test_the_curl_line_follows_a_unix_socket_and_quotes_the_model(tmp_path, socket_dir):
