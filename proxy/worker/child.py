@@ -25,6 +25,7 @@ MAX_LINE_CHARACTERS = 16 * 1024
 _KEPT_LINES = 2000  # each of vLLM's processes prints a long traceback after the line that names the cause
 _KEPT_CHARACTERS = 1000
 _LAST_OUTPUT_S = 0.1  # enough to empty the pipe, which an orphan may hold open
+_OUTPUT_END_S = 5  # on a busy host, a pipe full of short lines takes seconds to log
 _BURST_CHARACTERS = 1024 * 1024
 _CHARACTERS_PER_S = 512 * 1024
 _LINE_OVERHEAD_CHARACTERS = 100
@@ -120,7 +121,7 @@ class Child:
         return f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
 
     async def last_lines(self) -> list[str]:
-        await within(1, self._changes.until(lambda: self._output_ended))
+        await within(_OUTPUT_END_S, self._changes.until(lambda: self._output_ended))
         return list(self._lines.copy())
 
     async def error(self, since: float) -> WorkerError | None:
