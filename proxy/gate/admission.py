@@ -30,6 +30,7 @@ class Admission:
         self.not_ready = NOT_READY
         self._withheld = 0  # free slots that the queue does not get yet
         self._doubted_at = 0.0
+        self._refuses = False  # the worker does, though it still counts as ready
         self.worker_is_ready = self._holding = self._ready = False
         self._ready_changed_at = 0.0
         # Each waiter, with the time that it came. It is resolved with None when it is given a slot.
@@ -77,6 +78,8 @@ class Admission:
         self.inflight -= had_slot
         self.check()
         self._withhold(self._settings.max_inflight)
+        if not self._refuses:
+            self._refuses, self._ready_changed_at = True, time.monotonic()
         await self._wait(came_at)
 
     async def _wait(self, came_at: float) -> None:
@@ -112,14 +115,16 @@ class Admission:
         self._withheld += slots
 
     def trust(self, asked_at: float) -> None:
-        """The worker has passed a probe that was sent at this time."""
+        """The worker has shown that it was at work after this time, by a probe or by an answer."""
         if self._withheld and asked_at >= self._doubted_at:
-            self._withheld = 0
+            if self._refuses:
+                self._ready_changed_at = time.monotonic()
+            self._withheld, self._refuses = 0, False
             self._admit()
 
     def set_ready(self, ready: bool, why_not: str = "") -> None:
         if ready and not self.worker_is_ready:
-            self._withheld = 0
+            self._withheld, self._refuses = 0, False
         self.worker_is_ready = ready
         self.not_ready = (
             replace(NOT_READY, message=f"The worker is not ready. {why_not}") if why_not else NOT_READY
@@ -145,7 +150,9 @@ class Admission:
 
     def sweep(self, now: float) -> None:
         hold_s, queue_s = self._settings.hold_timeout_s, self._settings.queue_timeout_s
-        limit_s, ending = (queue_s, _QUEUE_TIMEOUT) if self._ready else (hold_s, self.not_ready)
+        limit_s, ending = (
+            (queue_s, _QUEUE_TIMEOUT) if self._ready and not self._refuses else (hold_s, self.not_ready)
+        )
         while self._waiters:
             came_at = next(iter(self._waiters.values()))
             # Each limit counts from the last change of readiness; their sum bounds a worker that flaps.

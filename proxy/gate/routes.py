@@ -32,13 +32,17 @@ JSON_ROUTES = frozenset(
 KNOWN_ROUTES = JSON_ROUTES | {
     "/v1/audio/transcriptions",
     "/v1/audio/translations",
+    "/v1/chat/completions/batch",
+    "/v1/decisions",
     "/v1/models",
     "/v1/realtime",
     "/version",
 }
 # A plain answer on one of these has been through the engine, though it has no finish reason.
 ENGINE_ROUTES = frozenset(
-    route for route in KNOWN_ROUTES if re.search("embed|score|rerank|pooling|classify|audio", route)
+    route
+    for route in KNOWN_ROUTES
+    if re.search("embed|score|rerank|pooling|classify|audio|batch|decisions", route)
 )
 
 # Starlette's patterns end in `$`, so a path with a newline after it reaches the same handler.

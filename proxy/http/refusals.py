@@ -19,9 +19,14 @@ class Refusals:
         self._by_mark: OrderedDict[str, Ending] = OrderedDict()
 
     def note(self, mark: str, exchange: Exchange) -> None:
-        """Only a 503 of our own has a message."""
         reason, message = exchange.reason, exchange.message
-        if exchange.status == 503 and reason and message and len(mark) <= _MAX_MARK_CHARACTERS:
+        if (
+            exchange.outcome == "rejected"
+            and exchange.status == 503
+            and reason
+            and message
+            and len(mark) <= _MAX_MARK_CHARACTERS
+        ):
             self._by_mark[mark] = Ending("tailrace", reason, 503, message)
             if len(self._by_mark) > MAX_REMEMBERED:
                 self._by_mark.popitem(last=False)

@@ -186,12 +186,13 @@ class Relay:
             # Routes such as /tokenize are answered without the engine, and so is anything but a POST.
             from_engine = exchange.finish_reasons or (exchange.route in ENGINE_ROUTES and exchange.bytes_out)
             if from_engine and exchange.method == "POST" and exchange.status == 200:
-                self.evidence.output_at = monotonic()
+                now = self.evidence.output_at = monotonic()
+                self._admission.trust(now - _FINAL_BYTES_WAIT_S)
         elif ending is WORKER_SILENT or (ending and ending.side != "worker" and response.waits_on_worker):
             self.evidence.abandoned_at = monotonic()
         elif exchange.reason not in ("worker_4xx", OWN_FAULT.reason):
             self.evidence.trouble.set()
-            return ending is None or ending.side == "worker"
+            return exchange.reason != "worker_overloaded" and (ending is None or ending.side == "worker")
         return False
 
     def __iter__(self) -> Iterator[Request]:

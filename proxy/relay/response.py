@@ -242,8 +242,9 @@ class Response:
         request, options, feed = self._request, self._options, self._feed
         if request.phase == "connecting" and now - self._began_at > CONNECT_TIMEOUT_S:
             request.end(NOT_ACCEPTED)
-        elif request.phase == "waiting" and self.is_stream and now - self._began_at >= options.idle_timeout_s:
-            request.end(WORKER_SILENT)
+        elif request.phase == "waiting" and self.is_stream:
+            if now - self._began_at - (options.lost_s() - self._lost_before_s) >= options.idle_timeout_s:
+                request.end(WORKER_SILENT)
         elif request.tunnel:
             request.tunnel.sweep(now)
         if request.phase != "relaying" or not feed or not feed.is_event_stream or self._paused_at is not None:
@@ -284,8 +285,8 @@ class Response:
 
     @property
     def waits_on_worker(self) -> bool:
-        """Whether the worker owes this request output. A WebSocket may rightly be quiet."""
-        owes = self._for_worker.needs_slot and not self._for_worker.websocket
+        """Whether the worker owes this request output. A WebSocket, or any other GET, may be quiet."""
+        owes = self._for_worker.method == "POST"
         return owes and self._request.phase in AT_WORKER and self._paused_at is None
 
     @property

@@ -16,7 +16,7 @@ T = TypeVar("T")
 Job = Callable[[float], object]
 """Is given the time."""
 
-_SLICE_S = 0.001
+_SLICE_S = 0.0002
 _SLICE_HOLDERS = 16  # between two looks at the clock
 _RETRY_S = 1
 _QUIET_S = 60

@@ -112,7 +112,8 @@ def show_command(words: Sequence[str]) -> str:
         if hiding and not word.startswith("--"):
             shown.append(HIDDEN)
             continue
-        hiding = bool(_SECRET_FLAG.fullmatch(word)) or (word in ("-u", "-U", "-b") and "curl" in words[0])
+        for_curl = word in ("-u", "-U", "-b") and "curl" in words[0]
+        hiding = bool(_SECRET_FLAG.fullmatch(word)) or for_curl or word == "-hft"  # llama.cpp's token
         word = hide_secrets(word)
         shown.append(shlex.quote(word) if re.search(r"""[\s"']|^$""", word) else word)
     return " ".join(shown)

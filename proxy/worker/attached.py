@@ -11,7 +11,7 @@ from proxy.worker.child import run_hook
 from proxy.worker.diagnosis import FailedStart
 from proxy.worker.launch import fill_in
 from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Canary, Miss, Probes, is_healthy, says_loading
+from proxy.worker.probes import Canary, Miss, Probes, Reply, is_healthy, says_absent, says_loading
 
 log = structlog.get_logger()
 
@@ -113,7 +113,7 @@ class AttachedWorker:
     async def _until_health_changes(self) -> None:
         while True:
             reply = await self._probes.health(1)
-            if is_healthy(reply) or says_loading(reply) or reply is Miss.BROKEN:
+            if is_healthy(reply) or says_loading(reply) or says_absent(reply):
                 return
             await asyncio.sleep(self._poll_s)
 
@@ -131,4 +131,4 @@ class AttachedWorker:
     async def _is_loading(self) -> bool:
         """A successor may answer 503 while it loads, and a port forwarder accepts and then closes."""
         reply = await self._probes.health(1)
-        return not is_healthy(reply) and reply not in (Miss.SILENT, Miss.UNKNOWN)
+        return says_absent(reply) or (isinstance(reply, Reply) and reply.status == 503)

@@ -120,7 +120,10 @@ CLEAR = _signs(
         ),
     ),
     (
-        r"unrecognized arguments|error: (?:invalid |unexpected )?argument|arguments are required"
+        r"unrecognized arguments|arguments are required"
+        # Not CUDA's "CUDA error: invalid argument", which names none.
+        r"|error: (?:invalid |unexpected )?argument:? \W?-"
+        r"|error: argument \w+: "
         r"|ambiguous option|No such option|unknown (?:flag|option|argument)|invalid tool call parser",
         Diagnosis(
             "The worker's command has an unknown flag or a bad value.",

@@ -95,6 +95,19 @@ def _devices(listed: str) -> tuple[str, ...]:
     return tuple(takewhile(lambda name: name.isdecimal() or name.startswith(("GPU-", "MIG-")), names))
 
 
+def _programs_before(words: list[str]) -> Iterator[str]:
+    """The command's first word, and those that lead up to vLLM's within a script."""
+    yield from words[:1]
+    yield from takewhile(lambda word: not re.fullmatch(r"[;&|]+|-[a-z]*c", word), reversed(words))
+
+
+def _may_choose_cards(word: str) -> bool:
+    """As docker, srun or a script of the operator's would."""
+    name = PurePath(word).name
+    is_plain = name in _SHELLS or name in ("env", "exec", _VARIABLE) or name.startswith("python")
+    return not (is_plain or "=" in word or word.startswith("-"))
+
+
 def _vllm_count(words: list[str]) -> int | None:
     """vLLM takes one card unless a parallel size says otherwise. Other workers take what they see fit."""
     starts = [
@@ -102,7 +115,7 @@ def _vllm_count(words: list[str]) -> int | None:
         for at, (word, after) in enumerate(pairwise([*words, ""]))
         if (PurePath(word).name, after) == ("vllm", "serve") or word.startswith("vllm.entrypoints.")
     ]
-    if len(starts) != 1:
+    if len(starts) != 1 or any(map(_may_choose_cards, _programs_before(words[: starts[0]]))):
         return None
     arguments = [part for word in words[starts[0] :] for part in word.replace("_", "-").split("=", 1)]
     sizes = {}

@@ -5,7 +5,7 @@ from time import monotonic
 
 from proxy.runtime.tasks import first
 from proxy.settings import Settings
-from proxy.worker.evidence import LostTime, Traffic
+from proxy.worker.evidence import LostTime, RequestKind, Traffic
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Canary, Probes, Series, is_healthy
 
@@ -59,6 +59,8 @@ class HangWatch:
         self._clock = StallClock(monotonic())
         self._series: Series | None = None
         self._series_at = self._canary_at = float("-inf")
+        self._waiting: set[RequestKind] = set()
+        """Who waits in this silence, or did last before giving up."""
         self.failed_canary: Canary | None = None
 
     async def until_hung(self) -> Failure:
@@ -68,7 +70,12 @@ class HangWatch:
         """Goes on while a probe is out, so that what happens meanwhile is not missed."""
         while True:
             await self._tick()
-            if self._silent_s() < self._stall_s:
+            silent_s = self._silent_s()
+            if silent_s >= self._stall_s / 4:
+                self._waiting = self._traffic.silent_since(monotonic()) or self._waiting
+            else:
+                self._waiting = set()
+            if silent_s < self._stall_s:
                 self._life.trust("stall", "The worker makes progress, or is idle.")
 
     async def _tick(self) -> None:
@@ -95,22 +102,27 @@ class HangWatch:
 
     async def _judge_ranks(self) -> Failure:
         """One data-parallel rank can hang while the others produce output and move the series."""
-        stall_s, failures = self._stall_s, 0
+        stall_s, failing_since = self._stall_s, None
         while True:
             await self._tick()
             asked_at = monotonic()
             silent = self._traffic.silent_since(asked_at - stall_s)
             gave_up = self._traffic.evidence.abandoned_at > asked_at - stall_s
             # A worker that is silent as a whole is for `_judge`.
-            if not (silent or gave_up) or self._silent_s() >= stall_s:
-                failures = 0
+            if not (silent or gave_up or failing_since) or self._silent_s() >= stall_s:
+                failing_since = None
                 continue
             canary = await self._probes.health_generate(stall_s)
-            failures = failures + 1 if canary and await self._blames_a_rank(canary, "stream" in silent) else 0
-            # Two in a row span the stall timeout, which is what one step of a healthy engine may take.
-            if canary and failures == 2:
+            if not (canary and await self._blames_a_rank(canary, "stream" in silent)):
+                failing_since = None
+            elif failing_since is None:
+                failing_since = asked_at
+            # One step of a healthy engine may take as long as the stall timeout.
+            elif (failing_s := monotonic() - failing_since) >= stall_s:
                 self.failed_canary = canary
-                return Failure("hung", f"Some requests get no output while others do; {canary.evidence}.")
+                return Failure(
+                    "hung", f"Requests went without output; for {failing_s:.1f} s, {canary.evidence}."
+                )
             await asyncio.sleep(asked_at + stall_s / 2 - monotonic())
 
     async def _blames_a_rank(self, canary: Canary, stream_is_silent: bool) -> bool:
@@ -157,7 +169,7 @@ class HangWatch:
             canary = await self._probes.generate(stall_s)
         if canary.result == "failed":
             await self._read_series()
-            if canary.generated and await self._probes.is_paused(min(5, stall_s / 10)):
+            if not canary.gave_cause and await self._probes.is_paused(min(5, stall_s / 10)):
                 clock.note_progress(monotonic())
         silent_s = self._silent_s()
         wanted = clock.wanted_within(stall_s, monotonic())
@@ -172,6 +184,6 @@ class HangWatch:
     def _patience_s(self, canary: Canary) -> float:
         """A completion waits behind plain requests that fill the worker. Only counters show those at work."""
         cannot_tell = canary.generated and not (self._series and self._series.counts_steps)
-        if cannot_tell and self._traffic.silent_since(monotonic()) == {"plain"}:
+        if cannot_tell and self._waiting == {"plain"}:
             return max(self._stall_s, self._idle_s)
         return self._stall_s

@@ -8,7 +8,7 @@ from proxy.settings import Settings
 from proxy.worker.evidence import Traffic
 from proxy.worker.kinds import Worker
 from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy, says_loading
+from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy, says_absent, says_loading
 
 _PERIOD_S = 1
 _MIN_PERIOD_S = 0.1
@@ -48,18 +48,29 @@ class HealthWatch:
         self._start_s = settings.start_timeout_s
         self._stall_s = settings.worker_stall_timeout_s
         self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
+        self._error_patience_s = min(_ERROR_PATIENCE_S, self._stall_s)
         self._probes = probes
         self._life = life
         self._traffic = traffic
         self._models = models
 
     async def until_healthy(self) -> Failure | None:
-        wait_s, heard_at = 0.02, monotonic()
+        wait_s = 0.02
+        heard_at = judged_at = monotonic()
         patience_s = self._worker.start_silence_timeout_s
         while not is_healthy(reply := await self._probes.health(min(_MAX_TIMEOUT_S, self._start_s))):
             heard_at = heard_at if reply is Miss.SILENT else monotonic()
             if patience_s is not None and monotonic() - heard_at > patience_s:
                 return Failure("hung", f"The worker has given no answer for {monotonic() - heard_at:.1f} s.")
+            if patience_s is None or isinstance(reply, Miss):
+                judged_at = monotonic()
+            elif monotonic() - judged_at > self._error_patience_s:
+                # Nothing else will give up on a start that is not ours.
+                if await self._is_broken_at_start(reply):
+                    return Failure(
+                        "unhealthy", f"The worker {describe(reply)} at its health route.", stuck=True
+                    )
+                judged_at = monotonic()
             await asyncio.sleep(wait_s)
             wait_s = min(wait_s * 1.5, 0.25)
         return None
@@ -99,7 +110,7 @@ class HealthWatch:
         if self._worker.refusal_means_exit and reply is Miss.REFUSED:
             return Failure("exit", "The worker refuses connections.")
         evidence = f"The worker {describe(reply)} at its health route"
-        for streak, patience_s in (erring, min(_ERROR_PATIENCE_S, self._stall_s)), (failing, self._stall_s):
+        for streak, patience_s in (erring, self._error_patience_s), (failing, self._stall_s):
             if streak.count >= _FAILURES and (failing_s := monotonic() - streak.since) >= patience_s:
                 how = "" if len(streak.ways) == 1 else "failed there in one way or another "
                 evidence += f", and has {how}for {failing_s:.1f} s."
@@ -110,12 +121,21 @@ class HealthWatch:
         return None
 
     async def _is_stuck(self, reply: Reply | Miss) -> bool:
-        """A 503 can also mean loading or draining, and a port forwarder closes for an absent worker."""
-        if isinstance(reply, Miss) or says_loading(reply):
+        """A 503 can also mean that the worker is loading, or is draining and still finishes its streams."""
+        if isinstance(reply, Miss) or says_absent(reply) or says_loading(reply):
             return False
         if reply.status != 503:
             return True
-        return (await self._probes.canary(self._timeout_s)).result in ("failed", "unclear")
+        canary = await self._probes.canary(self._timeout_s)
+        is_quiet = monotonic() - self._traffic.evidence.output_at > self._error_patience_s
+        return canary.gave_cause or (canary.result in ("failed", "unclear") and is_quiet)
+
+    async def _is_broken_at_start(self, reply: Reply | Miss) -> bool:
+        """Many workers answer a bare 503 while they load, so here it takes a 500 or the engine's own word."""
+        if isinstance(reply, Miss) or reply.status != 503:
+            return isinstance(reply, Reply) and reply.status == 500
+        canary = await self._probes.health_generate(self._timeout_s)
+        return bool(canary and canary.gave_cause)
 
     async def _rest(self) -> None:
         period_s = min(_PERIOD_S, self._stall_s / 4)

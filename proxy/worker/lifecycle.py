@@ -100,7 +100,7 @@ class Lifecycle:
         """Why no request is taken, for any client to read. The evidence is for operators."""
         cause = _CAUSES.get(self.current.reason or "", "")
         if self.state == "blocked":
-            return f"{cause}It cannot be started until an operator acts. Use another replica."
+            return f"{cause}It is not expected back soon. Use another replica."
         if self.state == "starting":
             return "It is starting, and loading a model can take minutes. Retry shortly."
         return f"{cause}It is being restarted, so retry shortly." if cause else "Use another replica."

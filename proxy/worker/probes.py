@@ -31,6 +31,7 @@ _REQUEST_SERIES = re.compile(
     rb"|tgi_request_generated_tokens_sum)\b.*",
     re.MULTILINE,
 )
+_LOADING = re.compile(rb"\bloading\b|overloaded", re.IGNORECASE)
 _PAUSED = re.compile(rb'"is_paused":\s*true')
 _RANKS = re.compile(rb'"engine_ranks":\s*\[([\d, ]{1,200})\]')
 _ASLEEP = re.compile(rb'^vllm:engine_sleep_state\{[^}]*sleep_state="awake"[^}]*\} 0', re.MULTILINE)
@@ -98,7 +99,12 @@ def is_healthy(reply: Reply | Miss) -> bool:
 
 def says_loading(reply: Reply | Miss) -> bool:
     """As llama.cpp does while it loads a model. An "overloaded" worker is as little broken."""
-    return isinstance(reply, Reply) and reply.status == 503 and b"load" in reply.body[:1024].lower()
+    return isinstance(reply, Reply) and reply.status == 503 and bool(_LOADING.search(reply.body[:1024]))
+
+
+def says_absent(reply: Reply | Miss) -> bool:
+    """As a port forwarder or a proxy does while nothing is behind it."""
+    return reply in (Miss.BROKEN, Miss.REFUSED) or (isinstance(reply, Reply) and reply.status in (502, 504))
 
 
 class Probes:

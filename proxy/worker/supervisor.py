@@ -56,6 +56,7 @@ class Supervisor:
         self._backoff = Backoff(min(_HEALTHY_SPELL_S, settings.worker_stall_timeout_s))
         self._ready_at: float | None = None
         self._failed_starts = 0
+        self._has_served = False
         self._restart_wanted = asyncio.Event()
         self._resume_wanted = asyncio.Event()
 
@@ -98,7 +99,7 @@ class Supervisor:
                     return failure
         except TimeoutError:
             return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
-        self._ready_at, self._failed_starts = monotonic(), 0
+        self._ready_at, self._failed_starts, self._has_served = monotonic(), 0, True
         self._life.move("answer", f"The worker was ready after {self._ready_at - began_at:.1f} s.")
         self._hang = HangWatch(settings, self._probes, self._life, self._traffic, self._lost_s)
         return await first(retrying(self._hang.until_hung), retrying(self._health.until_failed))
@@ -158,7 +159,7 @@ class Supervisor:
         if failure.reason not in ("operator", "leftovers"):
             wait_s = self._backoff.after_failure(served_s)
         if cause := loss or obstacle:
-            life.move("block", cause, "gpu_lost" if loss else "hung" if life.hung else "not_stopped")
+            life.move("block", cause, "gpu_lost" if loss else failure.reason if life.hung else "not_stopped")
             life.move("unblock", await first(self._until_clear(), self._until_resumed()))
         else:
             evidence = f"{failure.evidence} The next start is in {wait_s:g} s."
@@ -178,7 +179,9 @@ class Supervisor:
         if found.worker_error:
             known["worker_error"] = found.worker_error
             message += f" Its error: {found.worker_error}"
-        if self._failed_starts < self._settings.start_attempts and not (diagnosis and diagnosis.lasting):
+        # A command that has served before can serve again, whatever its error says.
+        hopeless = diagnosis and diagnosis.lasting and not self._has_served
+        if self._failed_starts < self._settings.start_attempts and not hopeless:
             log.warning("start_failed", attempt=self._failed_starts, **known)
             return
         log.error("cannot_start", attempts=self._failed_starts, **known, last_lines=found.last_lines)

@@ -96,3 +96,21 @@ async def test_an_operators_cancel_tells_the_sdks_not_to_retry(tailrace):
     error_message(response, 502, "operator")
     assert response.header("x-should-retry") == "false"
     assert (await tailrace.fetch(wire.get("/nowhere"))).header("x-should-retry") is None
+
+
+async def test_a_429_withholds_no_slot(start, worker):
+    tailrace = await start(MAX_INFLIGHT=1)
+    _, call = await tailrace.begin()
+    await tailrace.send(wire.post())
+    await tailrace.wait_metric("tailrace_requests_queued", 1)
+    worker.probes["/health"] = b""
+    call.send(wire.response(status="429 Too Many Requests"))
+    await worker.next_call()
+
+
+async def test_a_refused_request_is_held_past_the_queue_timeout(start, worker, monkeypatch):
+    # As a managed worker does, it still counts as ready while it refuses.
+    monkeypatch.setattr("proxy.worker.health.HealthWatch._rest", lambda _: asyncio.Event().wait())
+    tailrace = await start(HOLD_TIMEOUT="400ms", QUEUE_TIMEOUT="50ms")
+    worker.stop_listening()
+    await refusal_message(tailrace, await tailrace.fetch(STREAM), 503, "not_ready")

@@ -174,3 +174,8 @@ def test_a_model_that_could_not_be_looked_up_is_tried_again():
 
 def test_a_silent_kill_points_to_the_hosts_memory():
     assert "out of memory" in examined(["Loading weights"], status=-9).diagnosis.cause
+
+
+def test_cudas_invalid_argument_is_no_unknown_flag():
+    found = examined(raised("RuntimeError: CUDA error: invalid argument")).diagnosis
+    assert not (found and found.lasting)

@@ -399,3 +399,8 @@ def test_memory_and_temperature_come_from_the_newest_call_that_the_driver_has(dr
 def test_a_unit_that_runs_a_worker_waits_for_the_fabric_manager_without_needing_it(unit):
     lines = (ROOT / "systemd" / unit).read_text().splitlines()
     assert [line.partition("=")[0] for line in lines if "nvidia-fabricmanager.service" in line] == ["After"]
+
+
+@pytest.mark.parametrize("launcher", ["docker run --gpus device=3 image", "srun", "./wrap.sh"])
+def test_a_launcher_may_choose_any_card(launcher):
+    assert GpuPlan.read([*launcher.split(), "vllm", "serve", "m"]).count is None

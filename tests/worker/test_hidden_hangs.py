@@ -20,12 +20,14 @@ from tests.worker.stalls import (
     asked,
     assert_finishes,
     assert_kept,
+    hang,
     moving_series,
     rank_timeout,
     repeating,
     sending,
     series,
     silent,
+    states,
     unavailable,
     wait_asked,
     wait_status,
@@ -69,11 +71,12 @@ async def test_an_answer_that_the_engine_did_not_make_hides_no_hang(tailrace, wo
         await tailrace.wait_log(**HUNG)
 
 
-async def test_an_embedding_is_output(tailrace, worker):
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/chat/completions/batch"])
+async def test_a_plain_answer_from_the_engine_is_output(tailrace, worker, path):
     worker.probes[CANARY] = silent
     await tailrace.begin_stream(STREAM)
     worker.script = OK
-    async with repeating(lambda: tailrace.fetch(EMBED), 0.02):
+    async with repeating(lambda: tailrace.fetch(wire.post(path)), 0.02):
         await wait_asked(worker, "/health", 10)
         await assert_kept(tailrace)
 
@@ -145,7 +148,7 @@ async def test_an_attached_worker_whose_health_fails_ends_its_requests_and_fails
     await wait_asked(worker, "/health", 4)
     assert (await tailrace.admin("/workerz")).status == 503
     message = await refusal_message(tailrace, await tailrace.fetch(STREAM), 503, "not_ready")
-    assert "an operator" in message
+    assert "failed its health check" in message
     assert "/health" not in message
 
     worker.stop_listening()
@@ -236,3 +239,41 @@ async def test_a_worker_that_takes_turns_at_silence_and_errors_is_replaced_with_
     worker.probes["/health"] = health
     line = await tailrace.wait_log(event="worker_state", state="stopping")
     assert "in one way or another" in line["evidence"]
+
+
+@pytest.mark.parametrize(
+    "probes",
+    [{"/health": ERROR_500}, {"/health": BARE_503, CANARY: unavailable("engine_dead")}],
+    ids=["500", "503 and a dead engine"],
+)
+async def test_a_worker_that_is_broken_when_we_attach_fails_workerz(start, worker, probes):
+    worker.probes |= probes
+    tailrace = await start(ready=False, WORKER_STALL_TIMEOUT=STALL_S)
+    await wait_status(tailrace, "/workerz", 503)
+
+
+async def test_a_hung_worker_whose_health_then_turns_500_stays_blocked(tailrace, worker):
+    await hang(tailrace)
+    worker.probes |= {"/health": ERROR_500, CANARY: ERROR_500}
+    await wait_asked(worker, CANARY, 4)
+    assert states(tailrace)[-1] == "blocked"
+
+
+async def test_a_draining_worker_may_finish_its_streams(tailrace, worker):
+    _, call, response = await tailrace.begin_stream(STREAM)
+    async with sending(call, TOKEN):
+        worker.probes |= {"/health": BARE_503, CANARY: BARE_503}
+        await tailrace.wait_log(2, event="worker_state", state="starting")
+    assert (await tailrace.admin("/workerz")).status == 200
+    await assert_finishes(call, response)
+
+
+async def test_a_plain_request_that_gives_up_does_not_get_a_busy_worker_killed(start, worker):
+    worker.probes[CANARY] = NOT_FOUND
+    tailrace = await start(WORKER_STALL_TIMEOUT=STALL_S)
+    worker.probes[COMPLETION] = silent
+    client, _ = await tailrace.begin(PLAIN)
+    await wait_asked(worker, COMPLETION, 1)
+    client.close()
+    await wait_asked(worker, "/health", 10)
+    await assert_kept(tailrace)
