@@ -7,11 +7,20 @@ import os
 import sys
 import textwrap
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from proxy.report.log_writer import write_to_stderr
 from proxy.runtime.process import fill_closed_streams
 from proxy.runtime.values import show_command
+
+
+class _PrintVersion(argparse.Action):
+    """Looks the version up only when asked, which would cost the keeper memory and each start time."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"tailrace {version('tailrace')}")
+        parser.exit()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Settings are TAILRACE_* environment variables; `tailrace config` lists them. "
         "To start: TAILRACE_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct tailrace",
     )
-    parser.add_argument("--version", action="version", version=f"tailrace {version('tailrace')}")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
     parser.set_defaults(run=_serve, command=[])
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
@@ -32,6 +41,27 @@ def _parser() -> argparse.ArgumentParser:
     serving.add_argument(
         "command", nargs="*", metavar="COMMAND", help="starts the worker, in place of TAILRACE_WORKER_COMMAND"
     )
+
+    reloading = commands.add_parser(
+        "reload",
+        help="change settings or upgrade, with the model loaded and streams open",
+        description="Starts a new relay from this installation, with the running settings and the changes "
+        "named. The old relay finishes its requests, and the worker is not restarted.",
+        epilog="Exit status: 0 if the new relay serves, 1 if it did not come up or no tailrace was found, "
+        "2 for a setting that is bad or needs a restart.",
+    )
+    reloading.add_argument(
+        "changes", nargs="*", metavar="NAME=VALUE", help="as in MAX_INFLIGHT=64; NAME= restores the default"
+    )
+    reloading.add_argument(
+        "--environment",
+        action="store_true",
+        help="take this command's environment in place of the running one",
+    )
+    reloading.add_argument(
+        "--admin", metavar="ADDRESS", help="the instance's admin address (default: TAILRACE_ADMIN_LISTEN)"
+    )
+    reloading.set_defaults(run=_reload)
 
     checking = commands.add_parser(
         "check",
@@ -67,9 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _refuse(why: str) -> int:
+def _refuse(why: str, status: int = 2) -> int:
     write_to_stderr(textwrap.indent(why, "tailrace: "))
-    return 2
+    return status
 
 
 def _print_for_a_person(text: str) -> None:
@@ -79,15 +109,31 @@ def _print_for_a_person(text: str) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from proxy.service import serve
-    from proxy.settings import SettingsError, load_settings, warnings_about
+    from proxy.keeper.keeper import keep
+    from proxy.keeper.program import Program
 
+    ending = keep(Program.of_this_installation(os.environ, arguments.command))
+    return _refuse(ending.message, ending.status) if ending.message else ending.status
+
+
+def _reload(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    from proxy.console.reload import ReloadError, admin_address, read_changes, reload
+    from proxy.settings import SettingsError
+
+    whole = os.environ if arguments.environment else None
+    keeper_pid = os.environ.get("MAINPID") if whole and not arguments.admin else None
     try:
-        settings = load_settings(os.environ, arguments.command)
-        settings.require_model()
-        return serve(settings, warnings_about(os.environ, settings))
+        admin, changes = admin_address(arguments.admin, os.environ), read_changes(arguments.changes)
+        _print_for_a_person("\n".join(asyncio.run(reload(admin, keeper_pid, whole, changes))))
     except SettingsError as error:
         return _refuse(str(error))
+    except ReloadError as error:
+        return _refuse(str(error), error.status)
+    except KeyboardInterrupt:
+        return 130
+    return 0
 
 
 def _check(arguments: argparse.Namespace) -> int:
@@ -152,7 +198,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     fill_closed_streams()
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
+    if arguments.run is _reload and all("=" in word and not word.startswith("-") for word in unknown):
+        arguments.changes += unknown  # argparse stops taking them at the first flag
+    elif unknown:
         # These are the worker's flags when the `--` was forgotten, and argparse would quote their keys.
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         parser.error(f"unrecognized arguments: {' '.join(flags) or show_command(unknown)}")

@@ -1,298 +1,266 @@
-"""Builds the parts, starts them in order and stops them in reverse."""
+"""One relay's life: it prepares and leads, then ends the service or is retired and finishes its requests."""
 
 import asyncio
-import functools
-import gc
-import os
-import sys
-from collections.abc import Iterable
 from contextlib import AsyncExitStack, ExitStack, closing
-from time import monotonic
+from typing import TYPE_CHECKING, NoReturn
 
+import msgspec
 import structlog
-import uvloop
 
 from proxy.admin.access import Access
-from proxy.admin.control import Control
-from proxy.admin.drain import Drain
 from proxy.admin.routes import Admin
-from proxy.admin.server import serving_admin
-from proxy.exchange import Exchange
-from proxy.gate.admission import Admission
-from proxy.gate.bodies import BodyBudget
-from proxy.http.front import HttpFront
-from proxy.http.server import HttpServer, admin_connection
-from proxy.observe.observer import Policy
-from proxy.relay.attempt import connect_to
-from proxy.relay.prefill import Handoff
-from proxy.relay.relay import Relay
-from proxy.relay.response import ResponseOptions
-from proxy.report.log import Log, log_loop_error
-from proxy.report.log_writer import write_to_stderr
-from proxy.report.metrics import Metrics
-from proxy.report.traces import open_traces
-from proxy.report.worker_metrics import gpu_metrics, worker_metrics
-from proxy.runtime.address import Address, address_of
-from proxy.runtime.loop_lag import TICK_S, LoopLag
-from proxy.runtime.memory import GarbageSchedule, keep_large_bodies_off_the_heap
-from proxy.runtime.ports import Ports, open_ports
-from proxy.runtime.process import allow_all_descriptors, on_stop_signals
-from proxy.runtime.systemd import Notifier
-from proxy.runtime.tasks import Changes, first, forever, within
-from proxy.runtime.ticker import Ticker
-from proxy.settings import PREFIX, Settings, SettingsError
-from proxy.worker.attached import AttachedWorker
-from proxy.worker.gpu_plan import GpuPlan
-from proxy.worker.gpus import Gpus
-from proxy.worker.kinds import Worker
-from proxy.worker.launch import api_key, worker_address
-from proxy.worker.lifecycle import Lifecycle
-from proxy.worker.managed import ManagedWorker
-from proxy.worker.probes import Probes
-from proxy.worker.run_folder import run_folder
-from proxy.worker.supervisor import CannotStartError, Supervisor
-from proxy.worker.tree import ProcessTree
+from proxy.admin.server import AdminServer
+from proxy.exchange import SHUTDOWN
+from proxy.handover.link import KeeperLink, RefusedError, Welcome, stop_orphaned_worker
+from proxy.http.server import OLD_KEEP_ALIVE_S, admin_connection
+from proxy.keeper.program import BAD_SETTING, NOT_UP
+from proxy.keeper.relay import Ending
+from proxy.parts import Learned, Parts
+from proxy.report.log import Log
+from proxy.runtime.address import address_of, parse_address
+from proxy.runtime.memory import GarbageSchedule
+from proxy.runtime.tasks import first, forever, within
+from proxy.runtime.ticker import Ticker, retrying
+from proxy.settings import PREFIX, Configuration, SettingsError
+from proxy.worker.supervisor import CannotStartError
+
+if TYPE_CHECKING:
+    from proxy.kserve.server import GrpcServer
 
 log = structlog.get_logger()
 
 _GRACE_S = 1
 _FIRST_PROBE_S = 3
+_CANNOT_START = 1
 
 
 class Service:
-    """One tailrace, from its ports to its worker."""
-
-    def __init__(self, settings: Settings, process_log: Log) -> None:
-        self._settings = settings
+    def __init__(self, configuration: Configuration, process_log: Log, link: KeeperLink) -> None:
+        self._configuration, self._settings = configuration, configuration.settings
         self._log = process_log
-        self._admission = Admission(settings)
-        self._changes = Changes()
-        """Of the worker's state and of the drain."""
-        self._life = Lifecycle(self._on_worker_change)
-        self._models: set[str] = set()
-        self._metrics = Metrics(self._models)
-        self._lag = LoopLag(min(TICK_S, settings.sweep_period_s), self._metrics.loop_lag.pending.append)
-        self._budget = BodyBudget(settings, self._lag.lost_s)
-        self._gpus = Gpus(settings.gpus, GpuPlan.of(settings))
-        self._stop = asyncio.Event()
-        self._hurry = asyncio.Event()
-        self._drain: Drain | None = None
-        self.failure: str | None = None
-        """Why `run` returned 1."""
+        self._link = link
+        self._signals = 0
+        self._has_ended = False
+        self._dismissed = asyncio.Event()
+        self._welcome: Welcome | None = None
+        self._grpc: GrpcServer | None = None
+        link.channel.handlers["leave"] = lambda _: self._dismissed.set()
 
-    def request_stop(self) -> None:
-        """The first call drains; a second skips the waits."""
-        (self._hurry if self._stop.is_set() else self._stop).set()
-        self._pass_on_signals()
+    async def run(self) -> None:
+        """Returns when this relay is done, or its keeper has gone."""
+        channel = self._link.channel
+        with closing(channel), ExitStack() as held:
+            async with asyncio.TaskGroup() as tasks:
+                reading = tasks.create_task(self._read_link(), name="link to the keeper")
+                await self._live(held)
+                keeper_has_gone = reading.done()
+                await within(_GRACE_S, channel.flushed())
+                reading.cancel()
+            if keeper_has_gone and self._welcome and not self._has_ended:
+                log.error("keeper_lost", message="The keeper has gone, so this relay ends the service.")
+                await stop_orphaned_worker(self._welcome, min(_GRACE_S, self._settings.stop_timeout_s))
 
-    async def run(self) -> int:
-        """Serves until stopped, and returns the exit status."""
+    async def _read_link(self) -> None:
+        await self._link.channel.run()
+        self._dismissed.set()
+
+    async def _live(self, held: ExitStack) -> None:
         async with AsyncExitStack() as stack:
-            ports = open_ports(stack, self._settings.listen, self._settings.admin_listen)
-            self._notifier = stack.enter_context(closing(Notifier()))
-            garbage = stack.enter_context(closing(GarbageSchedule(lambda: len(self._http.open))))
-            worker = await self._build(stack)
-            access = Access(self._settings.admin_token, [address_of(listening) for listening in ports.admin])
-            admin, keep_alive_s = (
-                Admin(self._control, self._metrics, access),
-                self._settings.body_timeout_s + 60,
-            )
-            await stack.enter_async_context(
-                serving_admin(admin.app(), ports.admin, keep_alive_s, admin_connection)
-            )
-            stack.push_async_callback(self._http.close, _GRACE_S)
-            grpc_address = await self._open_grpc_port(stack)
-            log.info(
-                "listening",
-                address=str(address_of(ports.main[0])),
-                admin_address=str(address_of(ports.admin[0])),
-                grpc_address=grpc_address and str(grpc_address),
-                worker_address=str(worker),
-            )
-            stack.enter_context(self._gpus)
-            self._pass_on_signals()
-            status = await first(self._supervise(), self._accept(ports), self._ticker(garbage).run())
-            self._notifier.say(self.failure or "Stopped.")
-            return status
+            ending = await first(self._serve(held, stack), self._until_dismissed())
+            if ending:
+                # The keeper closes the ports when it hears this, so it goes out before the last answers do.
+                self._say(ending)
+        if not ending:
+            self._link.channel.send("ending", status=0)
 
-    async def _build(self, stack: AsyncExitStack) -> Address:
-        settings, metrics = self._settings, self._metrics
-        folder = None if settings.attached else stack.enter_context(run_folder())
-        address = worker_address(settings, folder)
-        probes = self._probes = await stack.enter_async_context(
-            Probes(address, settings.health_path, api_key(settings), self._lag.lost_s)
-        )
-        worker: Worker
-        if folder:
-            tree = stack.enter_context(closing(ProcessTree(folder)))
-            worker = ManagedWorker(settings, address, folder, tree, self._gpus, self._hurry)
-        else:
-            worker = AttachedWorker(settings, address, probes, self._life)
-        self._policy = Policy(settings.ignore_findings, on_gaps=metrics.gaps.pending.extend)
-        traces = self._traces = open_traces()
-        if traces:
-            stack.push_async_callback(asyncio.to_thread, traces.close)
-        handoff = Handoff(settings, self._budget, self._lag.lost_s) if settings.prefill_allow else None
-        relay = self._relay = Relay(
-            functools.partial(connect_to, address),
-            ResponseOptions.of(settings, self._policy, self._lag.lost_s),
-            self._admission,
-            self._budget,
-            self._report,
-            handoff,
-            traces.begin if traces else None,
-        )
-        self._supervisor = Supervisor(
-            settings, address, worker, self._life, probes, self._gpus, relay, self._models, self._lag.lost_s
-        )
-        drain = self._drain = Drain(settings, self._admission, relay, self._changes)
-        self._control = Control(
-            settings, self._life, self._supervisor, drain, relay, self._gpus, self._changes
-        )
-        front = HttpFront(
-            settings, relay, self._admission, self._control.readiness, lambda: bool(drain.causes)
-        )
-        self._http = HttpServer(settings, front)
-        self._watch_in_metrics()
-        return address
+    def _say(self, ending: Ending) -> None:
+        self._has_ended = True
+        self._link.channel.send("ending", status=ending.status, message=ending.message)
 
-    def _watch_in_metrics(self) -> None:
-        metrics, admission = self._metrics, self._admission
-        metrics.watch_gauge("requests_inflight", "Requests that hold a slot.", lambda: admission.inflight)
-        metrics.watch_gauge("requests_queued", "Requests waiting for a slot.", lambda: admission.queued)
-        metrics.watch_gauge(
-            "requests_awaiting_first_token",
-            "Streams at the worker with no output yet.",
-            self._relay.awaiting_first_token,
-        )
-        metrics.watch_gauge("body_bytes", "Request bodies held in memory.", lambda: self._budget.held_bytes)
-        metrics.watch_gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
-        metrics.watch_counter("log_dropped", "Log lines that found no reader.", lambda: self._log.dropped)
-        metrics.watch(lambda: worker_metrics(self._life))
-        metrics.watch(lambda: gpu_metrics(self._gpus))
+    async def _until_dismissed(self) -> None:
+        await self._dismissed.wait()
 
-    async def _open_grpc_port(self, stack: AsyncExitStack) -> Address | None:
+    async def _serve(self, held: ExitStack, stack: AsyncExitStack) -> Ending | None:
+        try:
+            await self._prepare(held, stack)
+        except RefusedError as error:
+            return Ending(error.status, str(error))
+        except SettingsError as error:
+            return Ending(BAD_SETTING, str(error))
+        self._link.channel.send("prepared")
+        await self._parts.succession.until("leader")
+        garbage = stack.enter_context(closing(GarbageSchedule(lambda: len(self._parts.http.open))))
+        return await first(self._play_roles(), self._ticker(garbage).run(), self._parts.limits.feed_queue())
+
+    async def _prepare(self, held: ExitStack, stack: AsyncExitStack) -> None:
+        """Does all that can fail while the relay before this one still serves."""
+        settings = self._settings
+        welcome = self._welcome = await self._link.greet(settings, held)
+        self._log.take_turns_through(welcome.ledger_descriptor)
+        parts = self._parts = Parts(self._configuration, self._log, self._link, welcome, self._on_signals)
+        if parts.traces:
+            stack.push_async_callback(asyncio.to_thread, parts.traces.close)
+        try:
+            learned = parts.state.read(welcome.state or {}).get("learned")
+        except msgspec.ValidationError:
+            message = "This release cannot read the state of the running one. Restart tailrace to use it."
+            raise RefusedError(NOT_UP, message) from None
+        stack.callback(self._send_last_report)
+        access = Access(settings.admin_token, [address_of(listening) for listening in welcome.ports.admin])
+        app = Admin(parts.control, parts.metrics, access).app()
+        self._admin = await stack.enter_async_context(
+            AdminServer(app, welcome.ports.admin, settings.body_timeout_s + 60, admin_connection)
+        )
+        stack.push_async_callback(parts.http.close, _GRACE_S)
+        if grpc := self._bind_grpc(learned.grpc_address if isinstance(learned, Learned) else None):
+            self._grpc = grpc
+            stack.push_async_callback(grpc.close)
+        stack.callback(self._end_what_is_open)
+
+    def _bind_grpc(self, bound_before: str | None) -> "GrpcServer | None":
         if self._settings.grpc_listen is None:
             return None
         try:
             from proxy.kserve.front import GrpcParts
-            from proxy.kserve.server import serving
+            from proxy.kserve.server import GrpcServer
         except ImportError as error:
             raise SettingsError(
                 f"{PREFIX}GRPC_LISTEN needs the grpc extra, and {error.name} is missing. "
                 "In a clone of tailrace, run: pip install '.[grpc]'"
             ) from None
-        parts = GrpcParts(
+        parts = self._parts
+        needed = GrpcParts(
             self._settings,
-            self._relay,
-            self._admission,
-            self._probes,
-            self._models,
-            lambda: self._control.readiness()[0] == 200,
-            self._changes,
-            self._policy.budget,
+            parts.relay,
+            parts.admission,
+            parts.probes,
+            parts.learned.models,
+            lambda: parts.control.readiness()[0] == 200,
+            parts.changes,
+            parts.policy.budget,
         )
-        return await stack.enter_async_context(serving(self._settings.grpc_listen, parts))
+        address = parse_address(bound_before) if bound_before else self._settings.grpc_listen
+        return GrpcServer(address, needed, is_first=not bound_before)
 
-    async def _accept(self, ports: Ports) -> int:
-        """Runs until cancelled."""
-        settings = self._settings
-        if ports.activated and settings.attached:
+    async def _play_roles(self) -> Ending | None:
+        parts = self._parts
+        if ending := await first(self._lead(), parts.succession.until("retiring")):
+            return ending
+        self._admin.retire()
+        parts.http.retire()
+        parts.succession.become_old()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._admin.until_finished(OLD_KEEP_ALIVE_S), name="last admin requests")
+            tasks.create_task(parts.http.until_finished(), name="last HTTP requests")
+            if self._grpc:
+                tasks.create_task(self._grpc.until_finished(), name="last gRPC calls")
+        await self._admin.until_finished(0)
+        return None
+
+    async def _lead(self) -> Ending | None:
+        parts = self._parts
+        parts.launches.apply_settings()
+        parts.gpus.follow(parts.launches.current.gpu_plan)
+        await self._admin.accept()
+        if self._grpc:
+            parts.learned.grpc_address = str(self._grpc.address)
+            await self._grpc.accept()
+        self._announce()
+        with parts.gpus:
+            ending = await first(self._supervise(), self._accept(), retrying(parts.output.follow))
+        await within(_GRACE_S, parts.output.catch_up())
+        return ending
+
+    def _announce(self) -> None:
+        assert self._welcome
+        parts, ports, remarks = self._parts, self._welcome.ports, list(self._configuration.warnings)
+        for warning in remarks:
+            log.warning("setting_warning", message=warning)
+        if self._welcome.state is None:
+            log.info(
+                "listening",
+                address=str(address_of(ports.main[0])),
+                admin_address=str(address_of(ports.admin[0])),
+                grpc_address=parts.learned.grpc_address,
+                worker_address=str(parts.launches.address),
+            )
+        if remark := parts.launches.remark():
+            remarks.append(remark)
+        parts.succession.accepting.set_result(remarks)
+
+    async def _accept(self) -> NoReturn:
+        assert self._welcome
+        parts, ports, settings = self._parts, self._welcome.ports, self._settings
+        if ports.activated and settings.attached and self._welcome.state is None:
             # What queued during our restart should not be refused just before the first probe's answer.
-            await within(_FIRST_PROBE_S, self._changes.until(lambda: self._life.serving))
+            await within(_FIRST_PROBE_S, parts.changes.until(lambda: parts.life.serving))
         with ExitStack() as servers:
             for listening in ports.main:
-                servers.callback((await self._http.accept_on(listening)).close)
+                servers.callback((await parts.http.accept_on(listening)).close)
             if ports.activated and settings.hold_timeout_s:
                 # Where requests may wait, those that come during our shutdown wait for the next tailrace.
-                await self._stop.wait()
-                await self._changes.until(lambda: self._admission.draining)
+                await parts.changes.until(lambda: self._signals and parts.admission.draining)
                 servers.close()
             await forever()
 
-    async def _supervise(self) -> int:
-        """The supervisor stops the worker when the end of the drain cancels it."""
-        return await first(self._until_given_up(), self._until_drained())
+    async def _supervise(self) -> Ending:
+        ending = await first(self._until_given_up(), self._until_drained())
+        await self._parts.supervisor.shut_down()
+        return ending
 
-    async def _until_given_up(self) -> int:
+    async def _until_given_up(self) -> Ending:
         try:
-            await self._supervisor.run()
+            await self._parts.supervisor.run()
         except CannotStartError as error:
-            self.failure = str(error)
-        self._admission.set_draining(True)
-        return 1
+            self._parts.admission.set_draining(True)
+            return Ending(_CANNOT_START, str(error))
 
-    async def _until_drained(self) -> int:
-        await self._stop.wait()
-        await self._changes.until(lambda: self._drain and self._drain.phase == "drained")
-        return 0
+    async def _until_drained(self) -> Ending:
+        await self._parts.changes.until(lambda: self._signals and self._parts.drain.phase == "drained")
+        return Ending(0)
+
+    def _on_signals(self, count: int) -> None:
+        """The first drains; a second skips the waits."""
+        self._signals = max(self._signals, count)
+        if self._signals:
+            self._parts.drain.begin("shutdown")
+        if self._signals > 1:
+            self._parts.hurry.set()
+            self._parts.drain.hurry()
+
+    def _end_what_is_open(self) -> None:
+        """Only a relay that was dismissed, or has lost its keeper, has any."""
+        for request in self._parts.relay:
+            if request.admitted:
+                request.end(SHUTDOWN)
+        self._parts.admission.set_draining(True)
+
+    def _send_last_report(self) -> None:
+        if self._parts.succession.role == "old":
+            self._parts.succession.report_regardless()
 
     def _ticker(self, garbage: GarbageSchedule) -> Ticker:
-        ticker = Ticker(self._lag, self._settings.sweep_period_s)
-        ticker.each_tick += [self._control.advance, self._notify_systemd]
+        parts = self._parts
+        ticker = Ticker(parts.lag, self._settings.sweep_period_s)
+        ticker.each_tick += [self._advance_drain, self._beat]
         ticker.each_sweep += [
-            self._admission.sweep,
+            parts.admission.sweep,
             self._fold_metrics,
             garbage.advance,
+            parts.state.save,
+            parts.succession.report,
         ]
-        ticker.swept += [self._relay, self._http.open]
+        ticker.swept += [parts.relay, parts.http.open]
         return ticker
 
+    def _advance_drain(self, now: float) -> None:
+        if self._parts.succession.role == "leader":
+            self._parts.control.advance(now)
+
     def _fold_metrics(self, now: float) -> None:
-        self._metrics.fold()
+        self._parts.metrics.fold()
 
-    def _notify_systemd(self, now: float) -> None:
-        if self._notifier.enabled:
-            ready, stopping = self._life.serving, self._stop.is_set()
-            self._notifier.update(now, self._control.summary(), ready=ready, stopping=stopping)
-
-    def _on_worker_change(self) -> None:
-        self._admission.set_ready(self._life.serving, self._life.advice)
-        self._changes.announce()
-
-    def _pass_on_signals(self) -> None:
-        if self._drain and self._stop.is_set():
-            self._drain.begin("shutdown")
-            # An idle tailrace is gone before the next tick.
-            self._notify_systemd(monotonic())
-            if self._hurry.is_set():
-                self._drain.hurry()
-
-    def _report(self, exchange: Exchange) -> None:
-        self._log.request(exchange)
-        self._metrics.count_request(exchange)
-        self._control.note_finished(exchange)
-        if self._traces:
-            self._traces.end(exchange)
-
-
-def serve(settings: Settings, warnings: Iterable[str]) -> int:
-    """Runs tailrace as this process."""
-    allow_all_descriptors()
-    keep_large_bodies_off_the_heap()
-    # Not Python's 1, which tells systemd that the worker cannot start and a restart is pointless.
-    status = os.EX_SOFTWARE
-    failure: str | None = None
-
-    async def main(process_log: Log) -> None:
-        # Not returned: uvloop needs descriptors to close its loop, and its failure would lose the result.
-        nonlocal status, failure
-        service = Service(settings, process_log)
-        asyncio.get_running_loop().set_exception_handler(log_loop_error)
-        on_stop_signals(service.request_stop)
-        # What is loaded by now lives for ever, and need not be walked again.
-        gc.freeze()
-        status, failure = await service.run(), service.failure
-
-    with Log(settings, sys.stdout.fileno()) as process_log:
-        for warning in warnings:
-            log.warning("setting_warning", message=warning)
-        try:
-            uvloop.run(main(process_log))
-        except SettingsError:
-            raise
-        except Exception:
-            log.exception("internal_error")
-    if failure:
-        write_to_stderr(f"tailrace: {failure}")
-    return status
+    def _beat(self, now: float) -> None:
+        parts = self._parts
+        if self._link.is_beat_due(now, ready=(ready := parts.life.available)):
+            self._link.beat(now, parts.control.summary(), ready=ready, open_requests=len(parts.relay))

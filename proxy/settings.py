@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -209,6 +210,12 @@ class Settings(BaseModel):
     )
     start_timeout_s: Timeout = _setting("1800", "How long one start of the worker may take.")
     start_attempts: Count = _setting("5", "Failed starts in a row before tailrace exits with status 1.")
+    idle_stop_s: Duration = _setting(
+        "0",
+        "Stops a managed worker after this long without a request, which frees the GPU. "
+        "The next request starts it and waits. 0 is off.",
+        "30m",
+    )
     drain_delay_s: Duration = _setting(
         "0", "How long a drain stays unready but serving, for a balancer that does not retry.", "5s"
     )
@@ -289,22 +296,26 @@ class Settings(BaseModel):
 
 
 _FIELDS = {str(field.alias): field for field in Settings.model_fields.values()}
+NAMES = tuple(_FIELDS)
 
 
-def _given(environ: Mapping[str, str]) -> dict[str, str]:
+def given(environ: Mapping[str, str], command: Sequence[str] = ()) -> dict[str, str]:
+    """The settings that are set, as text."""
     tidied = {
         name: values.tidy(environ.get(name, ""), keep_comment=not field.repr)
         for name, field in _FIELDS.items()
     }
+    if command:
+        tidied[f"{PREFIX}WORKER_COMMAND"] = command[0] if len(command) == 1 else shlex.join(command)
     return {name: text for name, text in tidied.items() if text}
 
 
 def load_settings(environ: Mapping[str, str], command: Sequence[str] = ()) -> Settings:
-    given: dict[str, object] = dict(_given(environ))
-    if command:
-        given[f"{PREFIX}WORKER_COMMAND"] = command[0] if len(command) == 1 else tuple(command)
+    fields: dict[str, object] = dict(given(environ, command))
+    if len(command) > 1:
+        fields[f"{PREFIX}WORKER_COMMAND"] = tuple(command)
     try:
-        return Settings.model_validate(given)
+        return Settings.model_validate(fields)
     except ValidationError as invalid:
         problems = []
         for error in invalid.errors():
@@ -327,6 +338,8 @@ def warnings_about(environ: Mapping[str, str], settings: Settings) -> Iterator[s
             yield f"{name} is not a setting and is ignored. The nearest is {PREFIX}{nearest}."
     if settings.worker_restart_command and not settings.attached:
         yield f"{PREFIX}WORKER_RESTART_COMMAND is ignored, since tailrace runs this worker itself."
+    if settings.idle_stop_s and settings.attached:
+        yield f"{PREFIX}IDLE_STOP is ignored, since something else runs this worker."
     if settings.max_body_bytes > settings.body_budget_bytes * 7 // 8:
         yield (
             f"{PREFIX}MAX_BODY is over seven eighths of {PREFIX}BODY_BUDGET, "
@@ -343,15 +356,34 @@ class Description(NamedTuple):
     meaning: str
 
 
-def describe(environ: Mapping[str, str]) -> Iterator[Description]:
+def describe(environ: Mapping[str, str], command: Sequence[str] = ()) -> Iterator[Description]:
     """Each setting of a valid environment as it was written, with secrets hidden."""
-    given = _given(environ)
+    texts = given(environ, command)
     for name, field in _FIELDS.items():
-        text = given.get(name, field.default or "")
+        text = texts.get(name, field.default or "")
         if text and not field.repr:
             text = values.HIDDEN
+        elif name == f"{PREFIX}WORKER_COMMAND" and len(command) > 1:
+            text = values.show_command(command)
         elif name.endswith("_COMMAND"):
             text = values.show_command(values.parse_command(text))
         elif name.endswith(("_MODEL", "_PATH")):
             text = values.hide_secrets(text)
-        yield Description(name, text, name not in given, field.description or "")
+        yield Description(name, text, name not in texts, field.description or "")
+
+
+class Configuration(NamedTuple):
+    """What a relay runs with."""
+
+    settings: Settings
+    environ: Mapping[str, str]
+    shown: dict[str, str]
+    """Every setting as text, with secrets hidden."""
+    warnings: list[str]
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str], command: Sequence[str] = ()) -> Self:
+        settings = load_settings(environ, command)
+        settings.require_model()
+        shown = {setting.name: setting.value for setting in describe(environ, command)}
+        return cls(settings, environ, shown, list(warnings_about(environ, settings)))

@@ -1,24 +1,29 @@
 """What the probes, the status route and the operator's routes ask of the running parts."""
 
-from collections import Counter, deque
-from dataclasses import asdict
-from time import monotonic, time
+import os
+from dataclasses import asdict, dataclass
+from time import time
 
 from proxy.admin.drain import Drain
 from proxy.admin.routes import ConflictError, Document
-from proxy.exchange import OPERATOR, Exchange
-from proxy.observe.observer import RULES
-from proxy.relay.relay import Relay
-from proxy.relay.request import Request
-from proxy.report.log import request_fields
+from proxy.handover.all_requests import AllRequests
+from proxy.report.history import History
 from proxy.runtime.tasks import Changes
-from proxy.settings import PREFIX, Settings
+from proxy.settings import PREFIX, Configuration
 from proxy.worker.gpus import Gpus
+from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Change, Lifecycle
 from proxy.worker.supervisor import Supervisor
 
-MAX_LISTED = 500
-_RECENT = 50
+
+@dataclass(frozen=True)
+class Shown:
+    """The parts that /status only reads."""
+
+    version: str
+    launches: Launches
+    gpus: Gpus
+    history: History
 
 
 class Control:
@@ -26,31 +31,28 @@ class Control:
 
     def __init__(
         self,
-        settings: Settings,
+        configuration: Configuration,
         life: Lifecycle,
         supervisor: Supervisor,
         drain: Drain,
-        relay: Relay,
-        gpus: Gpus,
+        requests: AllRequests,
+        shown: Shown,
         changes: Changes,
     ) -> None:
-        self._settings = settings
+        self._settings, self._shown_settings = configuration.settings, configuration.shown
         self._life = life
         self._supervisor = supervisor
         self._drain = drain
-        self._relay = relay
+        self._requests = requests
+        self._shown = shown
         self._changes = changes
-        self._gpus = gpus
-        self._outcomes = Counter[str | None]()
-        self._first_tokens, self._first_token_s = 0, 0.0
-        self._failures: deque[tuple[float, Exchange]] = deque(maxlen=_RECENT)
 
     def readiness(self) -> tuple[int, Document]:
         worker = self._life.current
         if self._drain.causes:
             cause = f"tailrace is draining ({', '.join(sorted(self._drain.causes))})."
             return 503, {"status": "draining", "worker": worker.state, "cause": cause}
-        if self._life.serving:
+        if self._life.available:
             return 200, {"status": "ready", "worker": worker.state}
         return 503, {
             "status": worker.state,
@@ -63,9 +65,9 @@ class Control:
         """One line for `systemctl status`."""
         worker = self._life.current
         if self._drain.causes and self._life.serving:
-            return f"Draining: {len(self._relay)} open, for at most {self._settings.drain_timeout_s:g} s."
+            return f"Draining: {len(self._requests)} open, for at most {self._settings.drain_timeout_s:g} s."
         if worker.state == "ready":
-            return f"Ready. Open requests: {len(self._relay)}."
+            return f"Ready. Open requests: {len(self._requests)}."
         return f"Worker {worker.state} for {time() - worker.at:.0f} s. {worker.evidence}"
 
     def worker_liveness(self) -> tuple[int, Document]:
@@ -74,18 +76,18 @@ class Control:
             return 503, {"status": "hung", "worker": worker.state, "cause": worker.evidence}
         return 200, {"status": "ok", "worker": worker.state}
 
-    def status(self, client: str | None) -> Document:
-        life, now = self._life, monotonic()
-        live = [request for request in self._relay if request.exchange.reported]
-        callers = Counter(_caller(request.exchange) for request in live)
-        listed = (
-            live if client is None else [request for request in live if _caller(request.exchange) == client]
-        )
+    async def status(self, client: str | None) -> Document:
+        listing = await self._requests.listing(client)
+        life, shown = self._life, self._shown
         return {
+            "version": shown.version,
+            "pid": os.getpid(),
+            "old_relays": list(self._requests.old),
             "ready": self.readiness()[0] == 200,
             "draining": sorted(self._drain.causes),
             "drain_phase": self._drain.phase,
             "worker": _describe_change(life.current)
+            | shown.launches.describe()
             | {
                 "attached": self._settings.attached,
                 "pid": self._supervisor.worker.pid,
@@ -93,43 +95,19 @@ class Control:
                 "restarts": dict(life.restarts),
                 "history": [_describe_change(change) for change in reversed(life.history)],
             },
-            "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in self._gpus.readings],
-            "live": len(live),
-            "callers": [{"client": name, "live": count} for name, count in callers.most_common(MAX_LISTED)],
-            "requests": [_describe(request, now) for request in listed[:MAX_LISTED]],
-            "recent_failures": [
-                {"at": at, "message": done.message} | request_fields(done)
-                for at, done in reversed(self._failures)
-            ],
-            "explanations": {
-                name: {"meaning": RULES[name].meaning, "cause": RULES[name].cause, "fix": RULES[name].fix}
-                for _, done in self._failures
-                for name in done.findings or ()
-            },
-            "totals": {
-                "at": now,
-                "outcomes": dict(self._outcomes),
-                "first_tokens": self._first_tokens,
-                "first_token_s": self._first_token_s,
-            },
+            "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in shown.gpus.readings],
+            "live": listing.live,
+            "callers": [{"client": name, "live": count} for name, count in listing.callers],
+            "requests": listing.requests,
+            **shown.history.describe(),
+            "settings": self._shown_settings,
         }
 
-    def note_finished(self, exchange: Exchange) -> None:
-        self._outcomes[exchange.outcome] += 1
-        if exchange.ttft_s is not None:
-            self._first_tokens += 1
-            self._first_token_s += exchange.ttft_s
-        if exchange.findings or (exchange.outcome != "completed" and exchange.reason != "client_closed"):
-            self._failures.append((time(), exchange))
-        if self._drain.phase == "closed":
-            self._drain.advance(monotonic())
+    async def gather_counts(self) -> None:
+        await self._requests.refresh()
 
-    def cancel(self, request_id: str) -> int:
-        """Clients choose their ids, so several requests may share one."""
-        live = [request for request in self._relay if request.exchange.request_id == request_id]
-        for request in live:
-            request.end(OPERATOR)
-        return len(live)
+    async def cancel(self, request_id: str) -> int:
+        return await self._requests.cancel(request_id)
 
     async def drain(self, *, wait: bool) -> None:
         self._drain.begin("operator")
@@ -176,23 +154,5 @@ class Control:
             raise ConflictError("tailrace is shutting down.")
 
 
-def _caller(exchange: Exchange) -> str | None:
-    return exchange.client or exchange.peer
-
-
 def _describe_change(change: Change) -> Document:
     return asdict(change) | {"evidence": change.private_evidence}
-
-
-def _describe(request: Request, now: float) -> Document:
-    exchange = request.exchange
-    return {
-        "request_id": exchange.request_id,
-        "client": _caller(exchange),
-        "protocol": exchange.protocol,
-        "path": exchange.path,
-        "model": exchange.model,
-        "age_s": round(now - exchange.started_at, 3),
-        "waiting_for": request.waiting_for,
-        "bytes_out": request.response.bytes_out if request.response else 0,
-    }

@@ -3,11 +3,12 @@
 from time import monotonic
 from typing import Literal
 
+import msgspec
 import structlog
 
 from proxy.exchange import DRAINING, SHUTDOWN
 from proxy.gate.admission import Admission
-from proxy.relay.relay import Relay
+from proxy.handover.all_requests import AllRequests
 from proxy.runtime.tasks import Changes
 from proxy.settings import Settings
 
@@ -17,23 +18,42 @@ Cause = Literal["shutdown", "operator", "restart"]
 DrainPhase = Literal["serving", "announced", "closed", "drained"]
 
 
+class SavedDrain(msgspec.Struct):
+    causes: set[Cause]
+    phase: DrainPhase
+    due_at: float
+    is_cutting: bool
+
+
 class Drain:
     """It has no task of its own: `advance` is called on every tick, and when a request finishes."""
 
-    def __init__(self, settings: Settings, admission: Admission, relay: Relay, changes: Changes) -> None:
+    def __init__(
+        self, settings: Settings, admission: Admission, requests: AllRequests, changes: Changes
+    ) -> None:
         self._settings = settings
         self._admission = admission
-        self._relay = relay
+        self._requests = requests
         self._changes = changes
         self._due_at = 0.0
-        self._hurried = False
+        self._hurried = self._is_cutting = False
         self.causes: set[Cause] = set()
         self.phase: DrainPhase = "serving"
+
+    def save(self) -> SavedDrain:
+        return SavedDrain(self.causes, self.phase, self._due_at, self._is_cutting)
+
+    def restore(self, saved: SavedDrain) -> None:
+        self.causes, self.phase, self._due_at = saved.causes, saved.phase, saved.due_at
+        self._is_cutting = saved.is_cutting
+        self._set_gate()
+        if self._is_cutting:
+            self._cut()
 
     def begin(self, cause: Cause) -> None:
         if cause not in self.causes:
             self.causes.add(cause)
-            log.info("draining", cause=cause, open_requests=len(self._relay))
+            log.info("draining", cause=cause, open_requests=len(self._requests))
         if self.phase == "serving":
             self.phase, self._due_at = "announced", monotonic() + self._settings.drain_delay_s
         self._set_gate()
@@ -44,7 +64,7 @@ class Drain:
             return
         self.causes.remove(cause)
         if not self.causes:
-            self.phase = "serving"
+            self.phase, self._is_cutting = "serving", False
             log.info("resumed", cause=cause)
         self._set_gate()
 
@@ -59,14 +79,19 @@ class Drain:
         if self.phase != "closed":
             return
         if now >= self._due_at or self._hurried:
-            for request in self._relay:
-                if request.admitted:
-                    request.end(SHUTDOWN)
-        # A request that has just been given a slot has no connection to the worker yet.
-        if not self._relay.any_admitted() and not self._admission.inflight:
+            if not self._is_cutting:
+                self._is_cutting = True
+                self._changes.announce()
+            self._cut()
+        if not self._requests.any_admitted():
             self.phase = "drained"
             log.info("drained")
             self._changes.announce()
+
+    def _cut(self) -> None:
+        for request in self._requests.own:
+            if request.admitted:
+                request.end(SHUTDOWN)
 
     def _set_gate(self) -> None:
         self._changes.announce()
@@ -76,6 +101,6 @@ class Drain:
         self._admission.set_draining(closed and not holds)
         self._admission.set_holding(closed and holds)
         if closed and not holds:
-            for request in self._relay:
+            for request in self._requests.own:
                 if request.exchange.reported and not request.admitted:
                     request.end(DRAINING)

@@ -25,9 +25,11 @@ class Controls(Protocol):
 
     def worker_liveness(self) -> tuple[int, Document]: ...
 
-    def status(self, client: str | None) -> Document: ...
+    async def status(self, client: str | None) -> Document: ...
 
-    def cancel(self, request_id: str) -> int: ...
+    async def cancel(self, request_id: str) -> int: ...
+
+    async def gather_counts(self) -> None: ...
 
     async def drain(self, *, wait: bool) -> None: ...
 
@@ -103,13 +105,15 @@ class Admin:
         return _json(*self._control.worker_liveness())
 
     async def _scrape(self, request: web.Request) -> web.Response:
+        await self._control.gather_counts()
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _status(self, request: web.Request) -> web.Response:
-        return _json(200, self._control.status(request.query.get("client")))
+        return _json(200, await self._control.status(request.query.get("client")))
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        if cancelled := self._control.cancel(request.match_info.get("id") or request.query.get("id", "")):
+        request_id = request.match_info.get("id") or request.query.get("id", "")
+        if cancelled := await self._control.cancel(request_id):
             return _json(200, {"cancelled": cancelled})
         return refuse(404, "No live request has this id. GET /status lists them.")
 

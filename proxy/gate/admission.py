@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 
 from proxy.exchange import DRAINING, NOT_READY, EndedError, Ending, refusal
+from proxy.runtime.ledger import Holding, Ledger
 from proxy.settings import Settings
 
 _QUEUE_TIMEOUT = Ending(
@@ -21,12 +23,19 @@ _QUEUE_TIMEOUT = Ending(
 class Admission:
     """Hands out the worker's slots, and queues the requests that must wait for one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_waiting: Callable[[], None] = lambda: None) -> None:
+        """`on_waiting` is called when the queue stops being empty."""
         self._settings = settings
+        self._on_waiting = on_waiting
+        self._ledger: Ledger | None = None
+        self.max_inflight, self.max_queue = settings.max_inflight, settings.max_queue
         self.inflight = 0
         self.draining = False
         self.holds = settings.hold_timeout_s > 0
         """Whether requests may wait for a worker that is not ready."""
+        self.on_demand = False
+        """The worker is idle or waking, and requests wait for as long as it may take to start."""
+        self._woke_at = float("-inf")
         self.not_ready = NOT_READY
         self._withheld = 0  # free slots that the queue does not get yet
         self._doubted_at = 0.0
@@ -42,7 +51,16 @@ class Admission:
 
     @property
     def would_queue(self) -> bool:
-        return not self._ready or bool(self._waiters) or self.inflight >= self._settings.max_inflight
+        return not self._ready or bool(self._waiters) or self.inflight >= self.max_inflight
+
+    @property
+    def is_shared(self) -> bool:
+        return self._ledger is not None
+
+    def share_through(self, ledger: Ledger | None) -> None:
+        """While there is a ledger, other relays' requests count against the limits too."""
+        self._ledger = ledger
+        self.admit()
 
     def check_worker(self) -> None:
         if not self.worker_is_ready:
@@ -60,10 +78,10 @@ class Admission:
         self.check()
         if self._ready and not needs_slot:
             return False
-        if not self.would_queue:
+        if not self.would_queue and (self._ledger is None or self._claim(self._ledger, time.monotonic())):
             self.inflight += 1
             return True
-        if len(self._waiters) >= self._settings.max_queue:
+        if self._is_queue_full():
             raise refusal(
                 503,
                 "overloaded",
@@ -73,11 +91,32 @@ class Admission:
         await self._wait(time.monotonic())
         return True
 
+    def _is_queue_full(self) -> bool:
+        others = sum(holding.queued for holding in self._ledger.others_slots()) if self._ledger else 0
+        # Those that would have had a slot, if the worker were awake, wait as well.
+        return len(self._waiters) + others >= self.max_queue + (self.max_inflight if self.on_demand else 0)
+
+    def _claim(self, ledger: Ledger, came_at: float) -> bool:
+        """Whether a slot is left once the other relays' earlier waiters have had theirs."""
+        self._publish(ledger, claimed=1)
+        taken = sum(
+            holding.inflight + (holding.queued if holding.first_came_at < came_at else 0)
+            for holding in ledger.others_slots()
+        )
+        if self.inflight + self._withheld + taken < self.max_inflight:
+            return True
+        self._publish(ledger)
+        return False
+
+    def _publish(self, ledger: Ledger, claimed: int = 0) -> None:
+        first_came_at = next(iter(self._waiters.values()), 0)
+        ledger.write_slots(Holding(self.inflight + claimed, len(self._waiters), first_came_at))
+
     async def reenter(self, came_at: float, *, had_slot: bool) -> None:
         """For a request that could not reach the worker. It gets its old place back, even in a full queue."""
         self.inflight -= had_slot
         self.check()
-        self._withhold(self._settings.max_inflight)
+        self._withhold(self.max_inflight)
         if not self._refuses:
             self._refuses, self._ready_changed_at = True, time.monotonic()
         await self._wait(came_at)
@@ -92,6 +131,10 @@ class Admission:
         self._waiters[waiter] = came_at
         for each in () if is_last else (waiter, *reversed(earlier)):
             self._waiters.move_to_end(each, last=False)
+        if self._ledger:
+            self._publish(self._ledger)
+        if len(self._waiters) == 1:
+            self._on_waiting()
         try:
             ending = await waiter
         except asyncio.CancelledError:
@@ -99,6 +142,9 @@ class Admission:
             if not waiter.cancelled() and waiter.result() is None:
                 self.release()
             raise
+        finally:
+            if self._ledger:
+                self._publish(self._ledger)
         if ending:
             raise EndedError(ending)
 
@@ -107,7 +153,7 @@ class Admission:
         self.inflight -= 1
         if doubting and self._waiters:
             self._withhold(1)
-        self._admit()
+        self.admit()
 
     def _withhold(self, slots: int) -> None:
         if not self._withheld:
@@ -120,9 +166,12 @@ class Admission:
             if self._refuses:
                 self._ready_changed_at = time.monotonic()
             self._withheld, self._refuses = 0, False
-            self._admit()
+            self.admit()
 
-    def set_ready(self, ready: bool, why_not: str = "") -> None:
+    def set_ready(self, ready: bool, why_not: str = "", *, on_demand: bool = False) -> None:
+        if self.on_demand and not on_demand:
+            self._woke_at = time.monotonic()
+        self.on_demand, self.holds = on_demand, on_demand or self._settings.hold_timeout_s > 0
         if ready and not self.worker_is_ready:
             self._withheld, self._refuses = 0, False
         self.worker_is_ready = ready
@@ -140,7 +189,7 @@ class Admission:
         if (ready := self.worker_is_ready and not self._holding) != self._ready:
             self._ready = ready
             self._ready_changed_at = time.monotonic()
-            self._admit()
+            self.admit()
             self.sweep(self._ready_changed_at)
 
     def set_draining(self, draining: bool) -> None:
@@ -150,20 +199,28 @@ class Admission:
 
     def sweep(self, now: float) -> None:
         hold_s, queue_s = self._settings.hold_timeout_s, self._settings.queue_timeout_s
+        if self.on_demand:
+            hold_s = max(hold_s, self._settings.start_timeout_s)
         limit_s, ending = (
             (queue_s, _QUEUE_TIMEOUT) if self._ready and not self._refuses else (hold_s, self.not_ready)
         )
         while self._waiters:
-            came_at = next(iter(self._waiters.values()))
+            came_at = max(next(iter(self._waiters.values())), self._woke_at)
             # Each limit counts from the last change of readiness; their sum bounds a worker that flaps.
             if now < min(max(came_at, self._ready_changed_at) + limit_s, came_at + hold_s + queue_s):
                 return
             self._resolve_first(ending)
 
-    def _admit(self) -> None:
-        while self._ready and self._waiters and self.inflight + self._withheld < self._settings.max_inflight:
+    def admit(self) -> None:
+        """Gives the free slots to the queue."""
+        ledger = self._ledger
+        while self._ready and self._waiters and self.inflight + self._withheld < self.max_inflight:
+            if ledger and not self._claim(ledger, next(iter(self._waiters.values()))):
+                break
             if self._resolve_first(None):
                 self.inflight += 1
+        if ledger:
+            self._publish(ledger)
 
     def _resolve_first(self, ending: Ending | None) -> bool:
         waiter, _ = self._waiters.popitem(last=False)

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from proxy.exchange import EndedError, refusal
 from proxy.runtime.deadline import Deadline
+from proxy.runtime.ledger import Ledger
 from proxy.settings import Settings
 
 SMALL_BODY_BYTES = 256 * 1024
@@ -26,9 +27,17 @@ class BodyBudget:
         """The bodies that hold bytes and are still arriving, oldest first."""
         self.timeout_s = settings.body_timeout_s
         self.max_body_bytes = settings.max_body_bytes
-        self._total_bytes = settings.body_budget_bytes
-        self._large_share_bytes = self._total_bytes * 7 // 8
-        self._small_body_bytes = min(SMALL_BODY_BYTES, self._total_bytes // 8)
+        self.total_bytes = settings.body_budget_bytes
+        self.ledger: Ledger | None = None
+
+    def share_through(self, ledger: Ledger | None) -> None:
+        """While there is a ledger, other relays' bodies count against the budget too."""
+        self.ledger = ledger
+        self.publish()
+
+    def publish(self, claimed_bytes: int = 0) -> None:
+        if self.ledger:
+            self.ledger.write_body_bytes(self.held_bytes + claimed_bytes)
 
     def check_size(self, body_bytes: int) -> None:
         if body_bytes > self.max_body_bytes:
@@ -42,15 +51,24 @@ class BodyBudget:
     def charge(self, body: "Body", more_bytes: int, body_bytes: int) -> None:
         """Never waits: uploads that each waited for the others' room would deadlock."""
         self.check_size(body_bytes)
-        small = body_bytes <= self._small_body_bytes
-        limit = self._total_bytes if small else self._large_share_bytes
-        while self.held_bytes + more_bytes > limit:
+        small = body_bytes <= SMALL_BODY_BYTES and body_bytes * 8 <= self.total_bytes
+        limit = self.total_bytes if small else self.total_bytes * 7 // 8
+        while (
+            self.held_bytes + more_bytes + (self._claim(self.ledger, more_bytes) if self.ledger else 0)
+            > limit
+        ):
+            self.publish()
             # Small uploads that never end could otherwise fill the share that is kept for small bodies.
             oldest = next(iter(self.uploads), body)
             if not small or oldest is body:
                 raise _no_room()
             oldest.evict()
         self.held_bytes += more_bytes
+
+    def _claim(self, ledger: Ledger, more_bytes: int) -> int:
+        """Returns what the other relays hold."""
+        self.publish(more_bytes)
+        return ledger.others_body_bytes()
 
 
 class Body:
@@ -116,4 +134,6 @@ class Body:
 
     def release(self) -> None:
         self._budget.held_bytes -= len(self.data)
+        if self._budget.ledger:
+            self._budget.publish()
         self.data = bytearray()

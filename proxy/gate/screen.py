@@ -16,6 +16,9 @@ class Screen:
         self._routes = Routes(settings.routes)
         self._require_json = settings.content_type == "reject"
 
+    def allows(self, path: str) -> bool:
+        return self._routes.allows(path)
+
     def check_route(self, path: str) -> None:
         if not self._routes.allows(path):
             raise refusal(

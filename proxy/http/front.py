@@ -98,6 +98,7 @@ class HttpFront:
         self._readiness = readiness
         self._is_draining = is_draining
         self._refusals = refusals.Refusals()
+        self.keeps_alive = True
 
     async def serve(self, connection: Connection, head: RequestHead, upload: StreamReader) -> bool:
         target, fields = head.path, head.headers
@@ -120,6 +121,9 @@ class HttpFront:
         if is_read and path == "/health":
             status, document = self._readiness()
             sink.answer(status, msgspec.json.encode(document))
+        elif is_read and path == "/metrics" and self._admission.on_demand and self._screen.allows(path):
+            # A scrape must not wake the worker, nor make it look down.
+            sink.answer(200, b"", content_type=b"text/plain; version=0.0.4; charset=utf-8")
         elif (mark := fields.get(refusals.HEADER)) and (refused := self._refusals.take(mark)):
             sink.fail(refused, between_events=False)
         else:
@@ -148,6 +152,7 @@ class HttpFront:
         return (
             not head.should_close
             and upload.is_eof()
+            and self.keeps_alive
             and not self._is_draining()
             and "Upgrade" not in head.headers
         )

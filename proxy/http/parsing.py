@@ -20,7 +20,6 @@ RequestHead = RawRequestMessage
 MAX_AHEAD_BYTES = 128 * 1024
 _UPLOAD_BUFFER_BYTES = 64 * 1024
 _FULL_READ_BYTES = 256_000  # uvloop's buffer
-_KEEP_ALIVE_S = 3630  # longer than a proxy in front keeps its side open
 
 
 def discard(data: bytes) -> None:
@@ -72,7 +71,7 @@ class RequestReader(web.RequestHandler):
         if self._ahead and not self._messages:
             self._parse_ahead()
         if not self._messages:
-            self._head_due_at = self._head_due_at or time.monotonic() + _KEEP_ALIVE_S
+            self._head_due_at = self._head_due_at or time.monotonic() + self._server.keep_alive_s
             self._server.note_idle(self)
             self._waiter = self._loop.create_future()
             try:
@@ -129,6 +128,10 @@ class RequestReader(web.RequestHandler):
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
+    def close_if_idle_at(self, due_at: float) -> None:
+        if self._head_due_at is not None and not self._head_bytes:
+            self._head_due_at = min(self._head_due_at, due_at)
+
     @property
     def may_await_answer(self) -> bool:
         """For an idle connection: whether the client has begun a request, or is yet to send its first."""
@@ -183,7 +186,7 @@ class RequestReader(web.RequestHandler):
                 self._stop_parsing(last.exc)
         # Blank lines between requests begin nothing (RFC 9112 section 2.2).
         elif in_head and data and (self._head_bytes or data.strip(b"\r\n")):
-            if not self._head_bytes and self._request_count:
+            if not self._head_bytes and (self._request_count or self._server.is_old):
                 self._head_due_at = time.monotonic() + self._server.head_timeout_s
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:

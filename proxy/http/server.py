@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import socket
+import time
 from collections import OrderedDict
 from typing import Any, cast
 
@@ -12,13 +13,15 @@ from proxy.http.connection import Connection
 from proxy.http.front import HttpFront
 from proxy.http.parsing import RequestReader
 from proxy.runtime import sockets
-from proxy.runtime.address import BACKLOG
 from proxy.settings import Settings
 
 # Descriptors that clients cannot take: for the admin port, probes, and telling the others so.
 RESERVED_DESCRIPTORS = 96
 MAX_IDLE_ADMIN_CONNECTIONS = 32
 _MAX_TURNED_AWAY = 24
+_KEEP_ALIVE_S = 3630  # longer than a proxy in front keeps its side open
+# A close can cross a request on its way. By then, the official SDKs no longer reuse the connection.
+OLD_KEEP_ALIVE_S = 5.5
 
 
 class HttpServer(web.Server):
@@ -29,6 +32,9 @@ class HttpServer(web.Server):
         self.front = front
         self.head_timeout_s = settings.body_timeout_s
         self.stall_timeout_s = settings.client_stall_timeout_s
+        self.keep_alive_s: float = _KEEP_ALIVE_S
+        self.is_old = False
+        self._all_closed = asyncio.Event()
         self.open: set[Connection] = set()
         # Both have the oldest first. Idle is with no whole head yet, between requests, or lingering.
         self._idle: OrderedDict[Connection, None] = OrderedDict()
@@ -39,12 +45,25 @@ class HttpServer(web.Server):
 
     async def accept_on(self, listening: socket.socket) -> asyncio.Server:
         sockets.set_inherited_options(listening)
-        return await self.loop.create_server(self, sock=listening, backlog=BACKLOG)
+        return await sockets.accept_on(listening, self)
+
+    def retire(self) -> None:
+        """Each connection gets at most one more answer, which tells its client to close."""
+        self.is_old, self.keep_alive_s, self.front.keeps_alive = True, OLD_KEEP_ALIVE_S, False
+        for connection in self.open:
+            connection.close_if_idle_at(time.monotonic() + OLD_KEEP_ALIVE_S)
+
+    async def until_finished(self) -> None:
+        while self.open:
+            self._all_closed.clear()
+            await self._all_closed.wait()
 
     def take_in(self, connection: Connection) -> None:
         """When full, the longest idle connection goes, which is the new one if all others are busy."""
         self.open.add(connection)
         self._idle[connection] = None
+        if self.is_old:
+            connection.close_if_idle_at(time.monotonic() + OLD_KEEP_ALIVE_S)
         # Each may need a second descriptor, for the worker.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         room = max(descriptors - RESERVED_DESCRIPTORS, descriptors // 2) // 2
@@ -69,6 +88,8 @@ class HttpServer(web.Server):
         self.open.discard(connection)
         self._idle.pop(connection, None)
         self._turned_away.pop(connection, None)
+        if self.is_old and not self.open:
+            self._all_closed.set()
 
     async def close(self, grace_s: float) -> None:
         """Lets the last answers reach the clients, then closes every connection and awaits its task."""

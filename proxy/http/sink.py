@@ -91,13 +91,15 @@ class HttpSink:
             if self.http10:
                 self._set_resets(True)
 
-    def answer(self, status: int, body: bytes, *, may_retry: bool = True) -> None:
-        """A whole JSON answer of our own."""
+    def answer(
+        self, status: int, body: bytes, *, may_retry: bool = True, content_type: bytes = b"application/json"
+    ) -> None:
+        """A whole answer of our own."""
         self._started = True
         self._exchange.status = status
         fields = [
             (b"Date", formatdate(usegmt=True).encode()),
-            (b"Content-Type", b"application/json"),
+            (b"Content-Type", content_type),
             (b"Content-Length", b"%d" % len(body)),
             (b"X-Request-Id", self._exchange.request_id.encode()),
             *([(b"Retry-After", b"1")] if status == 503 else []),

@@ -84,6 +84,12 @@ class Feed:
             self._observe_batch()
         return self._event_at <= then
 
+    @property
+    def last_event_at(self) -> float:
+        if self._payloads:
+            self._observe_batch()
+        return self._event_at
+
     def no_byte_since(self, then: float) -> bool:
         return (self._times[-1] if self._times else self._byte_at) <= then
 

@@ -9,6 +9,7 @@ import structlog
 from proxy.exchange import (
     CLIENT_CLOSED,
     NOT_ACCEPTED,
+    OPERATOR,
     OWN_FAULT,
     SHUTDOWN,
     WORKER_HUNG,
@@ -161,9 +162,12 @@ class Relay:
                 self._admission.release(doubting=blames_worker)
             exchange.bytes_in += request.body.received_bytes
             request.body.release()
-            exchange.duration_s = monotonic() - exchange.started_at
+            now = monotonic()
+            exchange.duration_s = now - exchange.started_at
             self._finishes.announce()
             if exchange.reported:
+                if exchange.queue_s is not None:
+                    self.evidence.used_at = now
                 self._report(exchange)
 
     def _conclude(self, request: Request) -> None:
@@ -217,6 +221,26 @@ class Relay:
             for response in responses
             if response.waits_on_worker and response.is_silent_since(then)
         }
+
+    def silences(self) -> dict[RequestKind, float]:
+        """For each kind of waiting request, since when the most silent one has had nothing."""
+        since: dict[RequestKind, float] = {}
+        for request in self._live:
+            if (response := request.response) and response.waits_on_worker:
+                kind: RequestKind = "stream" if response.is_stream else "plain"
+                since[kind] = min(response.heard_at, since.get(kind, float("inf")))
+        return since
+
+    def used_at(self) -> float:
+        is_in_use = any(request.exchange.reported for request in self._live)
+        return monotonic() if is_in_use else self.evidence.used_at
+
+    def cancel(self, request_id: str) -> int:
+        """Clients choose their ids, so several requests may share one."""
+        live = [request for request in self._live if request.exchange.request_id == request_id]
+        for request in live:
+            request.end(OPERATOR)
+        return len(live)
 
     def on_healthy(self, asked_at: float) -> None:
         self._admission.trust(asked_at)

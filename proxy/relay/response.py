@@ -299,6 +299,10 @@ class Response:
         return self._feed.no_event_since(then) if self._feed else self._began_at <= then
 
     @property
+    def heard_at(self) -> float:
+        return self._feed.last_event_at if self._feed else self._began_at
+
+    @property
     def awaiting_first_token(self) -> bool:
         if self._request.phase not in AT_WORKER or not self._request.exchange.stream:
             return False

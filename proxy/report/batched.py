@@ -9,6 +9,10 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+TallyCounts = list[tuple[tuple[str, ...], int]]
+HistogramCounts = tuple[list[tuple[float, int]], float]
+"""The count up to each bound, and the sum."""
+
 
 class Tally(Collector):
     """A labelled counter."""
@@ -16,6 +20,17 @@ class Tally(Collector):
     def __init__(self, name: str, meaning: str, labels: tuple[str, ...]) -> None:
         self._name, self._meaning, self._labels = name, meaning, labels
         self.counts = Counter[tuple[str, ...]]({} if labels else {(): 0})
+
+    def take(self) -> TallyCounts:
+        taken = [(values, count) for values, count in self.counts.items() if count]
+        for values, _ in taken:
+            self.counts[values] = 0
+        return taken
+
+    def add(self, counts: TallyCounts) -> None:
+        for values, count in counts:
+            if len(values) == len(self._labels):
+                self.counts[values] += count
 
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
@@ -40,6 +55,19 @@ class BatchedHistogram(Collector):
             self._at_most[bound] += bisect_right(self.pending, bound)
         self._sum += sum(self.pending)
         self.pending.clear()
+
+    def take(self) -> HistogramCounts:
+        self.fold()
+        taken = list(self._at_most.items()), self._sum
+        self._at_most, self._sum = dict.fromkeys(self._at_most, 0), 0.0
+        return taken
+
+    def add(self, counts: HistogramCounts) -> None:
+        """Another release may have other bounds, and then a value counts as its bucket's upper one."""
+        buckets, total = counts
+        for bound in self._at_most:
+            self._at_most[bound] += max((count for theirs, count in buckets if theirs <= bound), default=0)
+        self._sum += total
 
     def collect(self) -> Iterator[Metric]:
         self.fold()

@@ -130,6 +130,10 @@ class Log:
     def dropped(self) -> int:
         return self._writer.dropped
 
+    def take_turns_through(self, descriptor: int) -> None:
+        """With the other relays, which write to the same place."""
+        self._writer.lock_descriptor = os.dup(descriptor)
+
     def request(self, exchange: Exchange) -> None:
         fields = request_fields(exchange)
         if self._writes_requests_directly:

@@ -1,12 +1,14 @@
 """Writes log lines from a thread, so that a reader that stops costs lines and never a stream."""
 
+import fcntl
 import io
 import os
 import select
 import stat
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 MAX_PENDING_BYTES = 8 * 1024 * 1024
@@ -33,7 +35,9 @@ class LogWriter:
     def __init__(self, fd: int) -> None:
         self.dropped = 0
         self._fd = fd
-        self._midline = False
+        self.lock_descriptor: int | None = None
+        """A file that relays lock while they write, since a pipe would mix their batches in mid-line."""
+        self._midline: bool | None = None
         self._pending: list[bytes] = []
         self._pending_bytes = 0
         self._lock = threading.Lock()
@@ -62,10 +66,10 @@ class LogWriter:
             self._closing.set()
             self._has_work.set()
         self._thread.join(_FLUSH_TIMEOUT_S)
+        if self.lock_descriptor is not None and not self._thread.is_alive():
+            os.close(self.lock_descriptor)
 
     def _run(self) -> None:
-        # The disk may have been full when an earlier tailrace ended.
-        self._midline = bool(_file_ends_midline(self._fd))
         batches_in_a_row = 0
         while True:
             batches_in_a_row = batches_in_a_row + 1 if self._pending else 0
@@ -77,16 +81,33 @@ class LogWriter:
             if not lines:
                 return
             batch = b"\n".join(lines) + b"\n"
-            unwritten = self._write(batch) if self._end_torn_line() else batch
+            with self._turn():
+                unwritten = self._write(batch) if self._end_torn_line() else batch
             with self._lock:
                 self._pending_bytes -= len(batch)
                 self.dropped += unwritten.count(b"\n")
             self._closing.wait(_BUSY_BATCH_S if batches_in_a_row >= _BUSY_AFTER_BATCHES else _BATCH_S)
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._lock_file(fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            self._lock_file(fcntl.LOCK_UN)
+
+    def _lock_file(self, operation: int) -> None:
+        if self.lock_descriptor is not None:
+            with suppress(OSError):
+                fcntl.lockf(self.lock_descriptor, operation)
+
     def _end_torn_line(self) -> bool:
         """Keeps what a full disk cut short from spoiling the next line. False while nothing fits."""
+        if self._midline is None:
+            # The disk may have been full when an earlier tailrace ended.
+            self._midline = bool(_file_ends_midline(self._fd))
         # The cure for the full disk may have been to empty the file.
-        if self._midline and _file_ends_midline(self._fd) is False:
+        elif self._midline and _file_ends_midline(self._fd) is False:
             self._midline = False
         return not self._midline or not self._write(b"\n")
 

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 
+import msgspec
 import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from proxy.exchange import Exchange
 from proxy.observe.choice import KNOWN_REASONS
 from proxy.observe.observer import RULES
-from proxy.report.batched import BatchedHistogram, Tally
+from proxy.report.batched import BatchedHistogram, HistogramCounts, Tally, TallyCounts
 
 PREFIX = "tailrace"
 MAX_MODEL_LABELS = 256
@@ -44,13 +44,22 @@ class _Read(Collector):
         return self._read()
 
 
+class Counts(msgspec.Struct):
+    """Counters and histograms by name, on their way from an old relay to the leading one."""
+
+    counters: dict[str, TallyCounts]
+    histograms: dict[str, HistogramCounts]
+
+
 class Metrics:
-    def __init__(self, listed_models: Container[str] = ()) -> None:
+    def __init__(self, listed_models: Container[str], read_log_dropped: Callable[[], int]) -> None:
+        self._read_log_dropped = read_log_dropped
         self._listed_models = listed_models
         self._model_labels: set[str] = set()
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self._histograms: list[BatchedHistogram] = []
+        self._tallies: dict[str, Tally] = {}
+        self._histograms: dict[str, BatchedHistogram] = {}
         counter, histogram = self._counter, self._histogram
         self._requests = counter(
             "requests", "Requests, by how they ended.", "route", "model", "outcome", "reason"
@@ -63,6 +72,8 @@ class Metrics:
         self._handoffs = counter("prefill_handoffs", "Requests decoded from another worker's prefill.")
         self._prefill_failures = counter("prefill_failures", "Prefills that failed, fall-backs included.")
         self._fallbacks = counter("prefill_fallbacks", "Failed prefills that our worker then did itself.")
+        self._log_dropped = counter("log_dropped", "Log lines that found no reader.")
+        self._own_log_dropped = 0
         self._prefill = histogram("prefill_seconds", "Time spent on the prefill worker.", _FIRST_TOKEN_BOUNDS)
         self._first_token = histogram(
             "time_to_first_token_seconds",
@@ -87,9 +98,6 @@ class Metrics:
 
     def watch_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace=PREFIX, registry=self._registry).set_function(read)
-
-    def watch_counter(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        self.watch(lambda: [CounterMetricFamily(f"{PREFIX}_{name}", meaning, value=read())])
 
     def watch(self, read: Callable[[], Iterable[Metric]]) -> None:
         self._registry.register(_Read(read))
@@ -121,10 +129,29 @@ class Metrics:
                 histogram.pending.append(seconds)
 
     def fold(self) -> None:
-        for histogram in self._histograms:
+        for histogram in self._histograms.values():
             histogram.fold()
+        dropped = self._read_log_dropped()
+        self._log_dropped[()] += dropped - self._own_log_dropped
+        self._own_log_dropped = dropped
+
+    def take(self) -> Counts:
+        """All that was counted since the last call."""
+        self.fold()
+        return Counts(
+            {name: tally.take() for name, tally in self._tallies.items()},
+            {name: histogram.take() for name, histogram in self._histograms.items()},
+        )
+
+    def add(self, counts: Counts) -> None:
+        for name in counts.counters.keys() & self._tallies.keys():
+            self._tallies[name].add(counts.counters[name])
+        for name in counts.histograms.keys() & self._histograms.keys():
+            self._histograms[name].add(counts.histograms[name])
+        self._model_labels.update(values[1] for values, _ in counts.counters.get("requests", ()))
 
     def render(self) -> bytes:
+        self.fold()
         return prometheus_client.generate_latest(self._registry)
 
     def _model_label(self, model: str | None) -> str:
@@ -136,12 +163,11 @@ class Metrics:
         return model if model in self._model_labels else "other"
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter[tuple[str, ...]]:
-        tally = Tally(f"{PREFIX}_{name}", meaning, labels)
+        tally = self._tallies[name] = Tally(f"{PREFIX}_{name}", meaning, labels)
         self._registry.register(tally)
         return tally.counts
 
     def _histogram(self, name: str, meaning: str, bounds: tuple[float, ...]) -> BatchedHistogram:
-        histogram = BatchedHistogram(f"{PREFIX}_{name}", meaning, bounds)
+        histogram = self._histograms[name] = BatchedHistogram(f"{PREFIX}_{name}", meaning, bounds)
         self._registry.register(histogram)
-        self._histograms.append(histogram)
         return histogram

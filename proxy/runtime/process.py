@@ -8,6 +8,9 @@ import signal
 import sys
 from collections.abc import Callable
 
+# SIGHUP too, or a closed terminal would leave the worker running.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
 
 def allow_all_descriptors() -> None:
     """A stream takes two, and the usual soft limit is 1024."""
@@ -31,7 +34,7 @@ def fill_closed_streams() -> None:
 
 
 def on_stop_signals(stop: Callable[[], None]) -> None:
-    """SIGHUP too, or a closed terminal would leave the worker running; `nohup` still works."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in STOP_SIGNALS:
+        # So that `nohup` still works.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -1,14 +1,30 @@
 """What only the kernel can do for, or say about, a socket."""
 
+import asyncio
 import fcntl
 import select
 import socket
 import struct
 import termios
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, cast
+
+from proxy.runtime.address import BACKLOG
 
 # Without it a client that stops reading pins about 4 MB of kernel buffer.
 _MAX_UNSENT_BYTES = 16 * 1024
+
+
+async def accept_on(listening: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> asyncio.Server:
+    """Closing the server closes this process's descriptor alone. The port stays open in the keeper."""
+    loop = asyncio.get_running_loop()
+    if listening.family != socket.AF_UNIX:
+        return await loop.create_server(protocol, sock=listening, backlog=BACKLOG)
+    # From Python 3.13 on, uvloop would remove the socket's file.
+    creating = cast(Any, loop).create_unix_server(
+        protocol, sock=listening, backlog=BACKLOG, cleanup_socket=False
+    )
+    return cast(asyncio.Server, await creating)
 
 
 def set_inherited_options(listening: socket.socket) -> None:

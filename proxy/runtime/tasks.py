@@ -26,11 +26,14 @@ async def forever() -> NoReturn:
 class Changes:
     """Lets tasks wait for a state of ours. Whoever changes that state calls `announce`."""
 
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[[], None] | None = None) -> None:
+        self._listener = listener
         self._changed = asyncio.Event()
         self._awaited = False
 
     def announce(self) -> None:
+        if self._listener:
+            self._listener()
         if self._awaited:
             self._awaited = False
             self._changed.set()

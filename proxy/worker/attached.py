@@ -1,15 +1,16 @@
 """A worker that something else runs. It is never signalled."""
 
 import asyncio
+from time import monotonic
 
+import msgspec
 import structlog
 
-from proxy.runtime.address import Address
 from proxy.runtime.tasks import first, forever, within
 from proxy.settings import Settings
-from proxy.worker.child import run_hook
+from proxy.worker.commands import Commands
 from proxy.worker.diagnosis import FailedStart
-from proxy.worker.launch import fill_in
+from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Canary, Miss, Probes, Reply, is_healthy, says_absent, says_loading
 
@@ -19,24 +20,49 @@ _POLL_S = 0.25
 _RETRY_COMMAND_S = 30
 
 
+class SavedAttached(msgspec.Struct):
+    run: str = ""
+    needs_a_token: bool = False
+    fails_health: bool = False
+    restarts: int = 0
+    """How often the restart command has ended in this run."""
+    restarted_at: float = float("-inf")
+    restart_problem: str | None = None
+
+
 class AttachedWorker:
-    def __init__(self, settings: Settings, address: Address, probes: Probes, life: Lifecycle) -> None:
+    def __init__(
+        self, settings: Settings, launches: Launches, commands: Commands, probes: Probes, life: Lifecycle
+    ) -> None:
         self._settings = settings
-        self._restart_command = fill_in(settings.worker_restart_command or (), settings.model, address)
+        self._restart_command = settings.worker_restart_command
+        self._launches = launches
+        self._commands = commands
         self._probes = probes
-        self._needs_a_token = self._fails_health = False
         self._life = life
         self._poll_s = min(_POLL_S, settings.worker_stall_timeout_s / 4)
-        self.restart_problem: str | None = None
+        self._saved = SavedAttached()
         self.pid: int | None = None
-        self.environ: dict[str, str] = {}
         self.starting_evidence = "Waiting for the attached worker."
         # Its start is for its own supervisor to give up on.
         self.start_timeout_s: float | None = None
         # A worker that froze before we attached looks like one that is loading, but not for ever.
         self.start_silence_timeout_s: float | None = settings.start_timeout_s
         self.refusal_means_exit = True
-        self.stop_ends_hang = False
+        self.stop_ends_hang = self.can_idle = False
+
+    @property
+    def restart_problem(self) -> str | None:
+        return self._saved.restart_problem
+
+    def save(self) -> SavedAttached:
+        return self._saved
+
+    def restore(self, saved: SavedAttached) -> None:
+        self._saved = saved
+
+    def begin_run(self, run: str) -> None:
+        self._saved = SavedAttached(run, restart_problem=self.restart_problem)
 
     def ends_requests_after(self, failure: Failure) -> bool:
         """A worker that has closed its port may still be finishing its streams."""
@@ -59,11 +85,11 @@ class AttachedWorker:
     async def stop(self, failure: Failure | None, canary: Canary | None) -> str | None:
         if failure is None or failure.reason not in ("hung", "unhealthy", "operator"):
             return None
-        self._needs_a_token = canary is not None and canary.generated
-        self._fails_health = failure.stuck
+        self._saved.needs_a_token = canary is not None and canary.generated
+        self._saved.fails_health = failure.stuck
         if not self._restart_command:
             advice = "Restart it, or set TAILRACE_WORKER_RESTART_COMMAND."
-        elif problem := await self._restart():
+        elif problem := (self.restart_problem if self._saved.restarts else await self._restart()):
             advice = problem
         else:
             advice = "TAILRACE_WORKER_RESTART_COMMAND ran, and it has not changed yet."
@@ -79,7 +105,9 @@ class AttachedWorker:
             retry_s = self._settings.start_timeout_s
             if self.restart_problem:
                 retry_s = min(_RETRY_COMMAND_S, self._settings.worker_stall_timeout_s)
-            if not await within(retry_s, self._until_recovered()):
+            if not await within(
+                max(0, self._saved.restarted_at + retry_s - monotonic()), self._until_recovered()
+            ):
                 await self._restart()
 
     def overlook_obstacle(self) -> None:
@@ -90,19 +118,24 @@ class AttachedWorker:
 
     async def _restart(self) -> str | None:
         """The command runs to its end even if the worker goes meanwhile: it may yet have to start it."""
+        saved, command = self._saved, self._launches.current.fill(self._restart_command or ())
         async with asyncio.TaskGroup() as group:
             watch = group.create_task(self._until_recovered(), name="attached worker's recovery")
-            self.restart_problem = await run_hook(
-                "WORKER_RESTART_COMMAND", self._restart_command, self._settings.start_timeout_s, {}
+            problem = saved.restart_problem = await self._commands.run_hook(
+                "WORKER_RESTART_COMMAND",
+                f"{saved.run}.{saved.restarts}",
+                command,
+                self._settings.start_timeout_s,
             )
+            saved.restarts, saved.restarted_at = saved.restarts + 1, monotonic()
+            if problem:
+                log.warning("restart_command_failed", message=problem)
             watch.cancel()
-        if self.restart_problem:
-            log.warning("restart_command_failed", message=self.restart_problem)
-        return self.restart_problem
+        return problem
 
     async def _until_recovered(self) -> None:
         if self._life.hung:
-            cleared = self._until_health_changes if self._fails_health else self._until_answering
+            cleared = self._until_health_changes if self._saved.fails_health else self._until_answering
             await first(self._until_refusing(), cleared())
             self._life.end_hang()
 
@@ -119,7 +152,7 @@ class AttachedWorker:
 
     async def _until_answering(self) -> None:
         """Its health route stayed green all along, so only the canary that it failed can clear it."""
-        ask = self._probes.generate if self._needs_a_token else self._probes.canary
+        ask = self._probes.generate if self._saved.needs_a_token else self._probes.canary
         while True:
             canary = await ask(self._settings.worker_stall_timeout_s)
             if canary.result not in ("failed", "unclear") or (

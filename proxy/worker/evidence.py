@@ -12,13 +12,15 @@ RequestKind = Literal["stream", "plain"]
 class Evidence:
     """What requests have shown of the worker's health. Times are from `time.monotonic`."""
 
-    __slots__ = ("abandoned_at", "output_at", "trouble")
+    __slots__ = ("abandoned_at", "output_at", "trouble", "used_at")
 
     def __init__(self) -> None:
         self.output_at = float("-inf")
         """When the worker last generated something. Heads, comments and errors do not count."""
         self.abandoned_at = float("-inf")
         """When a request last ended from our side while it was waiting on the worker."""
+        self.used_at = float("-inf")
+        """When a request that was let in last ended."""
         self.trouble = asyncio.Event()
         """Asks for a health probe now. A client can cause this, so it decides nothing."""
 
@@ -33,6 +35,13 @@ class Traffic(Protocol):
 
     def silent_since(self, then: float) -> set[RequestKind]:
         """The kinds of waiting requests that have had nothing since then."""
+
+    def used_at(self) -> float:
+        """When a client last had a request open. Probes and scrapes do not count."""
+
+    def is_queued(self) -> bool: ...
+
+    async def until_none_admitted(self) -> None: ...
 
     def on_healthy(self, asked_at: float) -> None:
         """A health probe that was sent at this time has passed."""

@@ -17,6 +17,10 @@ class GpuUse:
     seen_when_ready: set[str] = field(default_factory=set)
     """The same, for the last run that became ready."""
 
+    def note_ready(self) -> None:
+        """A worker that serves has taken every card that it needs."""
+        self.seen_when_ready = set(self.seen)
+
     def surely(self, readings: list[Reading]) -> set[str]:
         return self.seen | (self.seen_when_ready or self._planned(readings) or set())
 

@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Literal, Self
 
+import msgspec
 import structlog
 
 from proxy.runtime.tasks import within
+from proxy.runtime.threads import ThreadChanges
 from proxy.worker import nvml
 from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpu_use import GpuUse
-from proxy.worker.threads import ThreadChanges
 
 log = structlog.get_logger()
 
@@ -22,32 +23,65 @@ _TIMER_RESOLUTION_S = 0.001
 _MEMORY_MARGIN_BYTES = 256 * 1024 * 1024
 
 
+class SavedGpus(msgspec.Struct):
+    """Cards by their index: what has been concluded of them, which no reading would show again."""
+
+    fell_off: set[str]
+    excused: set[str]
+    suspected: set[str]
+    seen: set[str]
+    seen_when_ready: set[str]
+
+
 class Gpus:
     """Reads the GPUs in a thread while it is entered, and holds the latest readings."""
 
     def __init__(self, wanted: tuple[str, ...] | None, plan: GpuPlan | None = None) -> None:
         plan = plan or GpuPlan.read(())
-        self._wanted = wanted or plan.visible
+        self._named = wanted
         self.use = GpuUse(plan, named_by_operator=bool(wanted))
         self._cards: list[nvml.Card] = []
         self._read_at = float("-inf")
         self._wake = threading.Event()
         self._changes = ThreadChanges()
-        self._closing = False
+        self._fell_off_earlier: set[str] = set()
         self._excused: set[str] = set()
         self._suspected: set[str] = set()
-        # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
-        self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
+        self._thread: threading.Thread | None = None
         self._readings: list[nvml.Reading] = []
         self._asking_since = float("inf")
 
     def __enter__(self) -> Self:
+        self._read_at = float("-inf")
+        # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
+        self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing = True
+        self._thread = None
         self._wake.set()
+
+    def save(self) -> SavedGpus:
+        fell_off = self._fell_off_earlier | {card.index for card in self._cards if card.fell_off}
+        return SavedGpus(fell_off, self._excused, self._suspected, self.use.seen, self.use.seen_when_ready)
+
+    def restore(self, saved: SavedGpus) -> None:
+        self._fell_off_earlier, self._excused, self._suspected = (
+            saved.fell_off,
+            saved.excused,
+            saved.suspected,
+        )
+        self.use.seen, self.use.seen_when_ready = saved.seen, saved.seen_when_ready
+
+    def follow(self, plan: GpuPlan) -> None:
+        """A changed worker command may take other cards."""
+        earlier, self.use.plan = self.use.plan, plan
+        if self._thread and plan != earlier:
+            self.use.seen_when_ready, self._suspected = set(), set()
+            if not self._named and plan.visible != earlier.visible:
+                self._fell_off_earlier = self.save().fell_off
+                self.__enter__()
 
     @property
     def silent(self) -> bool:
@@ -116,55 +150,59 @@ class Gpus:
             log.warning("gpu_silent", message="The GPU driver does not answer. Check `nvidia-smi`.")
 
     def _run(self) -> None:
+        def is_wanted() -> bool:
+            return self._thread is threading.current_thread()
+
         try:
             self._asking_since = monotonic()
-            self._cards = nvml.open_cards(self._wanted)
-            log.info("gpu_watch", gpus=[card.uuid or card.index for card in self._cards])
-            while self._cards and not self._closing:
+            cards = self._open_cards()
+            while cards and is_wanted():
                 self._wake.clear()
                 began_at = self._asking_since = monotonic()
-                self._readings = [card.read() for card in self._cards]
-                self._read_at, self._asking_since = began_at, float("inf")
-                self._changes.announce()
-                self._wake.wait(_PERIOD_S)
+                readings = [card.read() for card in cards]
+                if is_wanted():
+                    self._readings, self._read_at, self._asking_since = readings, began_at, float("inf")
+                    self._changes.announce()
+                    self._wake.wait(_PERIOD_S)
         except nvml.UnavailableError as error:
             log.info("gpu_unavailable", message=f"No GPU is watched: {error}.")
         except Exception:
-            self._readings = []
             log.exception("internal_error")
         finally:
-            self._read_at = self._asking_since = float("inf")
-            self._changes.announce()
+            if is_wanted():
+                self._readings = []
+                self._read_at = self._asking_since = float("inf")
+                self._changes.announce()
+
+    def _open_cards(self) -> list[nvml.Card]:
+        cards = nvml.open_cards(self._named or self.use.plan.visible)
+        for card in cards:
+            card.fell_off |= card.index in self._fell_off_earlier
+        self._cards, self._fell_off_earlier = cards, set()
+        log.info("gpu_watch", gpus=[card.uuid or card.index for card in cards])
+        return cards
 
 
 @dataclass
 class GpuClaim:
     """What one run of the worker has on the GPUs, told apart from what was there before it."""
 
-    gpus: Gpus
-    pids_before: set[int]
-    used_before_bytes: int | None
+    pids_before: set[int] = field(default_factory=set)
+    used_before_bytes: int | None = None
     """None for processes that were running before this tailrace was, or with no reading to compare."""
+    our_pids: set[int] = field(default_factory=set)
 
-    def __post_init__(self) -> None:
-        self._our_pids: set[int] = set()
-        self.gpus.use.seen = set()
+    def note(self, gpus: Gpus, tree_pids: set[int]) -> None:
+        self.our_pids |= (tree_pids & gpus.pids) - self.pids_before
+        gpus.use.seen |= gpus.cards_of(self.our_pids)
 
-    def note(self, tree_pids: set[int]) -> None:
-        self._our_pids |= (tree_pids & self.gpus.pids) - self.pids_before
-        self.gpus.use.seen |= self.gpus.cards_of(self._our_pids)
-
-    def note_ready(self) -> None:
-        """A worker that serves has taken every card that it needs."""
-        self.gpus.use.seen_when_ready = set(self.gpus.use.seen)
-
-    def held(self) -> Literal["surely", "perhaps"] | None:
-        if self._our_pids:
-            if not self._our_pids & self.gpus.pids:
+    def held(self, gpus: Gpus) -> Literal["surely", "perhaps"] | None:
+        if self.our_pids:
+            if not self.our_pids & gpus.pids:
                 return None
-            return "perhaps" if self.gpus.silent else "surely"
+            return "perhaps" if gpus.silent else "surely"
         if self.used_before_bytes is None:
             return None
         # In a container NVML gives the host's pids, or none. What is new may then also be a neighbour's.
-        grown = (self.gpus.used_bytes or 0) > self.used_before_bytes + _MEMORY_MARGIN_BYTES
-        return "perhaps" if grown or self.gpus.pids - self.pids_before else None
+        grown = (gpus.used_bytes or 0) > self.used_before_bytes + _MEMORY_MARGIN_BYTES
+        return "perhaps" if grown or gpus.pids - self.pids_before else None

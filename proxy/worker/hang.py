@@ -16,38 +16,44 @@ LIVELOCK_TIMEOUTS = 5
 class StallClock:
     """How long the worker has owed output. It takes times as arguments and reads none."""
 
-    def __init__(self, now: float) -> None:
-        self._since: float | None = None
+    def __init__(self, now: float, since: float | None = None) -> None:
+        self.since = since
         self._settled_at = now
         self._wanted_at = float("-inf")
 
     def silent_s(self, now: float) -> float:
-        return 0 if self._since is None else now - self._since
+        return 0 if self.since is None else now - self.since
 
     def wanted_within(self, span_s: float, now: float) -> bool:
         return now - self._wanted_at <= span_s
 
     def note_progress(self, at: float) -> None:
         self._settled_at = max(self._settled_at, at)
-        if self._since is not None and self._since < at:
-            self._since = at if self._wanted_at > at else None
+        if self.since is not None and self.since < at:
+            self.since = at if self._wanted_at > at else None
 
     def note_demand(self, at: float) -> None:
         """A client that gives up leaves the clock running, or impatient clients would hide a hang."""
         self._wanted_at = max(self._wanted_at, at)
-        if self._since is None and at > self._settled_at:
-            self._since = at
+        if self.since is None and at > self._settled_at:
+            self.since = at
 
     def excuse(self, seconds: float, now: float) -> None:
-        if self._since is not None:
-            self._since = min(self._since + seconds, now)
+        if self.since is not None:
+            self.since = min(self.since + seconds, now)
 
 
 class HangWatch:
     """Watches for a hang, from the moment one worker is ready until it fails."""
 
     def __init__(
-        self, settings: Settings, probes: Probes, life: Lifecycle, traffic: Traffic, lost_s: LostTime
+        self,
+        settings: Settings,
+        probes: Probes,
+        life: Lifecycle,
+        traffic: Traffic,
+        lost_s: LostTime,
+        silent_since: float | None,
     ) -> None:
         self._stall_s = settings.worker_stall_timeout_s
         self._idle_s = settings.idle_timeout_s
@@ -56,12 +62,16 @@ class HangWatch:
         self._traffic = traffic
         self._lost_s = lost_s
         self._excused_s = lost_s()
-        self._clock = StallClock(monotonic())
+        self._clock = StallClock(monotonic(), silent_since)
         self._series: Series | None = None
         self._series_at = self._canary_at = float("-inf")
         self._waiting: set[RequestKind] = set()
         """Who waits in this silence, or did last before giving up."""
         self.failed_canary: Canary | None = None
+
+    @property
+    def silent_since(self) -> float | None:
+        return self._clock.since
 
     async def until_hung(self) -> Failure:
         return await first(self._judge(), self._judge_ranks(), self._keep_time())

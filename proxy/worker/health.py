@@ -53,6 +53,7 @@ class HealthWatch:
         self._life = life
         self._traffic = traffic
         self._models = models
+        self._models_are_inherited = True
 
     async def until_healthy(self) -> Failure | None:
         wait_s = 0.02
@@ -76,13 +77,15 @@ class HealthWatch:
         return None
 
     async def read_models(self) -> None:
+        self._models_are_inherited = False
         if (listed := await self._probes.models()) is not None:
             self._models.clear()
             self._models.update(listed)
 
     async def until_failed(self) -> Failure:
         failing, erring = _Streak(), _Streak()
-        models_read_at = monotonic()
+        # A relay that takes over a ready worker has no list of its own yet.
+        models_read_at = float("-inf") if self._models_are_inherited else monotonic()
         while True:
             await self._rest()
             asked_at = monotonic()

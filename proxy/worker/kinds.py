@@ -1,6 +1,6 @@
 """What the supervisor needs from a worker, whoever runs it."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from proxy.worker.diagnosis import FailedStart
 from proxy.worker.lifecycle import Failure
@@ -10,11 +10,6 @@ from proxy.worker.probes import Canary
 class Worker(Protocol):
     """A managed or an attached worker. All that differs between the two is behind these names."""
 
-    pid: int | None
-    environ: dict[str, str]
-    """For commands that run beside the worker."""
-    restart_problem: str | None
-    """What went wrong with the last run of the restart command, for a worker that has one."""
     starting_evidence: str
     """What the `starting` state says that tailrace is doing."""
     start_timeout_s: float | None
@@ -25,6 +20,22 @@ class Worker(Protocol):
     """Whether one refused health probe is taken for an exit, since nothing else would show one."""
     stop_ends_hang: bool
     """Whether a hang is over once `stop` returns, even if something stands in the way of a new start."""
+    can_idle: bool
+    """Whether it may be stopped while nobody needs it."""
+
+    @property
+    def pid(self) -> int | None: ...
+
+    @property
+    def restart_problem(self) -> str | None:
+        """What went wrong with the last run of the restart command, for a worker that has one."""
+
+    def save(self) -> Any: ...
+
+    def restore(self, saved: Any) -> None: ...
+
+    def begin_run(self, run: str) -> None:
+        """The calls that follow are about this run. After a reload, any of them may come a second time."""
 
     def ends_requests_after(self, failure: Failure) -> bool:
         """Whether open requests are ended, or left for the worker to finish."""

@@ -1,29 +1,176 @@
 """Works out where the worker listens and the exact command that starts it."""
 
-import os
 import re
 import socket
+from collections.abc import Mapping
+from pathlib import Path
+from time import time
+from typing import Self
 
-from proxy.runtime.address import Address, TcpAddress, UnixAddress
-from proxy.settings import Settings
-from proxy.worker.run_folder import RunFolder
+import msgspec
+
+from proxy.keeper.program import changed_variables
+from proxy.runtime.address import Address, TcpAddress, UnixAddress, parse_address
+from proxy.runtime.values import show_command
+from proxy.settings import PREFIX, Settings
+from proxy.worker.gpu_plan import GpuPlan
 
 
-def worker_address(settings: Settings, folder: RunFolder | None) -> Address:
-    if settings.worker_url:
-        return settings.worker_url
-    if folder and settings.has_placeholder("socket"):
-        return UnixAddress(folder.path / "worker.sock")
+class Launch(msgspec.Struct, frozen=True):
+    """One way to start the worker and to reach it. An attached worker has no command."""
+
+    template: tuple[str, ...]
+    model: str | None
+    environ: dict[str, str]
+    address: str
+    port_is_ours: bool
+    """Whether tailrace chose the port."""
+    key: str | None
+    gpu_plan: GpuPlan
+
+    @classmethod
+    def of(cls, settings: Settings, environ: Mapping[str, str], folder: Path | None) -> Self:
+        address = settings.worker_url
+        if folder and not address and settings.has_placeholder("socket"):
+            address = UnixAddress(folder / "worker.sock")
+        inherited = {name: text for name, text in environ.items() if name.upper() != f"{PREFIX}ADMIN_TOKEN"}
+        return cls(
+            () if settings.attached else settings.worker_command,
+            settings.model,
+            # Through a pipe, Python would buffer its output, and lose the last lines in a crash.
+            {"PYTHONUNBUFFERED": "1", **inherited},
+            str(address or _free_port()),
+            address is None,
+            _api_key(settings, environ),
+            GpuPlan.of(settings),
+        )
+
+    @property
+    def command(self) -> list[str]:
+        return self.fill(self.template)
+
+    def fill(self, command: tuple[str, ...]) -> list[str]:
+        return fill_in(command, self.model, parse_address(self.address))
+
+    def starts_the_same_as(self, other: "Launch | None") -> bool:
+        return (
+            other is not None
+            and (self.command, self.address) == (other.command, other.address)
+            and all(name.startswith(PREFIX) for name in changed_variables(self.environ, other.environ))
+        )
+
+
+class Fallback(msgspec.Struct, frozen=True):
+    """A changed command that failed, so that the last good one runs in its place."""
+
+    failed: Launch
+    at: float
+    """Seconds since the epoch."""
+    evidence: str
+
+
+class SavedLaunches(msgspec.Struct):
+    current: Launch
+    """That of the running worker, or of the last."""
+    last_ready: Launch | None = None
+    fallback: Fallback | None = None
+
+
+class Launches:
+    """Which command runs and which runs next. After a reload, those can differ."""
+
+    def __init__(self, wanted: Launch) -> None:
+        self._wanted = wanted
+        self.restore(SavedLaunches(wanted))
+
+    @property
+    def current(self) -> Launch:
+        return self._saved.current
+
+    @property
+    def has_served(self) -> bool:
+        return self.current.starts_the_same_as(self._saved.last_ready)
+
+    def save(self) -> SavedLaunches:
+        return self._saved
+
+    def restore(self, saved: SavedLaunches) -> None:
+        self._saved = saved
+        self.address: Address = parse_address(saved.current.address)
+
+    def apply_settings(self) -> None:
+        """What can change without a new start does so now, such as an attached worker's address."""
+        saved = self._saved
+        if self._wanted.port_is_ours and saved.current.port_is_ours:
+            self._wanted = msgspec.structs.replace(self._wanted, address=saved.current.address)
+        if saved.fallback and not self._wanted.starts_the_same_as(saved.fallback.failed):
+            saved.fallback = None
+        if not self._wanted.template or self._wanted.starts_the_same_as(saved.current):
+            self._use(self._wanted)
+
+    def advance(self) -> bool:
+        """Chooses the launch for a new start. Returns whether it differs from the last."""
+        last = self.current
+        self._use(self._next())
+        return not self.current.starts_the_same_as(last)
+
+    def note_ready(self) -> None:
+        self._saved.last_ready = self.current
+
+    def fall_back(self, evidence: str) -> Launch | None:
+        """After a failed start: the launch to go back to, if the failed one was a change."""
+        saved = self._saved
+        if not saved.last_ready or self.has_served or not self._wanted.starts_the_same_as(self.current):
+            return None
+        saved.fallback = Fallback(self.current, time(), evidence)
+        return saved.last_ready
+
+    def try_again(self) -> None:
+        self._saved.fallback = None
+
+    def is_outdated(self) -> bool:
+        return not self._next().starts_the_same_as(self.current)
+
+    def remark(self) -> str | None:
+        """For the operator who has just reloaded."""
+        if self._saved.fallback:
+            return "This worker command has failed, so the last good one stays. POST /restart tries it again."
+        if self.is_outdated():
+            return "The worker's command or environment changes at its next start, as after POST /restart."
+        return None
+
+    def describe(self) -> dict[str, object]:
+        fallback = self._saved.fallback
+        return {
+            "command": show_command(self.current.command) or None,
+            "next_command": show_command(self._next().command) if self.is_outdated() else None,
+            "fallback": fallback
+            and {
+                "failed_command": show_command(fallback.failed.command),
+                "at": fallback.at,
+                "evidence": fallback.evidence,
+            },
+        }
+
+    def _next(self) -> Launch:
+        return (self._saved.fallback and self._saved.last_ready) or self._wanted
+
+    def _use(self, launch: Launch) -> None:
+        self._saved.current = launch
+        self.restore(self._saved)
+
+
+def _free_port() -> TcpAddress:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return TcpAddress("127.0.0.1", probe.getsockname()[1])
 
 
-def api_key(settings: Settings) -> str | None:
+def _api_key(settings: Settings, environ: Mapping[str, str]) -> str | None:
     words = [part for word in settings.worker_command for part in word.split("=", 1)]
     for name in ("--api-key", "--api_key", "VLLM_API_KEY"):
         if name in words[:-1] and not settings.worker_api_key:
             return words[words.index(name) + 1]
-    return settings.worker_api_key or os.environ.get("VLLM_API_KEY", "").strip() or None
+    return settings.worker_api_key or environ.get("VLLM_API_KEY", "").strip() or None
 
 
 def fill_in(command: tuple[str, ...], model: str | None, address: Address) -> list[str]:

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import msgspec
 import structlog
 
 log = structlog.get_logger()
 
-State = Literal["starting", "ready", "suspect", "stopping", "backoff", "blocked", "stopped"]
-Move = Literal["start", "answer", "doubt", "clear", "fail", "rest", "block", "unblock", "shut_down", "halt"]
-Reason = Literal["exit", "hung", "unhealthy", "start_failed", "gpu_lost", "operator", "leftovers"]
+State = Literal["starting", "ready", "suspect", "stopping", "backoff", "blocked", "idle", "stopped"]
+Move = Literal[
+    "start", "answer", "doubt", "clear", "fail", "rest", "sleep", "block", "unblock", "shut_down", "halt"
+]
+Reason = Literal["exit", "hung", "unhealthy", "start_failed", "gpu_lost", "operator", "leftovers", "idle"]
 STATES: tuple[State, ...] = get_args(State)
 
 TRANSITIONS: dict[State, dict[Move, State]] = {
@@ -23,12 +26,14 @@ TRANSITIONS: dict[State, dict[Move, State]] = {
     "stopping": {
         "fail": "stopping",
         "rest": "backoff",
+        "sleep": "idle",
         "block": "blocked",
         "shut_down": "stopping",
         "halt": "stopped",
     },
     "backoff": {"start": "starting", "shut_down": "stopping"},
     "blocked": {"unblock": "backoff", "shut_down": "stopping"},
+    "idle": {"start": "starting", "shut_down": "stopping"},
 }
 _CAUSES = {
     "exit": "It exited. ",
@@ -39,6 +44,7 @@ _CAUSES = {
     "operator": "An operator asked for a new one. ",
     "leftovers": "Old processes were in its way. ",
 }
+_NO_RESTARTS = ("leftovers", "idle")
 _MAX_BACKOFF_S = 60
 _HISTORY = 100
 
@@ -76,6 +82,15 @@ class Change:
         return f"{self.evidence} Its last error: {self.worker_error}" if self.worker_error else self.evidence
 
 
+class SavedLife(msgspec.Struct):
+    current: Change
+    history: list[Change]
+    restarts: dict[str, int]
+    doubts: dict[str, str]
+    hung: bool
+    on_demand: bool
+
+
 class Lifecycle:
     """The worker's state, with its history and whether it is hung."""
 
@@ -84,8 +99,21 @@ class Lifecycle:
         self._doubts: dict[str, str] = {}
         self.current = Change("stopped", time.time(), None, "The worker has not been started yet.")
         self.history: deque[Change] = deque(maxlen=_HISTORY)
-        self.restarts = Counter[str]({reason: 0 for reason in get_args(Reason) if reason != "leftovers"})
+        self.restarts = Counter[str]({reason: 0 for reason in get_args(Reason) if reason not in _NO_RESTARTS})
         self._hung = False
+        self.on_demand = False
+        """It was stopped for lack of requests and has not served since, so requests wait for it."""
+
+    def save(self) -> SavedLife:
+        return SavedLife(
+            self.current, list(self.history), dict(self.restarts), self._doubts, self._hung, self.on_demand
+        )
+
+    def restore(self, saved: SavedLife) -> None:
+        self.current, self.history = saved.current, deque(saved.history, maxlen=_HISTORY)
+        self.restarts = Counter(dict(self.restarts) | saved.restarts)
+        self._doubts, self._hung, self.on_demand = saved.doubts, saved.hung, saved.on_demand
+        self._on_change()
 
     @property
     def state(self) -> State:
@@ -96,12 +124,17 @@ class Lifecycle:
         return self.state in ("ready", "suspect")
 
     @property
+    def available(self) -> bool:
+        """Whether a request can count on an answer. An idle worker can be woken, until a start fails."""
+        return self.serving or (self.on_demand and self.current.reason == "idle")
+
+    @property
     def advice(self) -> str:
         """Why no request is taken, for any client to read. The evidence is for operators."""
         cause = _CAUSES.get(self.current.reason or "", "")
         if self.state == "blocked":
             return f"{cause}It is not expected back soon. Use another replica."
-        if self.state == "starting":
+        if self.state == "starting" or self.current.reason == "idle":
             return "It is starting, and loading a model can take minutes. Retry shortly."
         return f"{cause}It is being restarted, so retry shortly." if cause else "Use another replica."
 
@@ -128,6 +161,7 @@ class Lifecycle:
             self._hung = reason == "hung"
         elif move in ("unblock", "start"):
             self._hung = False
+        self.on_demand = (self.on_demand or reason == "idle") and move not in ("answer", "block", "shut_down")
         if state == previous:
             return
         if state != "suspect":
@@ -135,7 +169,8 @@ class Lifecycle:
         self.current = Change(state, time.time(), reason, evidence, worker_error)
         self.history.append(self.current)
         self._on_change()
-        write = log.warning if move in ("doubt", "fail", "block") and reason != "operator" else log.info
+        is_trouble = move in ("doubt", "fail", "block") and reason not in ("operator", "idle")
+        write = log.warning if is_trouble else log.info
         write(
             "worker_state",
             state=state,
@@ -155,14 +190,13 @@ class Lifecycle:
             self.move("clear", evidence)
 
 
+@dataclass
 class Backoff:
-    """0, 1, 2, 4 ... seconds between restarts, starting over after a spell of health."""
+    """0, 1, 2, 4 ... seconds between restarts."""
 
-    def __init__(self, healthy_spell_s: float) -> None:
-        self._healthy_spell_s = healthy_spell_s
-        self._next_s = 0
+    next_s: float = 0
 
-    def after_failure(self, served_s: float) -> float:
-        wait_s = 0 if served_s >= self._healthy_spell_s else self._next_s
-        self._next_s = min(max(1, wait_s * 2), _MAX_BACKOFF_S)
+    def after_failure(self, *, afresh: bool) -> float:
+        wait_s = 0 if afresh else self.next_s
+        self.next_s = min(max(1, wait_s * 2), _MAX_BACKOFF_S)
         return wait_s

@@ -6,24 +6,27 @@ import signal
 from asyncio import to_thread
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 
+import msgspec
 import structlog
 
-from proxy.runtime.address import Address, UnixAddress, remove_stale_socket
+from proxy.keeper.child import describe_exit
+from proxy.keeper.processes import WORKER
+from proxy.runtime.address import UnixAddress, remove_stale_socket
 from proxy.runtime.process import lacks_descriptors
 from proxy.runtime.tasks import first, within
 from proxy.runtime.values import show_command
 from proxy.settings import Settings
 from proxy.worker import port_owner
-from proxy.worker.child import Child
+from proxy.worker.commands import Commands, Living
 from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND, Diagnosis, FailedStart, examine
 from proxy.worker.gpus import GpuClaim, Gpus
-from proxy.worker.launch import fill_in
+from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Failure
+from proxy.worker.output import OutputLog
 from proxy.worker.probes import Canary
-from proxy.worker.run_folder import RunFolder
-from proxy.worker.tree import ProcessTree
 
 log = structlog.get_logger()
 
@@ -37,36 +40,58 @@ _DYING_S = 30  # an error from longer before an exit is one that the worker live
 _NOT_RUNNABLE = {errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC}
 
 
+class SavedManaged(msgspec.Struct):
+    """One run of the worker."""
+
+    run: str = ""
+    claim: GpuClaim = msgspec.field(default_factory=GpuClaim)
+    launched: bool = False
+    pid: int | None = None
+    answered_at: float = 0
+    signalled_at: float | None = None
+    exit_status: int | None = None
+    diagnosis: Diagnosis | None = None
+
+
 class ManagedWorker:
     def __init__(
         self,
         settings: Settings,
-        address: Address,
-        folder: RunFolder,
-        tree: ProcessTree,
+        launches: Launches,
+        commands: Commands,
+        output: OutputLog,
+        folder: Path,
         gpus: Gpus,
         hurry: asyncio.Event,
     ) -> None:
-        self._command = fill_in(settings.worker_command, settings.model, address)
         self._stop_timeout_s = settings.stop_timeout_s
-        self._address = address
+        self._launches = launches
+        self._commands = commands
+        self._output = output
         self._folder = folder
-        self._tree = tree
         self._gpus = gpus
         self._hurry = hurry
-        self._claim = GpuClaim(gpus, set(), None)
-        self._child: Child | None = None
-        self._diagnosis: Diagnosis | None = None
-        self._exit_status: int | None = None
-        self._answered_at = 0.0
-        self.pid: int | None = None
-        self.environ = tree.environ
+        self._saved = SavedManaged()
+        self._cleaners: set[int] = set()
         self.restart_problem: str | None = None
         self.starting_evidence = "Starting the worker."
         self.start_timeout_s: float | None = settings.start_timeout_s
         self.start_silence_timeout_s: float | None = None
         self.refusal_means_exit = False
-        self.stop_ends_hang = True
+        self.stop_ends_hang = self.can_idle = True
+
+    @property
+    def pid(self) -> int | None:
+        return self._saved.pid
+
+    def save(self) -> SavedManaged:
+        return self._saved
+
+    def restore(self, saved: SavedManaged) -> None:
+        self._saved = saved
+
+    def begin_run(self, run: str) -> None:
+        self._saved = SavedManaged(run, self._saved.claim)
 
     def ends_requests_after(self, failure: Failure) -> bool:
         return True
@@ -75,7 +100,9 @@ class ManagedWorker:
         return True
 
     async def launch(self) -> Failure | None:
-        self._child = self._diagnosis = self._exit_status = None
+        if pid := await self._commands.find(WORKER, self._saved.run):
+            self._note_launched(pid)
+            return None
         return await self._once_descriptors_allow(self._launch)
 
     async def _launch(self) -> Failure | None:
@@ -83,59 +110,72 @@ class ManagedWorker:
             return Failure("leftovers", f"An earlier worker left processes behind: {_listed(pids)}.")
         if failure := await self._restore_folder():
             return failure
-        if await to_thread(port_owner.is_taken, self._address):
+        if await to_thread(port_owner.is_taken, self._launches.address):
             return self._stranger()
         self._remove_socket()
-        self._claim = GpuClaim(self._gpus, self._gpus.pids, self._gpus.used_bytes)
+        self._claim_afresh(GpuClaim(self._gpus.pids, self._gpus.used_bytes))
+        launch = self._launches.current
         try:
-            self._child = Child(self._command, "worker_output", self.environ)
+            pid = await self._commands.start(WORKER, self._saved.run, launch.command, launch.environ)
         except OSError as error:
             if lacks_descriptors(error):
                 raise
-            self._diagnosis = NO_SUCH_COMMAND if error.errno in _NOT_RUNNABLE else None
-            return Failure("start_failed", f"Cannot run {show_command(self._command[:1])}: {error.strerror}.")
-        self.pid = self._tree.group = self._child.pid
-        log.info("worker_launched", pid=self.pid, command=show_command(self._command))
+            self._saved.diagnosis = NO_SUCH_COMMAND if error.errno in _NOT_RUNNABLE else None
+            return Failure(
+                "start_failed", f"Cannot run {show_command(launch.command[:1])}: {error.strerror}."
+            )
+        self._note_launched(pid)
         return None
 
+    def _note_launched(self, pid: int) -> None:
+        if not self._saved.launched:
+            self._saved.launched, self._saved.pid = True, pid
+            log.info("worker_launched", pid=pid, command=show_command(self._launches.current.command))
+
+    def _claim_afresh(self, claim: GpuClaim) -> None:
+        self._saved.claim, self._gpus.use.seen = claim, set()
+
     async def until_exited(self) -> Failure:
-        if self._child is None:
-            raise RuntimeError("not launched")
+        saved = self._saved
         # Status 0 is a failure too: it is what vLLM gives when its engine dies.
-        ending = await first(self._child.exited(), self._keep_scanning())
-        self._exit_status = self._child.poll()
-        error = await self._child.error(since=max(self._answered_at, monotonic() - _DYING_S))
-        return Failure("exit", f"The worker {ending}.", error.quote() if error else None)
+        status = saved.exit_status = await first(
+            self._commands.wait(WORKER, saved.run), self._keep_scanning()
+        )
+        error = await self._output.transcript(saved.run).error(max(saved.answered_at, monotonic() - _DYING_S))
+        return Failure("exit", f"The worker {describe_exit(status)}.", error.quote() if error else None)
 
     async def check_identity(self) -> Failure | None:
-        self._answered_at = monotonic()
+        self._saved.answered_at = monotonic()
         await self._gpus.refresh()
         return await self._once_descriptors_allow(self._check_listener)
 
     async def _check_listener(self) -> Failure | None:
-        if await to_thread(
-            port_owner.stranger_listens, self._address, await self._scan_processes(fully=True)
-        ):
+        pids = await self._scan_processes(fully=True)
+        if await to_thread(port_owner.stranger_listens, self._launches.address, pids):
             return self._stranger()
-        self._claim.note_ready()
+        self._gpus.use.note_ready()
         return None
 
     async def stop(self, failure: Failure | None, canary: Canary | None) -> str | None:
+        saved = self._saved
         await self._scan_processes()
-        # SIGCONT, since a stopped process would sit on the SIGTERM.
-        await to_thread(self._tree.signal, signal.SIGTERM, signal.SIGCONT)
-        await within(self._stop_timeout_s, first(self._until_gone(), self._until_hurried()))
+        if saved.signalled_at is None:
+            # SIGCONT, since a stopped process would sit on the SIGTERM.
+            await self._commands.signal(signal.SIGTERM, signal.SIGCONT)
+            saved.signalled_at = monotonic()
+        left_s = max(0, saved.signalled_at + self._stop_timeout_s - monotonic())
+        await within(left_s, first(self._until_gone(), self._until_hurried()))
         if not await self._kill():
             living = await self._scan_processes()
-            pids = _listed(living - self._tree.cleaners or living)
+            pids = _listed(living - self._cleaners or living)
             return f"These processes outlive SIGKILL, and may hold the GPU: {pids}."
-        self.pid = None
+        saved.pid = None
         self._remove_socket()
         if failure is None or await within(
             max(self._stop_timeout_s, _KILL_TIMEOUT_S), self._until_released()
         ):
             return None
-        if self._claim.held() == "surely":
+        if saved.claim.held(self._gpus) == "surely":
             return "The old worker's processes are gone, but the driver still holds their GPU memory."
         log.warning("gpu_memory_held", message="The old worker's GPU memory was not seen to come back.")
         return None
@@ -144,26 +184,28 @@ class ManagedWorker:
         await self._until_gone(signal.SIGKILL, period_s=0.5, spare_cleaners=True)
         await within(_CLEANING_S, self._until_gone())
         await self._until_gone(signal.SIGKILL, period_s=0.5)
-        await self._gpus.until(lambda: self._claim.held() != "surely")
+        await self._gpus.until(lambda: self._saved.claim.held(self._gpus) != "surely")
 
     def overlook_obstacle(self) -> None:
-        self._tree.spare_survivors()
-        self._claim = GpuClaim(self._gpus, set(), None)
-        self.pid = None
-        if self._child:
-            self._child.disown()
+        self._commands.spare_survivors()
+        self._claim_afresh(GpuClaim())
+        self._saved.pid = None
 
     async def diagnose_start(self) -> FailedStart:
-        if self._child is None:
-            return FailedStart(self._diagnosis)
-        lines = await self._child.last_lines()
-        error = await self._child.error(since=self._answered_at)
-        found = await to_thread(examine, lines, error, self._exit_status, monotonic() - _DYING_S)
-        return FailedStart(self._diagnosis or found.diagnosis, found.worker_error, found.last_lines)
+        saved = self._saved
+        if not saved.launched:
+            return FailedStart(saved.diagnosis)
+        transcript = self._output.transcript(saved.run)
+        lines = await transcript.last_lines()
+        error = await transcript.error(saved.answered_at)
+        found = await to_thread(examine, lines, error, saved.exit_status, monotonic() - _DYING_S)
+        return FailedStart(saved.diagnosis or found.diagnosis, found.worker_error, found.last_lines)
 
     def _stranger(self) -> Failure:
-        self._diagnosis = ADDRESS_IN_USE
-        return Failure("start_failed", f"Something other than our worker listens at {self._address}.")
+        self._saved.diagnosis = ADDRESS_IN_USE
+        return Failure(
+            "start_failed", f"Something other than our worker listens at {self._launches.address}."
+        )
 
     async def _once_descriptors_allow(self, step: Callable[[], Awaitable[Failure | None]]) -> Failure | None:
         """A shortage of our own passes, and must not use up the worker's attempts."""
@@ -182,28 +224,34 @@ class ManagedWorker:
 
     async def _restore_folder(self) -> Failure | None:
         try:
-            await to_thread(self._folder.restore)
+            await self._commands.restore_folder()
         except OSError as error:
             if lacks_descriptors(error):
                 raise
             # A worker that listens elsewhere can do without it.
-            if isinstance(self._address, UnixAddress) and self._address.path.parent == self._folder.path:
-                return Failure("start_failed", f"Cannot make {self._folder.path} again: {error.strerror}.")
+            if (
+                isinstance(address := self._launches.address, UnixAddress)
+                and address.path.parent == self._folder
+            ):
+                return Failure("start_failed", f"Cannot make {self._folder} again: {error.strerror}.")
         return None
 
     def _remove_socket(self) -> None:
-        if isinstance(self._address, UnixAddress):
+        if isinstance(address := self._launches.address, UnixAddress):
             # The worker's own failure to bind will say more than ours to remove.
             with suppress(OSError):
-                remove_stale_socket(self._address.path)
+                remove_stale_socket(address.path)
 
     async def _scan_processes(self, *, fully: bool = False) -> set[int]:
-        pids = await to_thread(self._tree.scan if fully else self._tree.refresh)
-        self._claim.note(pids)
-        return pids
+        return self._note(await self._commands.scan(fully=fully))
 
-    async def _keep_scanning(self) -> str:
-        """Keeps the record of processes fresh, and reaps orphans. Runs until cancelled."""
+    def _note(self, living: Living) -> set[int]:
+        self._cleaners = living.cleaners
+        self._saved.claim.note(self._gpus, living.pids)
+        return living.pids
+
+    async def _keep_scanning(self) -> int:
+        """Keeps the record of processes fresh. Runs until cancelled."""
         while True:
             await self._scan_processes()
             await asyncio.sleep(_RECORD_PERIOD_S)
@@ -216,7 +264,7 @@ class ManagedWorker:
         """The cleaners go last. They alone know which files in /dev/shm the worker made."""
         if not await within(_KILL_TIMEOUT_S, self._until_gone(signal.SIGKILL, spare_cleaners=True)):
             return False
-        if not self._tree.cleaners or await within(_CLEANING_S, self._until_gone()):
+        if not self._cleaners or await within(_CLEANING_S, self._until_gone()):
             return True
         return await within(_KILL_TIMEOUT_S, self._until_gone(signal.SIGKILL))
 
@@ -226,10 +274,7 @@ class ManagedWorker:
         # One scan can miss a process that forks and exits meanwhile, so two in a row must be empty.
         empty_scans = 0
         while empty_scans < 2:
-            pids = await to_thread(self._tree.signal, *signals, spare_cleaners=spare_cleaners)
-            self._claim.note(pids)
-            if self._child:
-                self._child.poll()
+            pids = self._note(await self._commands.signal(*signals, spare_cleaners=spare_cleaners))
             empty_scans = 0 if pids else empty_scans + 1
             if pids:
                 await asyncio.sleep(period_s)
@@ -237,7 +282,7 @@ class ManagedWorker:
     async def _until_released(self) -> None:
         """Asks the driver more often than the thread would, since the next start waits for this."""
         await self._gpus.refresh()
-        while self._claim.held():
+        while self._saved.claim.held(self._gpus):
             await asyncio.sleep(_POLL_S)
             if not self._gpus.silent:
                 await self._gpus.refresh()

@@ -5,13 +5,14 @@ import errno
 import re
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal, Self
+from typing import Literal
 
 import aiohttp
 import msgspec
 
-from proxy.runtime.address import Address, UnixAddress
+from proxy.runtime.client import session_for
 from proxy.worker.evidence import LostTime
+from proxy.worker.launch import Launches
 
 USER_AGENT = "tailrace-probe"
 _MAX_REPLY_BYTES = 16 * 1024 * 1024
@@ -110,26 +111,12 @@ def says_absent(reply: Reply | Miss) -> bool:
 class Probes:
     """The HTTP client for tailrace's own questions to the worker."""
 
-    def __init__(self, address: Address, health_path: str, key: str | None, lost_s: LostTime) -> None:
+    def __init__(self, launches: Launches, health_path: str, lost_s: LostTime) -> None:
+        self._launches = launches
         self._health_path = health_path
         self._lost_s = lost_s
         self._model: str | None = None
         self._has_health_generate = True
-        connector: aiohttp.BaseConnector
-        if isinstance(address, UnixAddress):
-            origin, connector = "localhost", aiohttp.UnixConnector(str(address.path), force_close=True)
-        else:
-            origin, connector = str(address), aiohttp.TCPConnector(force_close=True)
-        headers = {"User-Agent": USER_AGENT} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._session = aiohttp.ClientSession(
-            f"http://{origin}", connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()
-        )
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
 
     async def health(self, timeout_s: float) -> Reply | Miss:
         reply = await self._ask(self._health_path, timeout_s)
@@ -199,6 +186,12 @@ class Probes:
         """The next worker may be another version."""
         self._has_health_generate = True
 
+    def _session(self) -> aiohttp.ClientSession:
+        """One for each probe, since a reload can change the worker's address and key."""
+        address, key = self._launches.address, self._launches.current.key
+        headers = {"User-Agent": USER_AGENT} | ({"Authorization": f"Bearer {key}"} if key else {})
+        return session_for(address, headers)
+
     async def _ask(
         self, target: str, timeout_s: float, json: object = None, headers: dict[str, str] | None = None
     ) -> Reply | Miss:
@@ -207,7 +200,8 @@ class Probes:
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                self._session.request(
+                self._session() as session,
+                session.request(
                     method, target, json=json, headers=headers, allow_redirects=False
                 ) as response,
             ):

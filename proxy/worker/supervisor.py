@@ -1,125 +1,205 @@
-"""The one loop that starts, watches and stops the worker."""
+"""The one loop that starts, watches and stops the worker.
+
+It has one step for each state of the lifecycle. A step keeps what it has done in `Progress` and can be run
+again from its beginning, so the next relay takes over at any moment.
+"""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from time import monotonic
+from typing import NoReturn
 
+import msgspec
 import structlog
 
-from proxy.runtime.address import Address
-from proxy.runtime.tasks import first, within
+from proxy.runtime.tasks import Changes, first, forever, within
 from proxy.runtime.ticker import retrying
+from proxy.runtime.values import show_command
 from proxy.settings import PREFIX, Settings
-from proxy.worker.child import run_hook
+from proxy.worker.commands import Commands
 from proxy.worker.evidence import LostTime, Traffic
 from proxy.worker.gpus import Gpus
 from proxy.worker.hang import HangWatch
 from proxy.worker.health import HealthWatch
 from proxy.worker.kinds import Worker
-from proxy.worker.launch import fill_in
-from proxy.worker.lifecycle import Backoff, Failure, Lifecycle
-from proxy.worker.probes import Probes
+from proxy.worker.launch import Launches
+from proxy.worker.lifecycle import Backoff, Failure, Lifecycle, State
+from proxy.worker.probes import Canary, Probes
 
 log = structlog.get_logger()
 
 _HEALTHY_SPELL_S = 60
 _FIRST_CANARY_S = 2
+_TIMER_STEP_S = 0.001
 _OPERATOR = Failure("operator", "An operator asked for a restart.")
+_UNUSED = Failure("idle", f"No request came within {PREFIX}IDLE_STOP.")
 
 
 class CannotStartError(Exception):
     pass
 
 
+class Progress(msgspec.Struct):
+    """Times are from `time.monotonic`."""
+
+    run: int = 0
+    began_at: float | None = None
+    ready_at: float | None = None
+    failure: Failure | None = None
+    failed_at: float = 0
+    failed_canary: Canary | None = None
+    restart_wanted: bool = False
+    resume_wanted: bool = False
+    next_start_at: float = 0
+    backoff: Backoff = msgspec.field(default_factory=Backoff)
+    failed_starts: int = 0
+    given_up: str | None = None
+    leaving: bool = False
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the supervisor reads and acts through."""
+
+    worker: Worker
+    life: Lifecycle
+    launches: Launches
+    commands: Commands
+    probes: Probes
+    gpus: Gpus
+    traffic: Traffic
+    models: set[str]
+    lost_s: LostTime
+    changes: Changes
+
+
 class Supervisor:
-    def __init__(
-        self,
-        settings: Settings,
-        address: Address,
-        worker: Worker,
-        life: Lifecycle,
-        probes: Probes,
-        gpus: Gpus,
-        traffic: Traffic,
-        models: set[str],
-        lost_s: LostTime,
-    ) -> None:
+    def __init__(self, settings: Settings, parts: Surroundings) -> None:
         self._settings = settings
-        self._ready_command = fill_in(settings.ready_command or (), settings.model, address)
-        self.worker = worker
-        self._life = life
-        self._probes = probes
-        self._gpus = gpus
-        self._traffic = traffic
-        self._lost_s = lost_s
-        self._health = HealthWatch(settings, worker, probes, life, traffic, models)
+        self._parts = parts
+        self.worker, self._life, self._gpus = parts.worker, parts.life, parts.gpus
+        self._health = HealthWatch(
+            settings, parts.worker, parts.probes, parts.life, parts.traffic, parts.models
+        )
         self._hang: HangWatch | None = None
-        self._backoff = Backoff(min(_HEALTHY_SPELL_S, settings.worker_stall_timeout_s))
-        self._ready_at: float | None = None
-        self._failed_starts = 0
-        self._has_served = False
-        self._restart_wanted = asyncio.Event()
-        self._resume_wanted = asyncio.Event()
+        self._progress = Progress()
+        self._inherited_silence: float | None = None
+
+    def save(self) -> Progress:
+        return self._progress
+
+    def restore(self, progress: Progress) -> None:
+        self._progress = progress
+
+    @property
+    def silent_since(self) -> float | None:
+        """Since when the worker has owed output. The next relay gets it, or reloads would hide a hang."""
+        return self._hang.silent_since if self._hang else self._inherited_silence
+
+    @silent_since.setter
+    def silent_since(self, then: float | None) -> None:
+        self._inherited_silence = then
 
     def restart(self) -> None:
         """The worker is out of service when this returns."""
+        self._parts.launches.try_again()
         if self._life.serving:
-            self._life.move("fail", _OPERATOR.evidence, _OPERATOR.reason)
-        self._restart_wanted.set()
+            self._fail(_OPERATOR)
+        else:
+            self._progress.restart_wanted = True
+            self._parts.changes.announce()
 
     def resume(self) -> None:
-        self._resume_wanted.set()
+        self._progress.resume_wanted = True
+        self._parts.changes.announce()
 
-    async def run(self) -> None:
-        """Runs until cancelled, or until the worker cannot be started. Either way it is stopped first."""
-        try:
-            while True:
-                await self._replace(await self._live())
-        finally:
-            self._life.move("shut_down", "tailrace is stopping.")
-            if obstacle := await self.worker.stop(None, None):
-                log.error("worker_left_behind", message=obstacle)
-            self._life.move("halt", "tailrace has let go of the worker.")
+    async def run(self) -> NoReturn:
+        """Runs until cancelled, or until the worker cannot be started. It leaves the worker as it is."""
+        steps: dict[State, Callable[[], Awaitable[None]]] = {
+            "stopped": self._begin_first_run,
+            "starting": self._start,
+            "ready": self._watch,
+            "suspect": self._watch,
+            "stopping": self._stop,
+            "blocked": self._wait_unblocked,
+            "backoff": self._back_off,
+            "idle": self._wait_for_demand,
+        }
+        if self._progress.run:
+            await self._gpus.refresh()
+        while not self._progress.given_up:
+            if self._progress.leaving:
+                await forever()
+            await steps[self._life.state]()
+        raise CannotStartError(self._progress.given_up)
 
-    async def _live(self) -> Failure:
-        self._ready_at = self._hang = None
-        self._restart_wanted.clear()
-        self._life.move("start", self.worker.starting_evidence)
+    async def shut_down(self) -> None:
+        self._progress.leaving = True
+        if self._life.state == "stopped":
+            return
+        self._life.move("shut_down", "tailrace is stopping.")
+        if obstacle := await self.worker.stop(None, None):
+            log.error("worker_left_behind", message=obstacle)
+        self._life.move("halt", "tailrace has let go of the worker.")
+
+    async def _begin_first_run(self) -> None:
+        self._begin_run()
+
+    def _begin_run(self, reason: str | None = None) -> None:
+        progress, launches = self._progress, self._parts.launches
+        progress.run += 1
+        progress.began_at = progress.ready_at = progress.failure = progress.failed_canary = None
+        progress.restart_wanted = False
+        self._hang = self._inherited_silence = None
+        if launches.advance():
+            progress.failed_starts = 0
+        self._gpus.follow(launches.current.gpu_plan)
+        self.worker.begin_run(str(progress.run))
+        self._life.move("start", self.worker.starting_evidence, reason)
+
+    async def _start(self) -> None:
         await self._gpus.refresh()
-        if loss := self._gpus.loss():
-            return Failure("gpu_lost", loss)
-        return await self.worker.launch() or await first(
-            self.worker.until_exited(), self._until_gpu_lost(), self._until_restart_wanted(), self._serve()
-        )
-
-    async def _serve(self) -> Failure:
-        settings, began_at = self._settings, monotonic()
-        try:
-            async with asyncio.timeout(self.worker.start_timeout_s):
-                if failure := await self._prepare():
-                    return failure
-        except TimeoutError:
-            return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
-        self._ready_at, self._failed_starts, self._has_served = monotonic(), 0, True
-        self._life.move("answer", f"The worker was ready after {self._ready_at - began_at:.1f} s.")
-        self._hang = HangWatch(settings, self._probes, self._life, self._traffic, self._lost_s)
-        return await first(retrying(self._hang.until_hung), retrying(self._health.until_failed))
+        loss = self._gpus.loss()
+        failure = Failure("gpu_lost", loss) if loss else await self.worker.launch()
+        if failure := failure or await first(
+            self._until_lost(), self._until_restart_wanted(), self._prepare()
+        ):
+            self._fail(failure)
+            return
+        progress = self._progress
+        progress.ready_at, progress.failed_starts = monotonic(), 0
+        self._parts.launches.note_ready()
+        took_s = progress.ready_at - (progress.began_at or 0)
+        self._life.move("answer", f"The worker was ready after {took_s:.1f} s.")
 
     async def _prepare(self) -> Failure | None:
-        if failure := await self._health.until_healthy() or await self.worker.check_identity():
-            return failure
-        if self._ready_command and (
-            problem := await run_hook(
-                "READY_COMMAND", self._ready_command, self._settings.start_timeout_s, self.worker.environ
-            )
-        ):
-            return Failure("start_failed", problem)
-        await self._health.read_models()
-        await within(_FIRST_CANARY_S, self._try_canary())
+        progress, limit_s = self._progress, self.worker.start_timeout_s
+        began_at = progress.began_at = progress.began_at or monotonic()
+        try:
+            async with asyncio.timeout(limit_s and began_at + limit_s - monotonic()):
+                failure = await self._health.until_healthy() or await self.worker.check_identity()
+                if failure := failure or await self._run_ready_command():
+                    return failure
+                await self._health.read_models()
+                await within(_FIRST_CANARY_S, self._try_canary())
+        except TimeoutError:
+            return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
         return None
 
+    async def _run_ready_command(self) -> Failure | None:
+        settings = self._settings
+        if not settings.ready_command:
+            return None
+        command = self._parts.launches.current.fill(settings.ready_command)
+        problem = await self._parts.commands.run_hook(
+            "READY_COMMAND", str(self._progress.run), command, settings.start_timeout_s
+        )
+        return Failure("start_failed", problem) if problem else None
+
     async def _try_canary(self) -> None:
-        self._probes.forget()
-        canary = await self._probes.canary(self._settings.worker_stall_timeout_s)
+        self._parts.probes.forget()
+        canary = await self._parts.probes.canary(self._settings.worker_stall_timeout_s)
         if canary.result == "refused":
             log.warning(
                 "canary_refused",
@@ -127,25 +207,64 @@ class Supervisor:
                 f"If the worker needs a key, set {PREFIX}WORKER_API_KEY.",
             )
 
-    async def _until_gpu_lost(self) -> Failure:
-        return Failure("gpu_lost", await self._gpus.until_lost())
+    async def _watch(self) -> None:
+        parts = self._parts
+        hang = self._hang = HangWatch(
+            self._settings, parts.probes, parts.life, parts.traffic, parts.lost_s, self._inherited_silence
+        )
+        failure = await first(
+            self._until_lost(),
+            self._until_restart_wanted(),
+            self._until_out_of_service(),
+            self._stop_when_unused(),
+            retrying(hang.until_hung),
+            retrying(self._health.until_failed),
+        )
+        if failure and parts.life.serving:
+            self._progress.failed_canary = hang.failed_canary
+            self._fail(failure)
 
-    async def _until_restart_wanted(self) -> Failure:
-        await self._restart_wanted.wait()
+    async def _until_lost(self) -> Failure | None:
+        async def until_gpu_lost() -> Failure:
+            return Failure("gpu_lost", await self._gpus.until_lost())
+
+        return await first(self.worker.until_exited(), until_gpu_lost())
+
+    async def _until_restart_wanted(self) -> Failure | None:
+        await self._parts.changes.until(lambda: self._progress.restart_wanted)
         return _OPERATOR
 
-    async def _replace(self, failure: Failure) -> None:
-        life = self._life
-        served_s = 0 if self._ready_at is None else monotonic() - self._ready_at
-        if self._ready_at is None and failure.reason == "exit":
+    async def _until_out_of_service(self) -> None:
+        await self._parts.changes.until(lambda: not self._life.serving)
+
+    async def _stop_when_unused(self) -> None:
+        if not (limit_s := self._settings.idle_stop_s) or not self.worker.can_idle:
+            await forever()
+        ready_at, traffic = self._progress.ready_at or 0, self._parts.traffic
+        while (left_s := max(ready_at, traffic.used_at()) + limit_s - monotonic()) > 0:  # noqa: ASYNC110  # a timer
+            await asyncio.sleep(max(left_s, _TIMER_STEP_S))
+        # At once, or a request could slip in.
+        if self._life.serving:
+            self._fail(_UNUSED)
+
+    def _fail(self, failure: Failure) -> None:
+        progress = self._progress
+        if progress.ready_at is None and failure.reason == "exit":
             failure = Failure("start_failed", failure.evidence, failure.worker_error)
-        self._restart_wanted.clear()
-        life.move("fail", failure.evidence, failure.reason, failure.worker_error)
+        progress.failure, progress.failed_at, progress.restart_wanted = failure, monotonic(), False
+        self._life.move("fail", failure.evidence, failure.reason, failure.worker_error)
         if failure.stuck:
-            life.note_stuck()
-        if self.worker.ends_requests_after(failure):
-            await self._traffic.end_all(failure)
-        obstacle = await self.worker.stop(failure, self._hang.failed_canary if self._hang else None)
+            self._life.note_stuck()
+
+    async def _stop(self) -> None:
+        progress, life = self._progress, self._life
+        failure = progress.failure or _OPERATOR
+        if failure.reason == "idle":
+            # An old relay may have let one in before it heard.
+            await self._parts.traffic.until_none_admitted()
+        elif self.worker.ends_requests_after(failure):
+            await self._parts.traffic.end_all(failure)
+        obstacle = await self.worker.stop(failure, progress.failed_canary)
         if self.worker.stop_ends_hang:
             life.end_hang()
         await self._gpus.refresh()
@@ -154,38 +273,59 @@ class Supervisor:
         loss = self._gpus.loss()
         if failure.reason == "start_failed" and not loss:
             await self._count_failed_start(failure)
-
-        wait_s = 0.0
-        if failure.reason not in ("operator", "leftovers"):
-            wait_s = self._backoff.after_failure(served_s)
+        if progress.given_up:
+            return
+        wait_s = self._wait_after(failure)
+        progress.next_start_at, progress.resume_wanted = monotonic(), False
         if cause := loss or obstacle:
             life.move("block", cause, "gpu_lost" if loss else failure.reason if life.hung else "not_stopped")
-            life.move("unblock", await first(self._until_clear(), self._until_resumed()))
+        elif failure.reason == "idle":
+            life.move("sleep", f"{failure.evidence} The next one starts the worker.", failure.reason)
         else:
+            progress.next_start_at += wait_s if self.worker.backs_off_after(failure) else 0
             evidence = f"{failure.evidence} The next start is in {wait_s:g} s."
             life.move("rest", evidence, failure.reason, failure.worker_error)
-            if self.worker.backs_off_after(failure):
-                await within(wait_s, self._restart_wanted.wait())
-        if failure.reason in life.restarts:
-            life.restarts[failure.reason] += 1
+
+    def _wait_after(self, failure: Failure) -> float:
+        progress = self._progress
+        if failure.reason in ("operator", "leftovers", "idle"):
+            return 0
+        served_s = 0 if progress.ready_at is None else progress.failed_at - progress.ready_at
+        spell_s = min(_HEALTHY_SPELL_S, self._settings.worker_stall_timeout_s)
+        # Another command is not to blame for this one's failures.
+        return progress.backoff.after_failure(
+            afresh=served_s >= spell_s or self._parts.launches.is_outdated()
+        )
 
     async def _count_failed_start(self, failure: Failure) -> None:
-        self._failed_starts += 1
-        found = await self.worker.diagnose_start()
+        found, launches = await self.worker.diagnose_start(), self._parts.launches
+        attempts = self._progress.failed_starts = self._progress.failed_starts + 1
         known = {"evidence": failure.evidence}
         if diagnosis := found.diagnosis:
             known |= {"cause": diagnosis.cause, "fix": diagnosis.fix}
-        message = " ".join(["The worker cannot be started.", *known.values()])
+        account = " ".join(known.values())
         if found.worker_error:
             known["worker_error"] = found.worker_error
-            message += f" Its error: {found.worker_error}"
+            account += f" Its error: {found.worker_error}"
         # A command that has served before can serve again, whatever its error says.
-        hopeless = diagnosis and diagnosis.lasting and not self._has_served
-        if self._failed_starts < self._settings.start_attempts and not hopeless:
-            log.warning("start_failed", attempt=self._failed_starts, **known)
-            return
-        log.error("cannot_start", attempts=self._failed_starts, **known, last_lines=found.last_lines)
-        raise CannotStartError(message)
+        hopeless = diagnosis and diagnosis.lasting and not launches.has_served
+        if good := launches.fall_back(account):
+            log.error(
+                "worker_command_reverted",
+                message="The changed worker command failed, so the last one that became ready runs again.",
+                failed_command=show_command(launches.current.command),
+                command=show_command(good.command),
+                **known,
+                last_lines=found.last_lines,
+            )
+        elif launches.is_outdated() or (attempts < self._settings.start_attempts and not hopeless):
+            log.warning("start_failed", attempt=attempts, **known)
+        else:
+            log.error("cannot_start", attempts=attempts, **known, last_lines=found.last_lines)
+            self._progress.given_up = f"The worker cannot be started. {account}"
+
+    async def _wait_unblocked(self) -> None:
+        self._life.move("unblock", await first(self._until_clear(), self._until_resumed()))
 
     async def _until_clear(self) -> str:
         await self.worker.until_unblocked()
@@ -193,8 +333,23 @@ class Supervisor:
         return "The cause has cleared."
 
     async def _until_resumed(self) -> str:
-        self._resume_wanted.clear()
-        await self._resume_wanted.wait()
+        await self._parts.changes.until(lambda: self._progress.resume_wanted)
         self.worker.overlook_obstacle()
         self._gpus.excuse_losses()
         return "An operator resumed."
+
+    async def _back_off(self) -> None:
+        progress = self._progress
+        if (wait_s := progress.next_start_at - monotonic()) > 0:
+            await within(wait_s, self._until_restart_wanted())
+        if progress.failure and progress.failure.reason in self._life.restarts:
+            self._life.restarts[progress.failure.reason] += 1
+        self._begin_run()
+
+    async def _wait_for_demand(self) -> None:
+        # A reload may have turned the setting off.
+        if self._settings.idle_stop_s:
+            await self._parts.changes.until(
+                lambda: self._progress.restart_wanted or self._parts.traffic.is_queued()
+            )
+        self._begin_run("idle")

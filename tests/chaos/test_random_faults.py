@@ -96,7 +96,7 @@ async def test_each_request_has_one_verdict_and_it_agrees_with_what_its_client_r
             labels = sample.labels
             counted[labels["route"], labels["outcome"], labels["reason"]] += sample.value
     # The log keeps its order, so no second verdict is still on its way behind this line.
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     await tailrace.wait_log(event="worker_state", state="stopped")
     await tailrace.task
 

@@ -71,8 +71,9 @@ def test_the_limit_on_open_files_is_raised(socket_dir):
 
 
 def test_a_fault_of_our_own_is_not_mistaken_for_a_worker_that_cannot_start(socket_dir):
-    broken = "import proxy.cli, proxy.service; proxy.service.Service.run = None; exit(proxy.cli.main([]))"
+    (socket_dir / "sitecustomize.py").write_text("import proxy.service; proxy.service.Service.run = None")
     environ = os.environ | settings_environ({"WORKER_URL": f"unix:{socket_dir}/w"})
-    ran = subprocess.run([sys.executable, "-c", broken], cwd=ROOT, env=environ, capture_output=True)
+    environ["PYTHONPATH"] = f"{socket_dir}:{ROOT}"
+    ran = subprocess.run([sys.executable, "-m", "proxy"], cwd=ROOT, env=environ, capture_output=True)
     assert ran.returncode == os.EX_SOFTWARE
     assert b"internal_error" in ran.stdout

@@ -17,7 +17,7 @@ from tests.worker.stalls import OK, STREAM, assert_finishes
 
 async def test_during_the_delay_readiness_is_off_but_requests_are_served(start):
     tailrace = await start(DRAIN_DELAY=60)
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     ready = await tailrace.admin("/readyz")
     assert (ready.status, ready.json()["status"]) == (503, "draining")
     assert (await tailrace.admin("/workerz")).status == 200
@@ -33,7 +33,7 @@ async def test_after_the_delay_the_queue_is_refused_then_streams_finish_then_the
     _, call, response = await tailrace.begin_stream(STREAM)
     queued = await tailrace.send(STREAM)
     await tailrace.wait_metric("tailrace_requests_queued", 1)
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     await refusal_message(tailrace, await queued.read_response(), 503, "draining")
     await assert_finishes(call, response)
     await tailrace.wait_log(event="worker_state", state="stopped")
@@ -108,5 +108,5 @@ async def test_a_resume_tells_whoever_waits_that_the_drain_is_off(tailrace):
 async def test_a_signal_after_an_operators_drain_exits(start):
     tailrace = await start()
     await post(tailrace, "/drain?wait")
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     assert await asyncio.wait_for(tailrace.task, PATIENCE_S) == 0

@@ -55,7 +55,7 @@ async def test_a_signal_during_a_restart_refuses_the_held_and_tells_the_operator
     await wait_status(tailrace, draining=["restart"])
     held = await tailrace.send(STREAM)
     await tailrace.wait_metric("tailrace_requests_queued", 1)
-    tailrace.service.request_stop()
+    tailrace.request_stop()
 
     await refusal_message(tailrace, await held.read_response(), 503, "draining")
     assert (await operator.read_response()).status == 409

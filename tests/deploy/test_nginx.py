@@ -280,6 +280,6 @@ async def test_the_cors_block_covers_preflight_and_every_error_once(pair, worker
             await drain(instance)
         await check(wire.post(headers=[ORIGIN]), 503)
         for instance in pair:
-            instance.service.request_stop()
+            instance.request_stop()
         await until(lambda: all(instance.task.done() for instance in pair), "both to stop")
         await check(wire.post(headers=[ORIGIN]), 502)

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -7,11 +8,11 @@ from tritonclient.grpc import aio as triton
 from tritonclient.grpc import service_pb2
 
 from proxy.report.log import Log
-from proxy.service import Service
-from proxy.settings import SettingsError, load_settings
+from proxy.settings import load_settings
 from tests.kserve.messages import ANSWER, failure, request
 from tests.support import wire
-from tests.support.process import settings_environ
+from tests.support.inprocess import Tailrace
+from tests.support.process import environ_with
 from tests.support.streams import MODEL
 from tests.support.waiting import until
 
@@ -44,7 +45,7 @@ async def test_tritonclient_reads_the_metadata_and_health_follows_a_drain(serve)
         await until(is_serving, "health to be SERVING")
         assert await is_serving("inference.GRPCInferenceService")
 
-        tailrace.service.request_stop()
+        tailrace.request_stop()
         await until(stopped_serving, "health to be NOT_SERVING")
         assert await client.is_server_live()
         assert not await client.is_server_ready()
@@ -85,9 +86,8 @@ async def test_without_the_extra_the_start_fails_with_the_install_command(worker
     for name in [name for name in sys.modules if name.startswith("proxy.kserve.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "grpc", None)
-    settings = load_settings(settings_environ({"WORKER_URL": worker.url, "GRPC_LISTEN": "127.0.0.1:0"}))
-    with (
-        Log(settings, sys.__stdout__.fileno()) as log,
-        pytest.raises(SettingsError, match=r"GRPC_LISTEN needs the grpc extra.*pip install '\.\[grpc\]'"),
-    ):
-        await Service(settings, log).run()
+    environ = environ_with({"WORKER_URL": worker.url, "GRPC_LISTEN": "127.0.0.1:0"})
+    with Log(load_settings(environ), sys.__stdout__.fileno()) as log:
+        tailrace = Tailrace(environ, log, None, worker)
+        assert await tailrace.task == 2
+    assert re.search(r"GRPC_LISTEN needs the grpc extra.*pip install '\.\[grpc\]'", tailrace.ending.message)

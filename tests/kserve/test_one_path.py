@@ -41,7 +41,7 @@ async def test_slots_are_shared_with_http_and_a_drain_lets_open_requests_finish(
     assert (await failure(stub.ModelInfer(request())))[0] == "RESOURCE_EXHAUSTED"
     assert (await tailrace.fetch(wire.post("/v1/completions"))).status == 503
 
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     assert (await failure(queued))[0] == "UNAVAILABLE"
     [refused] = await stream_all(stub, request())
     assert "UNAVAILABLE: tailrace is draining" in refused.error_message
@@ -135,8 +135,8 @@ async def test_an_operators_cancel_and_a_hurried_stop_each_end_a_request_with_an
         await worker.next_call()
     await fetch(tailrace.admin_address, wire.post("/requests/a/cancel"))
     assert (await stream.read()).error_message.startswith("[request id: a] ABORTED")
-    tailrace.service.request_stop()
-    tailrace.service.request_stop()
+    tailrace.request_stop()
+    tailrace.request_stop()
     assert (await stream.read()).error_message.startswith("[request id: b] UNAVAILABLE")
     await stream.done_writing()
     assert await tailrace.task == 0

@@ -58,11 +58,11 @@ async def test_a_drain_waits_for_a_prefill_until_it_is_hurried(split, prefiller)
     tailrace = await split(DRAIN_DELAY=0)
     first, call = await begin_prefill(tailrace, prefiller)
     second, stuck = await begin_prefill(tailrace, prefiller, "second")
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     await tailrace.wait_log(event="draining")
     call.send(PREFILLED)
     assert (await first.read_response()).body == TEXT
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     assert (await second.read_response()).status == 503
     await stuck.wait_closed()
     await tailrace.task

@@ -35,7 +35,7 @@ async def test_a_request_leaves_no_garbage_for_the_collector(tailrace, ending):
             await ending(call, client, events())
             await tailrace.request_line(count)
             client.close()
-        await until(lambda: not tailrace.service._http.open, "the connections to close")
+        await until(lambda: not tailrace.service._parts.http.open, "the connections to close")
         await asyncio.sleep(0)
         gc.collect()
         kinds = collections.Counter(f"{type(left).__module__}.{type(left).__name__}" for left in gc.garbage)

@@ -16,7 +16,7 @@ async def begin_drain(tailrace):
     async def unready():
         return (await tailrace.admin("/readyz")).status == 503
 
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     await until(unready, "readiness to go off")
 
 
@@ -43,7 +43,7 @@ async def test_a_drain_finishes_open_streams_and_turns_new_and_queued_requests_a
 async def test_a_stream_that_outlasts_the_drain_gets_an_error_event_and_no_clean_end(start, version, ending):
     tailrace = await start(DRAIN_TIMEOUT="50ms")
     _, call, response = await tailrace.begin_stream(wire.post(version=version))
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     await response.read_to_end()
 
     assert response.ending == ending
@@ -56,7 +56,7 @@ async def test_a_stream_that_outlasts_the_drain_gets_an_error_event_and_no_clean
 async def test_a_request_that_the_worker_has_seen_gets_a_head_that_nginx_will_not_retry(start):
     tailrace = await start(DRAIN_TIMEOUT="50ms")
     client, _ = await tailrace.begin()
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     response = await client.read_response()
 
     assert response.status in (502, 504)
@@ -71,5 +71,5 @@ async def test_stalled_idle_and_half_spoken_clients_do_not_hold_up_the_stop(star
     await tailrace.send(wire.post()[:-1])
     _, call, _ = await tailrace.begin_stream(receive_buffer=2**14)
     await call.flood()
-    tailrace.service.request_stop()
+    tailrace.request_stop()
     assert await asyncio.wait_for(tailrace.task, PATIENCE_S) == 0

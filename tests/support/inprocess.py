@@ -4,25 +4,57 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.handover.link import KeeperLink
+from proxy.keeper.keeper import Keeper
+from proxy.keeper.program import Program
 from proxy.report.log import Log
 from proxy.service import Service
-from proxy.settings import load_settings
+from proxy.settings import Configuration
 from tests.support import wire
 from tests.support.client import Client, fetch
 from tests.support.logs import LogReader
-from tests.support.process import settings_environ
+from tests.support.process import environ_with
 from tests.support.waiting import PATIENCE_S, until
 
 HELD = ("tailrace_requests_inflight", "tailrace_requests_queued", "tailrace_body_bytes")
 
 
+class RelayTask:
+    """Stands in for a relay's process."""
+
+    def __init__(self, program, link, log):
+        self.pid = os.getpid()
+        self.service = Service(Configuration.read(program.environ), log, KeeperLink(link.dup()))
+        self.task = asyncio.create_task(self.service.run(), name="relay")
+
+    async def exited(self):
+        await asyncio.wait([self.task])
+        return -signal.SIGKILL if self.task.cancelled() else self.task.result() or 0
+
+    def signal(self, number):
+        self.task.cancel()
+
+
 class Tailrace:
-    def __init__(self, service, task, log, worker):
-        self.service = service
-        self.task = task
+    """A keeper and its relay."""
+
+    def __init__(self, environ, process_log, log, worker):
+        def spawn(program, link):
+            relay = RelayTask(program, link, process_log)
+            self.service = relay.service
+            return relay
+
+        async def run():
+            self.ending = await keeper.run()
+            return self.ending.status
+
+        keeper = Keeper(Program([], environ, []), spawn)
+        self.request_stop = keeper.request_stop
+        self.task = asyncio.create_task(run(), name="tailrace")
         self.log = log
         self.worker = worker
         self.address = self.admin_address = None
@@ -115,13 +147,12 @@ class Tailrace:
 @contextlib.asynccontextmanager
 async def running(worker, ready=True, **settings):
     """tailrace attached to a FakeWorker. Leaving fails on a leaked slot, a traceback or an unclean stop."""
-    loaded = load_settings(settings_environ({"WORKER_URL": worker.url, "LOG_FORMAT": "json"} | settings))
+    environ = environ_with({"WORKER_URL": worker.url, "LOG_FORMAT": "json"} | settings)
     read_fd, write_fd = os.pipe()
     reader = LogReader(os.fdopen(read_fd, "rb"))
     try:
-        with Log(loaded, write_fd) as log:
-            service = Service(loaded, log)
-            tailrace = Tailrace(service, asyncio.create_task(service.run(), name="tailrace"), reader, worker)
+        with Log(Configuration.read(environ).settings, write_fd) as log:
+            tailrace = Tailrace(environ, log, reader, worker)
             try:
                 listening = await tailrace.wait_log(event="listening")
                 tailrace.address, tailrace.admin_address = listening["address"], listening["admin_address"]
@@ -133,8 +164,8 @@ async def running(worker, ready=True, **settings):
                     await tailrace.wait_idle()
             finally:
                 tailrace.close_clients()
-                service.request_stop()
-                service.request_stop()
+                tailrace.request_stop()
+                tailrace.request_stop()
                 status = await asyncio.wait_for(tailrace.task, PATIENCE_S)
     finally:
         os.close(write_fd)

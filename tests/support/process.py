@@ -24,6 +24,26 @@ def settings_environ(settings):
     return {f"TAILRACE_{name}": str(value) for name, value in names.items() if value is not None}
 
 
+def environ_with(settings):
+    """Our own environment, with these settings and no others."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TAILRACE_")}
+    return inherited | settings_environ(settings)
+
+
+def relays_of(keeper_pid):
+    """Oldest first."""
+    found = []
+    for child in psutil.Process(keeper_pid).children():
+        with contextlib.suppress(psutil.Error):
+            if is_relay(child):
+                found.append(child)
+    return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+
+def is_relay(process):
+    return any(word.endswith("relay_process.py") for word in process.cmdline())
+
+
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -48,8 +68,7 @@ class TailraceProcess:
         self._stop_timeout = stop_timeout
         self._mark = uuid.uuid4().hex
         self._seen = set()
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TAILRACE_")}
-        self._env = inherited | settings_environ(settings) | (env or {}) | {MARK: self._mark}
+        self._env = environ_with(settings) | (env or {}) | {MARK: self._mark}
 
     def __enter__(self):
         self._popen = subprocess.Popen(
@@ -93,6 +112,25 @@ class TailraceProcess:
                 if younger and process.environ().get(MARK) == self._mark:
                     self._seen.add(process)
         return [process for process in self._seen if is_alive(process)]
+
+    def worker_processes(self):
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                if not is_relay(process):
+                    found.append(process)
+        return found
+
+    @property
+    def relay(self):
+        """The newest relay's process. `pid` is the keeper's."""
+        return relays_of(self.pid)[-1]
+
+    def reload(self, *args, env=None, python=sys.executable, cwd=ROOT):
+        """Runs `tailrace reload ARGS` to its end."""
+        command = [python, "-m", "proxy", "reload", "--admin", self.admin_address, *map(str, args)]
+        environ = self._env | (env or {})
+        return subprocess.run(command, cwd=cwd, env=environ, capture_output=True, text=True, timeout=50)
 
     def wait_log(self, timeout=10, count=1, **fields):
         """The `count`th log line with these fields, earlier lines included."""

@@ -158,7 +158,7 @@ def test_readings_and_xids_are_reported_and_only_a_lost_gpu_blocks(driver):
         driver.set(1, lost=True, xids=[79])
         assert state(tailrace, "blocked")["reason"] == "gpu_lost"
         assert "GPU 1 is lost" in admin(tailrace, "/readyz")[1]
-        assert (gpu(tailrace)["lost", *b], launches(tailrace), tailrace.descendants()) == (1, 1, [])
+        assert (gpu(tailrace)["lost", *b], launches(tailrace), tailrace.worker_processes()) == (1, 1, [])
         driver.set(1, lost=False)
         tailrace.wait_ready(count=2)
 

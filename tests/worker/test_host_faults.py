@@ -55,7 +55,7 @@ def recorded(folder):
 
 
 def recorded_family(tailrace, folder, count):
-    family = eventually(lambda: len(found := tailrace.descendants()) == count and found)
+    family = eventually(lambda: len(found := tailrace.worker_processes()) == count and found)
     eventually(lambda: {process.pid for process in family} <= recorded(folder))
     return family
 

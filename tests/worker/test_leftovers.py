@@ -29,7 +29,7 @@ os.kill = lambda pid, number: os.path.exists(f"{os.environ['TMPDIR']}/immortal-{
 def test_stubborn_children_are_gone_and_reaped_before_the_next_start(socket_dir):
     with managed(socket_dir, STUBBORN, STOP_TIMEOUT="200ms") as tailrace:
         tailrace.wait_ready()
-        family = eventually(lambda: len(found := tailrace.descendants()) == 4 and found)
+        family = eventually(lambda: len(found := tailrace.worker_processes()) == 4 and found)
         eventually(lambda: psutil.STATUS_STOPPED in [process.status() for process in family])
         launched(tailrace).kill()
         state(tailrace, "backoff")
@@ -46,7 +46,7 @@ def test_the_next_start_clears_what_a_killed_tailrace_left_and_spares_a_reused_p
     with managed(socket_dir, STUBBORN, **settings) as old, subprocess.Popen(["sleep", "60"]) as innocent:
         try:
             old.wait_ready()
-            family = eventually(lambda: len(found := old.descendants()) == 4 and found)
+            family = eventually(lambda: len(found := old.worker_processes()) == 4 and found)
             [path] = socket_dir.glob("tailrace-*/*/processes.json")
             eventually(
                 lambda: {p.pid for p in family} <= dict(json.loads(path.read_text())["processes"]).keys()

@@ -16,6 +16,7 @@ WAY_TO = {
     "stopping": ["start", "fail"],
     "backoff": ["start", "fail", "rest"],
     "blocked": ["start", "fail", "block"],
+    "idle": ["start", "answer", "fail", "sleep"],
 }
 LEGAL = {
     ("stopped", "start"): "starting",
@@ -23,6 +24,8 @@ LEGAL = {
     ("ready", "doubt"): "suspect",
     ("suspect", "clear"): "ready",
     ("stopping", "rest"): "backoff",
+    ("stopping", "sleep"): "idle",
+    ("idle", "start"): "starting",
     ("stopping", "block"): "blocked",
     ("stopping", "halt"): "stopped",
     ("backoff", "start"): "starting",
@@ -136,9 +139,9 @@ def test_the_history_is_bounded():
 
 
 def test_the_first_restart_is_immediate_later_ones_back_off_and_health_resets_that():
-    backoff = Backoff(healthy_spell_s=60)
-    assert [backoff.after_failure(59) for _ in range(9)] == [0, 1, 2, 4, 8, 16, 32, 60, 60]
-    assert [backoff.after_failure(served_s) for served_s in (60, 0, 0)] == [0, 1, 2]
+    backoff = Backoff()
+    assert [backoff.after_failure(afresh=False) for _ in range(9)] == [0, 1, 2, 4, 8, 16, 32, 60, 60]
+    assert [backoff.after_failure(afresh=afresh) for afresh in (True, False, False)] == [0, 1, 2]
 
 
 def test_the_stall_clock_runs_from_the_first_demand_even_if_that_client_leaves():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.worker.child import MAX_LINE_CHARACTERS
+from proxy.keeper.output import MAX_LINE_CHARACTERS
 from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND
 from tests.support.process import TailraceProcess
 from tests.support.stub_worker import COMMAND

@@ -6,6 +6,7 @@ that can be locked is a dead instance's, and what it records is ours to clear.
 
 import errno
 import fcntl
+import json
 import os
 import shutil
 import tempfile
@@ -14,11 +15,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import msgspec
+from typing import Self
 
 from proxy.runtime.address import MAX_SOCKET_PATH_BYTES
-from proxy.settings import SettingsError
+from proxy.runtime.values import SettingsError
 
 _RECORD = "processes.json"
 
@@ -32,6 +32,15 @@ class Record:
     """Values of the variable that a worker's processes inherit."""
     processes: set[tuple[int, int]] = field(default_factory=set)
     """Pids with their start times, since a pid alone may be a stranger's by now."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Empty if there is none that can be read."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            fields = json.loads((folder / _RECORD).read_bytes())
+            processes = {(int(pid), int(started)) for pid, started in fields["processes"]}
+            return cls(fields["boot_id"], set(fields["marks"]), processes)
+        return cls("")
 
 
 class RunFolder:
@@ -63,7 +72,7 @@ class RunFolder:
     def save(self, record: Record) -> None:
         self.restore()
         draft = self.path / f"{_RECORD}.new"
-        draft.write_bytes(msgspec.json.encode(record))
+        draft.write_text(json.dumps(vars(record), default=list))
         draft.replace(self.path / _RECORD)
 
     def discard_record(self) -> None:
@@ -129,11 +138,10 @@ def _locked(folder: Path, flags: int) -> Iterator[None]:
 def _inherit(shared: Path, folder: RunFolder) -> None:
     for other in shared.iterdir():
         with suppress(OSError), _locked(other, fcntl.LOCK_NB):
-            with suppress(OSError, msgspec.DecodeError):
-                left = msgspec.json.decode((other / _RECORD).read_bytes(), type=Record)
-                if left.boot_id == folder.inherited.boot_id:
-                    folder.inherited.marks |= left.marks
-                    folder.inherited.processes |= left.processes
+            if (left := Record.read(other)).boot_id == folder.inherited.boot_id:
+                folder.inherited.marks |= left.marks
+                folder.inherited.processes |= left.processes
+                with suppress(OSError):
                     folder.save(folder.inherited)
             shutil.rmtree(other)
 

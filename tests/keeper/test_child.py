@@ -1,4 +1,4 @@
-"""Waiting for a command's exit and for the end of its output."""
+"""Waiting for a command's exit."""
 
 import asyncio
 import os
@@ -8,14 +8,14 @@ import signal
 import pytest
 import uvloop
 
+from proxy.keeper.child import Child
 from proxy.runtime.tasks import within
-from proxy.worker.child import Child
-from proxy.worker.threads import ThreadChanges
+from proxy.runtime.threads import ThreadChanges
 from tests.support.waiting import PATIENCE_S
 
 
 async def test_an_exit_is_seen_with_no_descriptor_free():
-    child = Child(["sleep", "60"], "output", {})
+    child = Child(["sleep", "60"])
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
@@ -23,16 +23,14 @@ async def test_an_exit_is_seen_with_no_descriptor_free():
         assert await within(PATIENCE_S, child.exited())
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert await child.exited() == "was ended by signal 9"
-    assert await child.last_lines() == []
+    assert await child.exited() == -signal.SIGKILL
 
 
 async def test_the_reaping_of_orphans_leaves_a_commands_status_alone():
-    child = Child(["sh", "-c", "echo bye; exit 3"], "output", {})
-    assert await child.last_lines() == ["bye"]
+    child = Child(["sh", "-c", "exit 3"])
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    Child.reap_unless_awaited(child.pid)
-    assert await child.exited() == "exited with status 3"
+    Child.reap(child.pid)
+    assert await child.exited() == 3
 
 
 @pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])

@@ -38,24 +38,21 @@ def _adopt(number: int) -> socket.socket:
 
 
 class Notifier:
-    """Does nothing outside systemd. Called from the event loop, so a stuck loop starves the watchdog."""
+    """Does nothing outside systemd. Called from the keeper's loop, so a stuck one starves the watchdog."""
 
     def __init__(self) -> None:
         path = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + path[1:] if path.startswith("@") else path
         watchdog_usec = os.environ.get("WATCHDOG_USEC", "")
         self._watched = watchdog_usec.isdecimal() and _is_for_us("WATCHDOG_PID")
-        self._period_s = min(_PERIOD_S, int(watchdog_usec) / 4e6) if self._watched else _PERIOD_S
+        self.watchdog_s = int(watchdog_usec) / 1e6 if self._watched else float("inf")
+        self._period_s = min(_PERIOD_S, self.watchdog_s / 4)
         self._socket = (
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) if path else None
         )
         self._was_ready = False
         self._sent: tuple[object, ...] = ()
         self._sent_at = float("-inf")
-
-    @property
-    def enabled(self) -> bool:
-        return self._socket is not None
 
     def update(self, now: float, status: str, *, ready: bool, stopping: bool) -> None:
         """A change of readiness goes out at once, and the status line with it or each period."""

@@ -1,11 +1,11 @@
 """The listening sockets: systemd's if it passed any, else our own."""
 
 import socket
-from contextlib import AsyncExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 
+from proxy.keeper.systemd import passed_sockets
 from proxy.runtime.address import Address, UnixAddress, listen
-from proxy.runtime.systemd import passed_sockets
 from proxy.runtime.values import PREFIX, SettingsError
 
 
@@ -19,7 +19,7 @@ class Ports:
     """systemd holds the main port, so connections queue there while no tailrace accepts them."""
 
 
-def open_ports(stack: AsyncExitStack, main_address: Address, admin_address: Address) -> Ports:
+def open_ports(stack: ExitStack, main_address: Address, admin_address: Address) -> Ports:
     main, admin = passed_sockets()
     for passed in (*main, *admin):
         stack.enter_context(passed)
@@ -31,7 +31,7 @@ def open_ports(stack: AsyncExitStack, main_address: Address, admin_address: Addr
     )
 
 
-def _bind(stack: AsyncExitStack, name: str, address: Address, unix_mode: int) -> list[socket.socket]:
+def _bind(stack: ExitStack, name: str, address: Address, unix_mode: int) -> list[socket.socket]:
     try:
         sockets = listen(address, unix_mode)
     except OSError as error:

@@ -5,20 +5,21 @@ import os
 import secrets
 import signal
 import threading
+import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
+from proxy.keeper.child import Child
+from proxy.keeper.run_folder import Record, RunFolder
 from proxy.runtime.process import lacks_descriptors
-from proxy.worker.child import Child
-from proxy.worker.run_folder import Record, RunFolder
 
 MARK_VARIABLE = "SUPERVISED_BY_TAILRACE"
 _PR_SET_CHILD_SUBREAPER = 36
 _CLEANER_COMMAND = b"resource_tracker import main"
+_POLL_S = 0.05
+_LAST_STEP_S = 2
 
 
 class _Stat(NamedTuple):
@@ -26,8 +27,9 @@ class _Stat(NamedTuple):
 
     pid: int
     started: int
-    """Clock ticks since boot. psutil's `create_time` shifts when the wall clock is set."""
+    """Clock ticks since boot. A time of day would shift when the clock is set."""
     parent: int
+    session: int
     dead: bool
     may_be_stuck: bool
     """In the kernel, where it can hold a lock that a reader of its command line would wait for."""
@@ -54,14 +56,14 @@ def _stat(pid: int) -> _Stat | None:
     state, threaded = fields[0], int(fields[17]) > 1
     # A leader shows as a zombie while its threads, stuck in the driver, still hold the GPU.
     dead = state in b"ZX" and not threaded
-    return _Stat(pid, int(fields[19]), int(fields[1]), dead, threaded or state == b"D")
+    return _Stat(pid, int(fields[19]), int(fields[1]), int(fields[3]), dead, threaded or state == b"D")
 
 
 def _has_child(kind: int, number: int) -> bool:
     """Whether a child of ours has that pid or group, which no stranger can then have. Takes no descriptor."""
     try:
         if dead := os.waitid(kind, number, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            Child.reap_unless_awaited(dead.si_pid)
+            Child.reap(dead.si_pid)
             os.waitid(kind, number, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
@@ -76,18 +78,21 @@ def _is_same(pid: int, started: int) -> bool:
 
 
 def _scan() -> list[_Stat]:
-    return [stat for stat in map(_stat, psutil.pids()) if stat]
+    """Leaves out our own session, which the relays share and no worker can join."""
+    pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]  # noqa: PTH208  # half the time
+    session = os.getsid(0)
+    return [stat for stat in map(_stat, pids) if stat and stat.session != session]
 
 
 class ProcessTree:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, inherited: Record, folder: RunFolder | None) -> None:
         # Orphans become our children, not init's, even those in a session of their own.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._folder = folder
         self._lock = threading.Lock()
-        self._mark = secrets.token_hex(16)
-        self._old_marks = set(folder.inherited.marks)
-        self._known = set(folder.inherited.processes)
+        self.mark = secrets.token_hex(16)
+        self._old_marks = set(inherited.marks)
+        self._known = set(inherited.processes)
         self._cleaners: set[tuple[int, int]] = set()
         self._scan_failed = False
         self._saved: Record | None = None
@@ -98,7 +103,7 @@ class ProcessTree:
 
     @property
     def environ(self) -> dict[str, str]:
-        return {MARK_VARIABLE: self._mark}
+        return {MARK_VARIABLE: self.mark}
 
     @property
     def cleaners(self) -> set[int]:
@@ -128,8 +133,8 @@ class ProcessTree:
             while pending:
                 stat = pending.pop()
                 if stat.dead and stat.parent == os.getpid():
-                    Child.reap_unless_awaited(stat.pid)
-                if stat.pid == os.getpid() or stat.identity in self._spared:
+                    Child.reap(stat.pid)
+                if stat.identity in self._spared:
                     continue
                 pending += children.pop(stat.pid, [])
                 if not stat.dead:
@@ -142,7 +147,7 @@ class ProcessTree:
             self._save()
             return {pid for pid, _ in living}
 
-    def signal(self, *numbers: signal.Signals, spare_cleaners: bool = False) -> set[int]:
+    def signal(self, *numbers: int, spare_cleaners: bool = False) -> set[int]:
         """Signals every living process, and returns their pids."""
         pids = self.refresh()
         spared = self.cleaners if spare_cleaners else set()
@@ -162,13 +167,27 @@ class ProcessTree:
                     os.kill(target, number)
         return {*pids, *targets} - spared
 
+    def stop_all(self, timeout_s: float) -> bool:
+        """For when keeper or relay has lost the other. Returns whether all have gone."""
+        self.signal(signal.SIGTERM, signal.SIGCONT)
+        self._signal_until_gone(timeout_s)
+        self._signal_until_gone(_LAST_STEP_S, signal.SIGKILL, spare_cleaners=True)
+        self._signal_until_gone(_LAST_STEP_S)
+        return self._signal_until_gone(_LAST_STEP_S, signal.SIGKILL)
+
     def spare_survivors(self) -> None:
         self._spared |= self._known
         self.group = None
 
     def close(self) -> None:
-        if not self._known and not self._scan_failed:
+        if self._folder and not self._known and not self._scan_failed:
             self._folder.discard_record()
+
+    def _signal_until_gone(self, timeout_s: float, *numbers: int, spare_cleaners: bool = False) -> bool:
+        due_at = time.monotonic() + timeout_s
+        while (pids := self.signal(*numbers, spare_cleaners=spare_cleaners)) and time.monotonic() < due_at:
+            time.sleep(_POLL_S)
+        return not pids
 
     def _living_group(self) -> int | None:
         return group if (group := self.group) and _has_child(os.P_PGID, group) else None
@@ -181,7 +200,9 @@ class ProcessTree:
         return any(f"{MARK_VARIABLE}={mark}".encode() in variables for mark in self._old_marks)
 
     def _save(self) -> None:
-        record = Record(self._folder.inherited.boot_id, {self._mark, *self._old_marks}, self._known)
+        if self._folder is None:
+            return
+        record = Record(self._folder.inherited.boot_id, {self.mark, *self._old_marks}, self._known)
         if record != self._saved or not self._folder.has_record:
             # A full disk must not stop the supervision that the record only backs up.
             with suppress(OSError):

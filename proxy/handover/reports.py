@@ -1,0 +1,34 @@
+"""What an old relay tells the leading one. The rules for changing these are those of `state.py`."""
+
+import msgspec
+
+from proxy.report.history import Recent
+from proxy.report.metrics import Counts
+from proxy.worker.evidence import RequestKind
+
+
+class Report(msgspec.Struct):
+    """Its open requests as they stand, and what has ended since its last report."""
+
+    revision: int
+    """Of the leader's state, as far as it has heard."""
+    open_requests: int
+    inflight: int
+    queued: int
+    any_admitted: bool
+    awaiting_first_token: int
+    body_bytes: int
+    silences: dict[RequestKind, float]
+    output_at: float
+    abandoned_at: float
+    used_at: float
+    trouble: bool
+    counts: Counts
+    recent: Recent
+
+
+class Parting(msgspec.Struct):
+    """A relay's first report as an old one, with what changes too often to be in the saved state."""
+
+    report: Report
+    silent_since: float | None

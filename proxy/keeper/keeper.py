@@ -1,0 +1,315 @@
+"""The one loop that starts relays: the first, one for each reload, and one for each that dies."""
+
+import asyncio
+import os
+import signal
+from collections import Counter, deque
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, replace
+from time import monotonic
+from typing import NoReturn
+
+from proxy.keeper.child import Child
+from proxy.keeper.holdings import Holdings
+from proxy.keeper.program import (
+    BAD_SETTING,
+    MAX_OLD_RELAYS,
+    NOT_UP,
+    PROTOCOL,
+    RELOAD_RESULTS,
+    Program,
+    changed_variables,
+    for_relay,
+)
+from proxy.keeper.relay import Ending, GoneError, RelayProcess, Spawn, spawn_process
+from proxy.keeper.relays import Relays
+from proxy.keeper.reloads import serve_reloads
+from proxy.keeper.systemd import Notifier
+from proxy.runtime.channel import Message
+from proxy.runtime.ledger import Ledger
+from proxy.runtime.process import allow_all_descriptors, on_stop_signals
+from proxy.runtime.tasks import Changes, first, within
+from proxy.runtime.values import PREFIX, SettingsError
+
+_TICK_S = 0.1
+_START_S = 60
+_FREEZE_S, _MIN_FREEZE_S = 10, 2
+_HEALTHY_SPELL_S = 10
+_MAX_FAILURES = 5
+_RETRY_S = 0.25
+_IDLE_RELAY_S = 7  # a little more than an old relay leaves an idle connection open
+_LEAVING_S = 15
+_STOPPING = Ending(NOT_UP, "tailrace is stopping.")
+
+
+class Keeper:
+    def __init__(self, program: Program, spawn: Spawn = spawn_process) -> None:
+        self._program = program
+        """That of the last relay which came up."""
+        self._spawn = spawn
+        self._changes = Changes()
+        self._holdings: Holdings | None = None
+        self._reloads: deque[tuple[Message, asyncio.Future[Message]]] = deque()
+        self._counts = Counter[str]()
+        self._signals = self._failures = 0
+        self._stop_timeout_s = 0.0
+        self._wants_renewal = False
+
+    def request_stop(self) -> None:
+        """The first call drains; a second skips the waits."""
+        self._signals += 1
+        self._changes.announce()
+
+    async def run(self) -> Ending:
+        with ExitStack() as self._stack:
+            self._notifier = self._stack.enter_context(closing(Notifier()))
+            self._ledger = Ledger.create()
+            self._stack.callback(os.close, self._ledger)
+            async with asyncio.TaskGroup() as tasks:
+                self._relays = Relays(self._spawn, tasks, self._changes, self._ledger)
+                ending = await first(self._keep(), self._keep_time(), self._serve_reloads())
+            self._notifier.say(ending.message or "Stopped.")
+            return ending
+
+    async def _keep(self) -> Ending:
+        ending = None
+        try:
+            ending = await self._start_first() or await self._keep_a_leader()
+            return ending
+        finally:
+            await self._close(ending)
+
+    async def _start_first(self) -> Ending | None:
+        failure = await self._bring_up(self._program, replacing=False)
+        if failure is _STOPPING:
+            return Ending(0)
+        if failure and failure.status == NOT_UP:
+            # Not 1, which tells systemd that the worker cannot start and a restart is pointless.
+            return replace(failure, status=os.EX_SOFTWARE)
+        return failure
+
+    async def _keep_a_leader(self) -> Ending:
+        while True:
+            await self._changes.until(lambda: self._leader_is_over() or self._reloads or self._wants_renewal)
+            if (leader := self._relays.leader) and leader.ending:
+                return leader.ending
+            if self._leader_is_over():
+                if ending := await self._replace(leader):
+                    return ending
+            elif self._reloads:
+                request, answer = self._reloads.popleft()
+                if not answer.done():
+                    result = await self._reload(request)
+                    if not answer.done():
+                        answer.set_result(result)
+            else:
+                await self._reload({})
+                self._wants_renewal = False
+
+    def _leader_is_over(self) -> bool:
+        leader = self._relays.leader
+        return leader is None or leader.ending is not None or leader.gone.is_set()
+
+    async def _replace(self, lost: RelayProcess | None) -> Ending | None:
+        self._relays.leader = None
+        self._failures = 0 if lost and lost.served_s() >= _HEALTHY_SPELL_S else self._failures
+        cause = f"The relay {lost.fate if lost else 'was lost in a reload'}."
+        while True:
+            self._failures += 1
+            if self._failures >= _MAX_FAILURES:
+                return Ending(os.EX_SOFTWARE, f"{cause} That is {self._failures} failures in a row.")
+            self._counts["relay_restarts"] += 1
+            self._relays.note("error", "relay_restarted", pid=lost and lost.pid, message=cause)
+            if not (failure := await self._bring_up(self._program, replacing=True)):
+                return None
+            cause, lost, self._relays.leader = failure.message or "", None, None
+            await asyncio.sleep(_RETRY_S)
+
+    async def _reload(self, request: Message) -> Message:
+        relays, before = self._relays, self._program
+        versions = [relays.leader and relays.leader.version]
+        after = _changed_by(request, before)
+        failure = await self._lack_of_room() or await self._bring_up(after, replacing=False)
+        status = failure.status if failure else 0
+        self._counts[RELOAD_RESULTS[status]] += 1
+        relays.tell_leader("counts", counts=self._counts)
+        if failure or not (leader := relays.leader):
+            relays.note("warning", "reload_failed", message=failure and failure.message)
+            return {"status": status, "message": failure and failure.message}
+        self._program, self._failures = after, 0
+        changed = changed_variables(before.environ, after.environ)
+        relays.note("info", "reloaded", pid=leader.pid, version=leader.version, changed=changed)
+        return {
+            "status": 0,
+            "pid": leader.pid,
+            "remarks": leader.remarks,
+            "versions": [*versions, leader.version],
+            "programs": [asdict(before), asdict(after)],
+        }
+
+    async def _lack_of_room(self) -> Ending | None:
+        old = self._relays.old
+        if not all(relay.beat.get("open") for relay in old):
+            await within(
+                _IDLE_RELAY_S,
+                self._changes.until(lambda: len(old) < MAX_OLD_RELAYS or self._leader_is_over()),
+            )
+        if len(old) < MAX_OLD_RELAYS:
+            return None
+        return Ending(
+            NOT_UP,
+            f"{len(old)} old relays are still finishing their requests, and that is the limit. "
+            "Wait for the oldest requests in /status to end, or cancel them.",
+        )
+
+    async def _bring_up(self, program: Program, *, replacing: bool) -> Ending | None:
+        """Returns why the new relay does not serve. Even a stopping service needs one, to stop the worker."""
+        relays, had_leader = self._relays, self._relays.leader is not None
+
+        def is_pointless() -> bool:
+            return (bool(self._signals) and not replacing) or (had_leader and self._leader_is_over())
+
+        if is_pointless():
+            return self._why_pointless()
+        try:
+            relay = relays.start(program)
+        except (OSError, ValueError) as error:
+            return Ending(NOT_UP, f"The new relay cannot be run: {error}.")
+        relay.channel.handlers |= {
+            "hello": lambda hello: self._welcome(relay, hello),
+            "renew": lambda _: self._renew(relay),
+        }
+        if not await within(
+            _START_S,
+            self._changes.until(
+                lambda: relay.is_prepared or relay.ending or relay.gone.is_set() or is_pointless()
+            ),
+        ):
+            relay.kill(f"was not up within {_START_S} s")
+        elif relay.is_prepared and not is_pointless() and await self._hand_over(relay):
+            return None
+        if relay.ending:
+            await within(_LEAVING_S, relay.gone.wait())
+        failure = relay.ending or (self._why_pointless() if is_pointless() and not relay.fate else None)
+        relay.kill("failed as it took over")
+        await relay.gone.wait()
+        return failure or Ending(NOT_UP, f"The new relay {relay.fate}. The log may say more.")
+
+    def _why_pointless(self) -> Ending:
+        leader = self._relays.leader
+        if self._signals or (leader and leader.ending):
+            return _STOPPING
+        return Ending(NOT_UP, "The running relay died during the reload, and is being replaced. Try again.")
+
+    async def _hand_over(self, relay: RelayProcess) -> bool:
+        assert self._holdings
+        orders = self._holdings.processes.orders()
+        with suppress(GoneError, TimeoutError):
+            async with asyncio.timeout(2 * _FREEZE_S):
+                await self._relays.hand_over(relay, orders, signals=self._signals, counts=self._counts)
+        return relay.serving_since is not None
+
+    def _welcome(self, relay: RelayProcess, hello: Message) -> Message:
+        if PROTOCOL not in hello["protocols"]:
+            refusal = "This release cannot work with the keeper that is running. Restart tailrace to use it."
+            return {"refusal": refusal, "status": NOT_UP}
+        try:
+            if self._holdings:
+                self._holdings.check(hello)
+            else:
+                self._holdings = Holdings(self._stack, hello)
+        except SettingsError as error:
+            return {"refusal": str(error), "status": BAD_SETTING}
+        relay.version, self._stop_timeout_s = hello["version"], hello["stop_timeout_s"]
+        output = self._holdings.processes.output
+        relay.channel.handlers |= {
+            "output": lambda message: output.read(message["start"], wait=message["wait"]),
+            "logged": lambda message: output.note_logged(message["count"]),
+        }
+        relay.channel.send_descriptors([self._ledger, *self._holdings.descriptors()])
+        self._changes.announce()
+        return self._holdings.describe() | {"row": relay.row, "state": self._relays.state}
+
+    def _renew(self, relay: RelayProcess) -> None:
+        """It was sent SIGTERM. If that went to every process of the service, we have it too."""
+        if relay is self._relays.leader and not self._signals:
+            self._wants_renewal = True
+            self._changes.announce()
+
+    async def _serve_reloads(self) -> NoReturn:
+        await self._changes.until(lambda: self._holdings)
+        assert self._holdings
+        await serve_reloads(self._holdings.reloads, self._holdings.ports.admin, self._ask_for_reload)
+
+    async def _ask_for_reload(self, request: Message) -> Message:
+        self._reloads.append((request, answer := asyncio.get_running_loop().create_future()))
+        self._changes.announce()
+        result: Message = await answer
+        return result
+
+    async def _keep_time(self) -> NoReturn:
+        """Silence is counted in our own ticks, so a pause of the whole service is no relay's freeze."""
+        freeze_s = max(_MIN_FREEZE_S, min(_FREEZE_S, self._notifier.watchdog_s / 2))
+        relays, passed_on, was_ready = self._relays, 0, False
+
+        def is_ready() -> bool:
+            return bool(relays.leader and relays.leader.beat.get("ready"))
+
+        def has_news() -> bool:
+            return self._signals > passed_on or is_ready() != was_ready
+
+        while True:
+            status = relays.leader.beat.get("status") if relays.leader else None
+            was_ready = is_ready()
+            self._notifier.update(
+                monotonic(), status or "Starting a relay.", ready=was_ready, stopping=bool(self._signals)
+            )
+            if self._signals > passed_on:
+                relays.tell_leader("stop", signals=(passed_on := self._signals))
+            if await within(_TICK_S, self._changes.until(has_news)):
+                continue
+            for relay in relays.all:
+                relay.silent_s += _TICK_S if relay.serving_since else 0
+                if relay.silent_s > (_LEAVING_S if relay.ending else freeze_s):
+                    relay.kill(f"was frozen for {freeze_s:g} s, and was killed")
+
+    async def _close(self, ending: Ending | None) -> None:
+        relays, holdings = self._relays, self._holdings
+        stopped_worker = bool(relays.leader and relays.leader.ending)
+        if holdings:
+            holdings.close_ports()
+        for _, answer in self._reloads:
+            if not answer.done():
+                answer.set_result(asdict(_STOPPING))
+        for relay in relays.all:
+            relay.channel.send("leave")
+        if not await within(_LEAVING_S, self._changes.until(lambda: not relays.all)):
+            for relay in relays.all:
+                relay.kill("did not exit")
+        if holdings:
+            await holdings.processes.close(None if stopped_worker else self._stop_timeout_s)
+
+
+def _changed_by(request: Message, running: Program) -> Program:
+    changes = request.get("changes", {})
+    return Program(
+        request.get("relay_command") or running.relay_command,
+        for_relay(request.get("environ") or running.environ) | changes,
+        [] if f"{PREFIX}WORKER_COMMAND" in changes else running.worker_command,
+    )
+
+
+def keep(program: Program) -> Ending:
+    """Runs tailrace with this process as its keeper."""
+    allow_all_descriptors()
+
+    async def main() -> Ending:
+        keeper = Keeper(program)
+        on_stop_signals(keeper.request_stop)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, Child.reap_all)
+        return await keeper.run()
+
+    try:
+        return asyncio.run(main())
+    except Exception as error:  # noqa: BLE001  # Python's own status of 1 would mean a worker that cannot start
+        return Ending(os.EX_SOFTWARE, f"The keeper failed: {error!r}")

@@ -1,0 +1,118 @@
+"""The relays: the one that leads, those that finish their requests, and the mail between them."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from proxy.keeper.program import Program
+from proxy.keeper.relay import GoneError, RelayProcess, Spawn
+from proxy.runtime.channel import Handler, Message
+from proxy.runtime.ledger import ROWS, Ledger
+from proxy.runtime.tasks import Changes, forever, within
+
+_RETIRE_S = 5
+_ANSWER_S = 1
+_MAX_MAIL = 1000
+
+
+class Relays:
+    """It passes on the relays' state and reports without reading them, so that their form can change."""
+
+    def __init__(self, spawn: Spawn, tasks: asyncio.TaskGroup, changes: Changes, ledger: int) -> None:
+        self._spawn = spawn
+        self._tasks = tasks
+        self._changes = changes
+        self._ledger = ledger
+        self._mail: deque[tuple[str, Message]] = deque(maxlen=_MAX_MAIL)
+        self.all: list[RelayProcess] = []
+        self.old: list[RelayProcess] = []
+        self.leader: RelayProcess | None = None
+        self.state: Message | None = None
+        """The last that a leader saved."""
+
+    def start(self, program: Program) -> RelayProcess:
+        row = min(set(range(ROWS)) - {relay.row for relay in self.all})
+        relay = RelayProcess(program, self._spawn, row)
+        relay.on_news = self._changes.announce
+        relay.channel.handlers["tell_leader"] = lambda message: self.tell_leader(
+            "from_old", relay=relay.pid, report=message["report"]
+        )
+        self.all.append(relay)
+        self._tasks.create_task(self._watch(relay), name=f"relay {relay.pid}")
+        return relay
+
+    def tell_leader(self, operation: str, /, **fields: object) -> None:
+        """While there is none, the message waits for the next."""
+        self._mail.append((operation, fields))
+        self._deliver()
+
+    def note(self, level: str, event: str, **fields: object) -> None:
+        """A log line. The relay writes it, since it knows the log's format."""
+        self.tell_leader("note", level=level, event=event, fields=fields)
+
+    async def hand_over(self, new: RelayProcess, orders: dict[str, Handler], **news: object) -> None:
+        """Connections wait in the kernel's queue for the few milliseconds in which neither accepts."""
+        parting = await self._retire(self.leader) if self.leader else None
+        self.leader = new
+        orders = orders | {"save": self._save, "ask_old": self._ask_old}
+        new.channel.handlers |= {name: partial(self._obey, new, order) for name, order in orders.items()}
+        old = [relay.pid for relay in self.old]
+        new.remarks = await new.call("lead", state=self.state, parting=parting, old=old, **news)
+        new.serving_since, new.silent_s = monotonic(), 0
+        self._deliver()
+
+    def _obey(self, relay: RelayProcess, order: Handler, message: Message) -> Any:
+        """A relay's last orders can cross its retirement. They get no answer, which it might act on."""
+        return order(message) if relay is self.leader else forever()
+
+    async def _retire(self, relay: RelayProcess) -> Message | None:
+        self.leader = None
+        self.old.append(relay)
+        try:
+            async with asyncio.timeout(_RETIRE_S):
+                parting: Message = await relay.call("retire")
+        except (TimeoutError, GoneError):
+            relay.kill("did not hand over")
+            return None
+        self._save(parting)
+        return {"relay": relay.pid, "parting": parting["parting"]}
+
+    def _save(self, message: Message) -> None:
+        self.state = message["state"]
+        for relay in self.old:
+            relay.channel.send("mirror", state=self.state)
+
+    async def _ask_old(self, message: Message) -> list[object]:
+        """The answers that come in time. A frozen relay must not hold the others up."""
+        answers = []
+
+        async def ask(relay: RelayProcess) -> None:
+            with suppress(GoneError):
+                answers.append(await relay.call("from_leader", question=message["question"]))
+
+        async with asyncio.TaskGroup() as tasks:
+            for relay in self.old:
+                tasks.create_task(within(_ANSWER_S, ask(relay)), name="question to an old relay")
+        return answers
+
+    def _deliver(self) -> None:
+        while self._mail and (leader := self.leader) and leader.serving_since and not leader.fate:
+            operation, fields = self._mail.popleft()
+            leader.channel.send(operation, **fields)
+
+    async def _watch(self, relay: RelayProcess) -> None:
+        await relay.watch()
+        self.all.remove(relay)
+        Ledger.clear(self._ledger, relay.row)
+        if relay in self.old:
+            self.old.remove(relay)
+            self.tell_leader("old_gone", relay=relay.pid)
+            if relay.ending:
+                self.note("info", "old_relay_finished", pid=relay.pid)
+            else:
+                message = f"An old relay {relay.fate}, and its open requests were cut."
+                self.note("error", "old_relay_lost", pid=relay.pid, message=message)
+        self._changes.announce()

@@ -1,0 +1,215 @@
+"""Builds a relay's parts, and connects them."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+
+from proxy.admin.control import Control, Shown
+from proxy.admin.drain import Drain
+from proxy.exchange import Exchange
+from proxy.gate.admission import Admission
+from proxy.gate.bodies import BodyBudget
+from proxy.handover.all_requests import AllRequests
+from proxy.handover.limits import SharedLimits
+from proxy.handover.link import KeeperLink, Welcome
+from proxy.handover.state import State
+from proxy.handover.succession import SharedParts, Succession
+from proxy.http.front import HttpFront
+from proxy.http.server import HttpServer
+from proxy.observe.observer import Policy
+from proxy.relay.attempt import connect_to
+from proxy.relay.prefill import Handoff
+from proxy.relay.relay import Relay
+from proxy.relay.response import ResponseOptions
+from proxy.report.history import History
+from proxy.report.log import Log
+from proxy.report.metrics import Metrics
+from proxy.report.service_metrics import service_metrics
+from proxy.report.traces import open_traces
+from proxy.report.worker_metrics import gpu_metrics, worker_metrics
+from proxy.runtime.loop_lag import TICK_S, LoopLag
+from proxy.runtime.tasks import Changes
+from proxy.settings import Configuration
+from proxy.worker.attached import AttachedWorker
+from proxy.worker.commands import Commands
+from proxy.worker.gpus import Gpus
+from proxy.worker.kinds import Worker
+from proxy.worker.launch import Launch, Launches
+from proxy.worker.lifecycle import Lifecycle
+from proxy.worker.managed import ManagedWorker
+from proxy.worker.output import OutputLog
+from proxy.worker.probes import Probes
+from proxy.worker.supervisor import Supervisor, Surroundings
+
+
+class Learned(msgspec.Struct):
+    """What a relay has found out that belongs to no other part. It is saved as it is."""
+
+    models: set[str] = msgspec.field(default_factory=set)
+    grpc_address: str | None = None
+    """With the port that was bound, if the setting left that open."""
+
+    def save(self) -> "Learned":
+        return self
+
+    def restore(self, saved: "Learned") -> None:
+        self.models.intersection_update(saved.models)
+        self.models.update(saved.models)
+        self.grpc_address = saved.grpc_address
+
+
+class Parts:
+    """None of them has been started."""
+
+    def __init__(
+        self,
+        configuration: Configuration,
+        log: Log,
+        link: KeeperLink,
+        welcome: Welcome,
+        on_signals: Callable[[int], None],
+    ) -> None:
+        settings = self._settings = configuration.settings
+        self._log, self._link = log, link
+        self.state = State(link.channel)
+        self.changes = Changes(self.state.save_soon)
+        """Of all that the state holds, and of this relay's role."""
+        self.hurry = asyncio.Event()
+        self.learned = Learned()
+        self.history = History()
+        self.metrics = Metrics(self.learned.models, lambda: log.dropped)
+        self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
+        self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
+        self._build_relay()
+        self._build_supervisor(welcome)
+        self.drain = Drain(settings, self.admission, self.requests, self.changes)
+        shown = Shown(link.version, self.launches, self.gpus, self.history)
+        self.control = Control(
+            configuration, self.life, self.supervisor, self.drain, self.requests, shown, self.changes
+        )
+        front = HttpFront(
+            settings, self.relay, self.admission, self.control.readiness, lambda: bool(self.drain.causes)
+        )
+        self.http = HttpServer(settings, front)
+        self._build_succession(welcome, on_signals)
+        self._watch_in_metrics()
+
+    def _build_relay(self) -> None:
+        settings, lost_s, launches = self._settings, self.lag.lost_s, self.launches
+        self.admission = Admission(settings, self._on_waiting)
+        self.budget = BodyBudget(settings, lost_s)
+        self.policy = Policy(settings.ignore_findings, on_gaps=self.metrics.gaps.pending.extend)
+        self.traces = open_traces()
+        self.relay = Relay(
+            lambda attempt: connect_to(launches.address, attempt),
+            ResponseOptions.of(settings, self.policy, lost_s),
+            self.admission,
+            self.budget,
+            self._report,
+            Handoff(settings, self.budget, lost_s) if settings.prefill_allow else None,
+            self.traces.begin if self.traces else None,
+        )
+        self.requests = AllRequests(self.relay, self.admission, self._link.channel, self.state, self.changes)
+
+    def _build_supervisor(self, welcome: Welcome) -> None:
+        settings, launches, keeper = self._settings, self.launches, self._link.channel
+        self.life = Lifecycle(self._on_worker_change)
+        self.gpus = Gpus(settings.gpus, launches.current.gpu_plan)
+        self.probes = Probes(launches, settings.health_path, self.lag.lost_s)
+        self.output = OutputLog(keeper)
+        commands = Commands(keeper, launches.current.environ)
+        worker: Worker
+        if welcome.folder:
+            worker = ManagedWorker(
+                settings, launches, commands, self.output, welcome.folder, self.gpus, self.hurry
+            )
+        else:
+            worker = AttachedWorker(settings, launches, commands, self.probes, self.life)
+        surroundings = Surroundings(
+            worker,
+            self.life,
+            launches,
+            commands,
+            self.probes,
+            self.gpus,
+            self.requests,
+            self.learned.models,
+            self.lag.lost_s,
+            self.changes,
+        )
+        self.supervisor = Supervisor(settings, surroundings)
+
+    def _build_succession(self, welcome: Welcome, on_signals: Callable[[int], None]) -> None:
+        self.limits = SharedLimits(self.admission, self.budget, welcome.ledger, self.changes)
+        # In the order of restoring. The lifecycle opens the gate, so it comes last.
+        self.state.parts = {
+            "learned": self.learned,
+            "limits": self.limits,
+            "launches": self.launches,
+            "gpus": self.gpus,
+            "worker": self.supervisor.worker,
+            "supervisor": self.supervisor,
+            "drain": self.drain,
+            "life": self.life,
+        }
+        shared = SharedParts(
+            self.state,
+            self.requests,
+            self.limits,
+            self.admission,
+            self.budget,
+            self.supervisor,
+            self.metrics,
+            self.history,
+            self.changes,
+        )
+        self.succession = Succession(self._link.channel, shared, on_signals)
+
+    def _watch_in_metrics(self) -> None:
+        metrics, admission, in_old = self.metrics, self.admission, self.requests.in_old
+        metrics.watch_gauge(
+            "requests_inflight",
+            "Requests that hold a slot.",
+            lambda: admission.inflight + in_old(lambda old: old.inflight),
+        )
+        metrics.watch_gauge(
+            "requests_queued",
+            "Requests waiting for a slot.",
+            lambda: admission.queued + in_old(lambda old: old.queued),
+        )
+        metrics.watch_gauge(
+            "requests_awaiting_first_token",
+            "Streams at the worker with no output yet.",
+            lambda: self.relay.awaiting_first_token() + in_old(lambda old: old.awaiting_first_token),
+        )
+        metrics.watch_gauge(
+            "body_bytes",
+            "Request bodies held in memory.",
+            lambda: self.budget.held_bytes + in_old(lambda old: old.body_bytes),
+        )
+        metrics.watch_gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
+        metrics.watch(lambda: worker_metrics(self.life))
+        metrics.watch(lambda: gpu_metrics(self.gpus))
+        metrics.watch(
+            lambda: service_metrics(self._link.version, self.succession.counts, len(self.requests.old))
+        )
+
+    def _on_worker_change(self) -> None:
+        self.admission.set_ready(self.life.serving, self.life.advice, on_demand=self.life.on_demand)
+        self.changes.announce()
+
+    def _on_waiting(self) -> None:
+        """That wakes an idle worker, or begins the look for other relays' slots."""
+        if self.admission.on_demand or self.admission.is_shared:
+            self.changes.announce()
+
+    def _report(self, exchange: Exchange) -> None:
+        self._log.request(exchange)
+        self.metrics.count_request(exchange)
+        self.history.note(exchange)
+        if self.drain.phase == "closed" and self.succession.role == "leader":
+            self.drain.advance(monotonic())
+        if self.traces:
+            self.traces.end(exchange)

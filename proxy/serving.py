@@ -1,0 +1,52 @@
+"""Sets up the relay's process, and runs the service in it."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import sys
+
+import structlog
+import uvloop
+
+from proxy.handover.link import KeeperLink, refuse
+from proxy.keeper.program import split_environ
+from proxy.report.log import Log, log_loop_error
+from proxy.runtime.memory import keep_large_bodies_off_the_heap
+from proxy.runtime.process import fill_closed_streams
+from proxy.service import Service
+from proxy.settings import Configuration, SettingsError
+
+log = structlog.get_logger()
+
+
+def serve(link_descriptor: int) -> int:
+    """The service's own exit status goes to the keeper in a message, so this one only marks a crash."""
+    fill_closed_streams()
+    keep_large_bodies_off_the_heap()
+    connected = socket.socket(fileno=link_descriptor)
+    try:
+        configuration = Configuration.read(*split_environ(os.environ))
+    except SettingsError as error:
+        refuse(connected, str(error))
+        return 0
+
+    async def main(process_log: Log) -> None:
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(log_loop_error)
+        link = KeeperLink(connected)
+        # The keeper started us with the signals that stop it blocked, and the other two stay so.
+        loop.add_signal_handler(signal.SIGTERM, link.channel.send, "renew")
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        # What is loaded by now lives for ever, and need not be walked again.
+        gc.freeze()
+        await Service(configuration, process_log, link).run()
+
+    with Log(configuration.settings, sys.stdout.fileno()) as process_log:
+        try:
+            uvloop.run(main(process_log))
+        except Exception:
+            log.exception("internal_error")
+            return os.EX_SOFTWARE
+    return 0

@@ -1,0 +1,131 @@
+"""Logs what the worker and the hooks print, and keeps what may explain a failure."""
+
+from collections import deque
+from time import monotonic
+from typing import NoReturn
+
+import structlog
+
+from proxy.keeper.output import Line
+from proxy.keeper.processes import WORKER
+from proxy.runtime.channel import Channel
+from proxy.runtime.tasks import Changes, within
+from proxy.worker.errors import ErrorFinder, WorkerError
+
+log = structlog.get_logger()
+
+_KEPT_RUNS = 3  # an orphan of an earlier run may still print
+_KEPT_LINES = 2000  # each of vLLM's processes prints a long traceback after the line that names the cause
+_KEPT_CHARACTERS = 1000
+_LAST_OUTPUT_S = 0.1  # enough to empty the pipe, which an orphan may hold open
+_OUTPUT_END_S = 5  # on a busy host, a pipe full of short lines takes seconds to log
+_BURST_CHARACTERS = 1024 * 1024
+_CHARACTERS_PER_S = 512 * 1024
+_LINE_OVERHEAD_CHARACTERS = 100
+
+
+class _RateLimitedLog:
+    """Keeps a flood of output from crowding tailrace's own lines out of the log."""
+
+    def __init__(self, log_event: str) -> None:
+        self._log_event = log_event
+        self._left = float(_BURST_CHARACTERS)
+        self._filled_at = monotonic()
+        self._skipped = 0
+
+    def write(self, line: str) -> bool:
+        """Returns whether the line was logged."""
+        if (now := monotonic()) - self._filled_at >= 1:
+            self._left = min(self._left + (now - self._filled_at) * _CHARACTERS_PER_S, _BURST_CHARACTERS)
+            self._filled_at = now
+            self.report_skipped()
+        if self._left > 0:
+            self._left -= len(line) + _LINE_OVERHEAD_CHARACTERS
+            log.info(self._log_event, line=line)
+            return True
+        self._skipped += 1
+        return False
+
+    def report_skipped(self) -> None:
+        if self._skipped:
+            log.warning(f"{self._log_event}_skipped", lines=self._skipped)
+            self._skipped = 0
+
+
+class Transcript:
+    """The last lines of one run of the worker, and the errors in its output."""
+
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._errors = ErrorFinder()
+        self._ended = False
+        self._changes = Changes()
+
+    def add(self, line: Line, *, in_flood: bool) -> None:
+        if line.text is None:
+            self._ended = True
+            self._changes.announce()
+            return
+        self._lines.append(kept := line.text[:_KEPT_CHARACTERS])
+        # Reading all of a flood closely would slow the worker down.
+        if not in_flood or "rror" in kept:
+            self._errors.read(kept, line.at)
+
+    async def last_lines(self) -> list[str]:
+        await within(_OUTPUT_END_S, self._changes.until(lambda: self._ended))
+        return list(self._lines)
+
+    async def error(self, since: float) -> WorkerError | None:
+        """The error that ended the run, among those printed from that time on."""
+        await within(_LAST_OUTPUT_S, self._changes.until(lambda: self._ended))
+        return self._errors.root(since)
+
+
+class OutputLog:
+    """Takes lines from the keeper. Those that an earlier relay logged are read again, but not logged."""
+
+    def __init__(self, keeper: Channel) -> None:
+        self._keeper = keeper
+        self._next = 0
+        self._logs: dict[str, _RateLimitedLog] = {}
+        self._transcripts: dict[str, Transcript] = {}
+
+    def transcript(self, run: str) -> Transcript:
+        transcript = self._transcripts[run] = (
+            self._transcripts.pop(run) if run in self._transcripts else Transcript()
+        )
+        if len(self._transcripts) > _KEPT_RUNS:
+            del self._transcripts[next(iter(self._transcripts))]
+        return transcript
+
+    async def follow(self) -> NoReturn:
+        try:
+            while True:
+                await self._take_batch(wait=True)
+        finally:
+            for limited in self._logs.values():
+                limited.report_skipped()
+
+    async def catch_up(self) -> None:
+        """For the end, when `follow` no longer runs."""
+        while await self._take_batch(wait=False):
+            pass
+
+    async def _take_batch(self, *, wait: bool) -> bool:
+        batch = await self._keeper.call("output", start=self._next, wait=wait)
+        self._next = batch["next"]
+        for fields in batch["lines"]:
+            self._take(Line(*fields[: len(Line._fields)]), is_new=batch["new"])
+        self._keeper.send("logged", count=self._next)
+        return bool(batch["lines"])
+
+    def _take(self, line: Line, *, is_new: bool) -> None:
+        if (limited := self._logs.get(line.name)) is None:
+            limited = self._logs[line.name] = _RateLimitedLog(f"{line.name}_output")
+        in_flood = False
+        if line.text is None:
+            limited.report_skipped()
+        elif is_new:
+            in_flood = not limited.write(line.text)
+        if line.name == WORKER:
+            self.transcript(line.run).add(line, in_flood=in_flood)
