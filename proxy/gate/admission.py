@@ -198,6 +198,8 @@ class Admission:
             self._resolve_first(DRAINING)
 
     def sweep(self, now: float) -> None:
+        if self._ledger:
+            self._publish(self._ledger)
         hold_s, queue_s = self._settings.hold_timeout_s, self._settings.queue_timeout_s
         if self.on_demand:
             hold_s = max(hold_s, self._settings.start_timeout_s)

@@ -48,12 +48,11 @@ class Commands:
             async with asyncio.timeout(max(started["began_at"] + timeout_s - monotonic(), min(timeout_s, 1))):
                 status = await self.wait(name, run)
         except TimeoutError:
+            # Not when we are cancelled, since it must outlive this relay. Its next run ends it too.
+            self._keeper.send("kill", name=name, run=run)
             return f"{PREFIX}{setting} did not end within {timeout_s:g} s."
         except OSError as error:
             return f"{PREFIX}{setting} cannot be run: {error.strerror}."
-        finally:
-            # The keeper does not obey a relay that has been retired, so a reload leaves the hook running.
-            self._keeper.send("kill", name=name, run=run)
         return None if status == 0 else f"{PREFIX}{setting} {describe_exit(status)}."
 
     async def scan(self, *, fully: bool) -> Living:

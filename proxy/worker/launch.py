@@ -101,8 +101,10 @@ class Launches:
     def apply_settings(self) -> None:
         """What can change without a new start does so now, such as an attached worker's address."""
         saved = self._saved
-        if self._wanted.port_is_ours and saved.current.port_is_ours:
-            self._wanted = msgspec.structs.replace(self._wanted, address=saved.current.address)
+        # A port that we chose is kept, or the same command would pass for a changed one.
+        for known in (saved.last_ready, saved.current, saved.fallback and saved.fallback.failed):
+            if known and known.port_is_ours and self._wanted.port_is_ours:
+                self._wanted = msgspec.structs.replace(self._wanted, address=known.address)
         if saved.fallback and not self._wanted.starts_the_same_as(saved.fallback.failed):
             saved.fallback = None
         if not self._wanted.template or self._wanted.starts_the_same_as(saved.current):

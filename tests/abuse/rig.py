@@ -13,7 +13,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support import wire
@@ -74,7 +73,7 @@ class Rig:
     def __init__(self, tailrace):
         tailrace.wait_ready(PATIENCE_S)
         self.tailrace = tailrace
-        self.process = psutil.Process(tailrace.pid)
+        self.process = tailrace.relay
         self._address, self._admin_address = tailrace.address, tailrace.admin_address
         self._clients = contextlib.ExitStack()
 

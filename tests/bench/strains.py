@@ -20,8 +20,9 @@ UNREAD_CLIENTS = 1000
 
 
 def _memory(lane: Lane, field: str) -> int:
-    status = Path(f"/proc/{lane.peer.process.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
+    """Of the keeper and the relay together."""
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in lane.peer.pids()]
+    return sum(int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) for status in statuses) * 1024
 
 
 def longest_lag_bound_s(metrics: str) -> float:
@@ -115,14 +116,34 @@ def tenfold(rig: Rig, report: Report) -> None:
         report.judge(f"{name}: at most 10 times the cost", row["Ratio"].median, 10)
 
 
+def _until_logged(rig: Rig, lane: Lane) -> None:
+    """A relay that is killed loses the lines that it has not written yet."""
+    log, due_at = rig.folder / "tailrace/tailrace.log", time.monotonic() + 5
+    while log.read_text().count('"method":"POST"') < lane.answered and time.monotonic() < due_at:
+        time.sleep(0.01)
+
+
 def start(rig: Rig, report: Report) -> None:
-    report.load = "from starting tailrace, attached, to the end of its first answer"
+    report.load = "from starting tailrace, attached, or killing its relay, to the next answer"
     plan = dataclasses.replace(loads.warm_up(), requests=1)
-    times = []
+    starts, replacements, keepers = [], [], []
     for _ in range(min(rig.rounds, 5)):
         began = time.monotonic()
         with rig.lane("tailrace", [plan], warm=False) as lane:
             lane.run()
-            times.append(time.monotonic() - began)
-    report.rows["tailrace"] = {"Seconds": Spread.of(times)}
-    report.judge("under 1 s", Spread.of(times).median, 1)
+            starts.append(time.monotonic() - began)
+            keeper = lane.peer.process
+            [relay] = keeper.children()
+            _until_logged(rig, lane)
+            began = time.monotonic()
+            relay.kill()
+            _metrics(lane)  # its connection waits for the next relay
+            replacements.append(time.monotonic() - began)
+            keepers.append(keeper.memory_info().rss / 1e6)
+    row = report.rows["tailrace"] = {
+        "Start, s": Spread.of(starts),
+        "A killed relay's replacement, s": Spread.of(replacements),
+        "Keeper, MB": Spread.of(keepers),
+    }
+    for (name, spread), limit in zip(row.items(), (1, 2, 30), strict=True):
+        report.judge(f"{name}: under {limit}", spread.median, limit)

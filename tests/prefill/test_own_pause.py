@@ -35,13 +35,13 @@ async def test_an_upload_and_a_hand_off_outlive_a_pause_longer_than_their_timeou
             await client.send(wire.post(CHAT, BODY)[:-1])
         await handing_off.send(via(prefiller))
         call = await prefiller.next_call()
-        process.send_signal(signal.SIGSTOP)
+        process.relay.send_signal(signal.SIGSTOP)
         try:
             await uploading.send(BODY[-1:])
             call.send(PREFILLED)
             await asyncio.sleep(1.25 * TIMEOUT_S)
         finally:
-            process.send_signal(signal.SIGCONT)
+            process.relay.send_signal(signal.SIGCONT)
         assert [(await client.read_response()).body for client in (uploading, handing_off)] == [TEXT, TEXT]
         assert (await silent.read_response()).status == 408
 

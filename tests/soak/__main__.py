@@ -10,7 +10,6 @@ import time
 from collections import Counter
 
 import aiohttp
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.soak import checks
@@ -85,7 +84,7 @@ async def wait_replaced(tailrace, starts):
 
 
 async def soak(tailrace, seconds, seed):
-    process, traffic, stop = psutil.Process(tailrace.pid), Traffic(tailrace.address), asyncio.Event()
+    process, traffic, stop = tailrace.relay, Traffic(tailrace.address), asyncio.Event()
     start = await held_at_rest(tailrace)
     memory, calm = [], asyncio.Event()
     async with asyncio.TaskGroup() as group:

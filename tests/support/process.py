@@ -63,7 +63,8 @@ class TailraceProcess:
     Leaving the block stops tailrace, and fails if that takes over `stop_timeout` or leaves a descendant.
     """
 
-    def __init__(self, *args, env=None, stop_timeout=20, **settings):
+    def __init__(self, *args, env=None, stop_timeout=20, cwd=ROOT, **settings):
+        self._cwd = cwd
         self._args = [str(arg) for arg in args]
         self._stop_timeout = stop_timeout
         self._mark = uuid.uuid4().hex
@@ -73,7 +74,7 @@ class TailraceProcess:
     def __enter__(self):
         self._popen = subprocess.Popen(
             [sys.executable, "-m", "proxy", *self._args],
-            cwd=ROOT,
+            cwd=self._cwd,
             env=self._env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

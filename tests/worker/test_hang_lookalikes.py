@@ -155,11 +155,11 @@ async def test_a_pause_of_tailrace_itself_while_a_canary_is_out(worker):
 
         async def pause(_):
             worker.probes[CANARY] = OK
-            process.send_signal(signal.SIGSTOP)
+            process.relay.send_signal(signal.SIGSTOP)
             try:
                 await asyncio.sleep(2 * stall_s)
             finally:
-                process.send_signal(signal.SIGCONT)
+                process.relay.send_signal(signal.SIGCONT)
 
         worker.probes |= {CANARY: pause, COMPLETION: OK}
         client = await Client.connect(process.address)

@@ -38,11 +38,12 @@ while True:
 
 @contextmanager
 def no_free_descriptor(tailrace):
-    process = psutil.Process(tailrace.pid)
-    limits = process.rlimit(resource.RLIMIT_NOFILE)
-    process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    processes = [psutil.Process(tailrace.pid), tailrace.relay]
+    limits = processes[0].rlimit(resource.RLIMIT_NOFILE)
+    for process in processes:
+        process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     yield
-    if tailrace.returncode is None:
+    for process in processes if tailrace.returncode is None else ():
         process.rlimit(resource.RLIMIT_NOFILE, limits)
 
 
@@ -140,7 +141,7 @@ def segments():
         path.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("cause", ["shutdown", "crash", "no descriptor", "killed tailrace"])
+@pytest.mark.parametrize("cause", ["shutdown", "crash", "no descriptor", "killed keeper", "killed tailrace"])
 def test_a_forced_stop_frees_the_workers_shared_memory_and_no_other(socket_dir, segments, cause):
     own, borrowed = segments
     engine = shlex.join([sys.executable, "-S", "-c", SHARES_MEMORY, own.name, str(borrowed)])
@@ -160,8 +161,13 @@ def test_a_forced_stop_frees_the_workers_shared_memory_and_no_other(socket_dir, 
             with no_free_descriptor(tailrace):
                 launched(tailrace).kill()
                 state(tailrace, "backoff")
-        else:
+        elif cause == "killed keeper":
             tailrace.send_signal(signal.SIGKILL)
+            eventually(lambda: not tailrace.descendants())
+        else:
+            (relay := tailrace.relay).suspend()
+            tailrace.send_signal(signal.SIGKILL)
+            relay.kill()
             tailrace.wait()
             with managed(socket_dir, STOP_TIMEOUT="100ms") as successor:
                 launched(successor)

@@ -51,7 +51,10 @@ def test_the_next_start_clears_what_a_killed_tailrace_left_and_spares_a_reused_p
             eventually(
                 lambda: {p.pid for p in family} <= dict(json.loads(path.read_text())["processes"]).keys()
             )
+            # A relay that outlived its keeper would stop the worker.
+            (relay := old.relay).suspend()
             old.send_signal(signal.SIGKILL)
+            relay.kill()
             old.wait()
             assert is_alive(launched(old))
             record = json.loads(path.read_text())
