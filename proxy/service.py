@@ -230,6 +230,7 @@ class Service:
 
     def _end_what_is_open(self) -> None:
         """Only a relay that was dismissed, or has lost its keeper, has any."""
+        self._parts.http.drop_unanswered()
         for request in self._parts.relay:
             if request.admitted:
                 request.end(SHUTDOWN)

@@ -81,7 +81,9 @@ def listening_endpoints(pid: int, listen: Address) -> list[Endpoint]:
     with contextlib.suppress(psutil.Error, OSError):
         if isinstance(listen, UnixAddress):
             path = str(listen.path.absolute())
-            return [Endpoint("http://localhost", path)] if listener_pid(path) == pid else []
+            # The kernel names the process that last began to listen, which is the keeper's relay.
+            is_ours = psutil.Process(listener_pid(path)).ppid() == pid
+            return [Endpoint("http://localhost", path)] if is_ours else []
         for bound in psutil.Process(pid).net_connections("tcp"):
             if bound.status == psutil.CONN_LISTEN:
                 host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound.laddr.ip, bound.laddr.ip)

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from aiohttp import web
 
+from proxy.exchange import SHUTDOWN
 from proxy.http.connection import Connection
 from proxy.http.front import HttpFront
 from proxy.http.parsing import RequestReader
@@ -57,6 +58,12 @@ class HttpServer(web.Server):
         while self.open:
             self._all_closed.clear()
             await self._all_closed.wait()
+
+    def drop_unanswered(self) -> None:
+        """As our death would. nginx then tries another instance, which it does not after a 502."""
+        for connection in list(self.open):
+            if (request := connection.request) and request.admitted and request.exchange.status is None:
+                connection.drop(SHUTDOWN)
 
     def take_in(self, connection: Connection) -> None:
         """When full, the longest idle connection goes, which is the new one if all others are busy."""

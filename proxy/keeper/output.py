@@ -1,8 +1,11 @@
 """What the worker and the hooks print. It waits here until a relay has logged it."""
 
-import io
+import codecs
+import os
+import re
 import threading
 from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 from time import monotonic
 from typing import IO, NamedTuple
@@ -13,29 +16,32 @@ from proxy.runtime.threads import ThreadChanges
 MAX_LINE_CHARACTERS = 16 * 1024
 _MAX_UNLOGGED_CHARACTERS = 512 * 1024
 _KEPT_CHARACTERS = 512 * 1024  # of logged lines, in which the next relay may have to find an error
-_LINE_OVERHEAD_CHARACTERS = 150
+_OVERHEAD_CHARACTERS = 60  # what a line costs in memory beside its text
+_READ_BYTES = 16 * 1024
+_PASSAGE_LINES = 256
+_LINE = re.compile(rf"[^\r\n]{{1,{MAX_LINE_CHARACTERS}}}")
 _BATCH_CHARACTERS = 32 * 1024
 
 
-class Line(NamedTuple):
-    """One line of one run of a command. None as its text is the end of that run's output."""
+class Passage(NamedTuple):
+    """Lines that one run of a command printed together. One without any is the end of that run's output."""
 
     at: float
     name: str
     run: str
-    text: str | None
+    lines: list[str]
 
     @property
     def size(self) -> int:
-        return len(self.text or "") + _LINE_OVERHEAD_CHARACTERS
+        return sum(map(len, self.lines)) + _OVERHEAD_CHARACTERS * (len(self.lines) + 2)
 
 
 class Output:
-    """Lines are numbered from 0. A command that prints faster than a relay reads has to wait."""
+    """Passages are numbered from 0. A command that prints faster than a relay reads has to wait."""
 
     def __init__(self) -> None:
-        self._logged: deque[Line] = deque()
-        self._unlogged: deque[Line] = deque()
+        self._logged: deque[Passage] = deque()
+        self._unlogged: deque[Passage] = deque()
         self._logged_count = self._logged_size = self._unlogged_size = 0
         self._room = threading.Condition()
         self._changes = ThreadChanges()
@@ -48,16 +54,16 @@ class Output:
     def note_logged(self, count: int) -> None:
         with self._room:
             while self._logged_count < count and self._unlogged:
-                self._logged.append(line := self._unlogged.popleft())
+                self._logged.append(passage := self._unlogged.popleft())
                 self._logged_count += 1
-                self._logged_size += line.size
-                self._unlogged_size -= line.size
+                self._logged_size += (size := passage.size)
+                self._unlogged_size -= size
             while self._logged_size > _KEPT_CHARACTERS:
                 self._logged_size -= self._logged.popleft().size
             self._room.notify_all()
 
     async def read(self, start: int, *, wait: bool) -> Message:
-        """A batch from that line on, or from the oldest that is kept. Asking confirms all before `start`."""
+        """A batch from `start` on, or from the oldest that is kept. Asking confirms all before `start`."""
         self.note_logged(start)
         if wait:
             await self._changes.until(lambda: self._unlogged or start < self._logged_count)
@@ -65,28 +71,39 @@ class Output:
             oldest = self._logged_count - len(self._logged)
             is_new = start >= self._logged_count or not self._logged
             start = self._logged_count if is_new else max(start, oldest)
-            lines, size = [], 0
-            for line in self._unlogged if is_new else islice(self._logged, start - oldest, None):
-                lines.append(line)
-                if (size := size + line.size) > _BATCH_CHARACTERS:
+            passages, size = [], 0
+            for passage in self._unlogged if is_new else islice(self._logged, start - oldest, None):
+                passages.append(passage)
+                if (size := size + passage.size) > _BATCH_CHARACTERS:
                     break
-        return {"lines": lines, "next": start + len(lines), "new": is_new}
+        return {"passages": passages, "next": start + len(passages), "new": is_new}
 
     def _read(self, pipe: IO[bytes], name: str, run: str) -> None:
         try:
-            # Universal newlines also end a line at the CR with which a progress bar redraws itself.
-            with io.TextIOWrapper(pipe, "utf-8", "backslashreplace") as output:
-                while text := output.readline(MAX_LINE_CHARACTERS):
-                    if text := text.removesuffix("\n"):
-                        self._add(Line(monotonic(), name, run, text))
+            with pipe:
+                for lines in _lines_of(pipe.fileno()):
+                    for start in range(0, len(lines), _PASSAGE_LINES):
+                        self._add(Passage(monotonic(), name, run, lines[start : start + _PASSAGE_LINES]))
         finally:
-            self._add(Line(monotonic(), name, run, None))
+            self._add(Passage(monotonic(), name, run, []))
 
-    def _add(self, line: Line) -> None:
+    def _add(self, passage: Passage) -> None:
         with self._room:
             while self._unlogged_size > _MAX_UNLOGGED_CHARACTERS:
                 self._room.wait()
-            self._unlogged.append(line)
-            self._unlogged_size += line.size
+            self._unlogged.append(passage)
+            self._unlogged_size += passage.size
             if len(self._unlogged) == 1:
                 self._changes.announce()
+
+
+def _lines_of(descriptor: int) -> Iterator[list[str]]:
+    """Those of each read, less empty ones. The CR with which a progress bar redraws itself ends one too."""
+    decoder, rest, data = codecs.getincrementaldecoder("utf-8")("backslashreplace"), "", b"\n"
+    while data:
+        data = os.read(descriptor, _READ_BYTES)
+        text = rest + decoder.decode(data, final=not data)
+        lines, rest = _LINE.findall(text), ""
+        if data and lines and text[-1] not in "\r\n":
+            rest = lines.pop()
+        yield lines

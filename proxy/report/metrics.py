@@ -52,7 +52,7 @@ class Counts(msgspec.Struct):
 
 
 class Metrics:
-    def __init__(self, listed_models: Container[str], read_log_dropped: Callable[[], int]) -> None:
+    def __init__(self, listed_models: Container[str], read_log_dropped: Callable[[], int] = int) -> None:
         self._read_log_dropped = read_log_dropped
         self._listed_models = listed_models
         self._model_labels: set[str] = set()

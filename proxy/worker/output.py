@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import structlog
 
-from proxy.keeper.output import Line
+from proxy.keeper.output import Passage
 from proxy.keeper.processes import WORKER
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
@@ -61,15 +61,15 @@ class Transcript:
         self._ended = False
         self._changes = Changes()
 
-    def add(self, line: Line, *, in_flood: bool) -> None:
-        if line.text is None:
-            self._ended = True
-            self._changes.announce()
-            return
-        self._lines.append(kept := line.text[:_KEPT_CHARACTERS])
+    def end(self) -> None:
+        self._ended = True
+        self._changes.announce()
+
+    def add(self, line: str, at: float, *, in_flood: bool) -> None:
+        self._lines.append(kept := line[:_KEPT_CHARACTERS])
         # Reading all of a flood closely would slow the worker down.
         if not in_flood or "rror" in kept:
-            self._errors.read(kept, line.at)
+            self._errors.read(kept, at)
 
     async def last_lines(self) -> list[str]:
         await within(_OUTPUT_END_S, self._changes.until(lambda: self._ended))
@@ -114,18 +114,20 @@ class OutputLog:
     async def _take_batch(self, *, wait: bool) -> bool:
         batch = await self._keeper.call("output", start=self._next, wait=wait)
         self._next = batch["next"]
-        for fields in batch["lines"]:
-            self._take(Line(*fields[: len(Line._fields)]), is_new=batch["new"])
+        for fields in batch["passages"]:
+            self._take(Passage(*fields[: len(Passage._fields)]), is_new=batch["new"])
         self._keeper.send("logged", count=self._next)
-        return bool(batch["lines"])
+        return bool(batch["passages"])
 
-    def _take(self, line: Line, *, is_new: bool) -> None:
-        if (limited := self._logs.get(line.name)) is None:
-            limited = self._logs[line.name] = _RateLimitedLog(f"{line.name}_output")
-        in_flood = False
-        if line.text is None:
+    def _take(self, passage: Passage, *, is_new: bool) -> None:
+        if (limited := self._logs.get(passage.name)) is None:
+            limited = self._logs[passage.name] = _RateLimitedLog(f"{passage.name}_output")
+        transcript = self.transcript(passage.run) if passage.name == WORKER else None
+        for line in passage.lines:
+            in_flood = is_new and not limited.write(line)
+            if transcript:
+                transcript.add(line, passage.at, in_flood=in_flood)
+        if not passage.lines:
             limited.report_skipped()
-        elif is_new:
-            in_flood = not limited.write(line.text)
-        if line.name == WORKER:
-            self.transcript(line.run).add(line, in_flood=in_flood)
+            if transcript:
+                transcript.end()

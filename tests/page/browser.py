@@ -62,7 +62,13 @@ class Browser:
         return self.call(self._element(selector) + "/text", "GET")
 
     def click(self, selector):
-        self.call(self._element(selector) + "/click")
+        try:
+            self.call(self._element(selector) + "/click")
+        except AssertionError as error:
+            # The page may redraw the element between our finding it and the click.
+            if "stale element" not in str(error):
+                raise
+            self.call(self._element(selector) + "/click")
 
     def type(self, selector, text):
         self.call(self._element(selector) + "/clear")
