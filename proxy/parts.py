@@ -48,8 +48,6 @@ class Learned(msgspec.Struct):
     """What a relay has found out that belongs to no other part. It is saved as it is."""
 
     models: set[str] = msgspec.field(default_factory=set)
-    grpc_address: str | None = None
-    """With the port that was bound, if the setting left that open."""
 
     def save(self) -> "Learned":
         return self
@@ -57,7 +55,6 @@ class Learned(msgspec.Struct):
     def restore(self, saved: "Learned") -> None:
         self.models.intersection_update(saved.models)
         self.models.update(saved.models)
-        self.grpc_address = saved.grpc_address
 
 
 class Parts:

@@ -15,9 +15,9 @@ from proxy.handover.link import KeeperLink, RefusedError, Welcome, stop_orphaned
 from proxy.http.server import OLD_KEEP_ALIVE_S, admin_connection
 from proxy.keeper.program import BAD_SETTING, NOT_UP
 from proxy.keeper.relay import Ending
-from proxy.parts import Learned, Parts
+from proxy.parts import Parts
 from proxy.report.log import Log
-from proxy.runtime.address import address_of, parse_address
+from proxy.runtime.address import address_of
 from proxy.runtime.memory import GarbageSchedule
 from proxy.runtime.tasks import first, forever, within
 from proxy.runtime.ticker import Ticker, retrying
@@ -101,7 +101,7 @@ class Service:
         if parts.traces:
             stack.push_async_callback(asyncio.to_thread, parts.traces.close)
         try:
-            learned = parts.state.read(welcome.state or {}).get("learned")
+            parts.state.read(welcome.state or {})
         except msgspec.ValidationError:
             message = "This release cannot read the state of the running one. Restart tailrace to use it."
             raise RefusedError(NOT_UP, message) from None
@@ -112,12 +112,12 @@ class Service:
             AdminServer(app, welcome.ports.admin, settings.body_timeout_s + 60, admin_connection)
         )
         stack.push_async_callback(parts.http.close, _GRACE_S)
-        if grpc := self._bind_grpc(learned.grpc_address if isinstance(learned, Learned) else None):
+        if grpc := self._build_grpc(welcome):
             self._grpc = grpc
             stack.push_async_callback(grpc.close)
         stack.callback(self._end_what_is_open)
 
-    def _bind_grpc(self, bound_before: str | None) -> "GrpcServer | None":
+    def _build_grpc(self, welcome: Welcome) -> "GrpcServer | None":
         if self._settings.grpc_listen is None:
             return None
         try:
@@ -139,8 +139,7 @@ class Service:
             parts.changes,
             parts.policy.budget,
         )
-        address = parse_address(bound_before) if bound_before else self._settings.grpc_listen
-        return GrpcServer(address, needed, is_first=not bound_before)
+        return GrpcServer(welcome.ports.grpc, needed)
 
     async def _play_roles(self) -> Ending | None:
         parts = self._parts
@@ -163,7 +162,6 @@ class Service:
         parts.gpus.follow(parts.launches.current.gpu_plan)
         await self._admin.accept()
         if self._grpc:
-            parts.learned.grpc_address = str(self._grpc.address)
             await self._grpc.accept()
         self._announce()
         with parts.gpus:
@@ -181,7 +179,7 @@ class Service:
                 "listening",
                 address=str(address_of(ports.main[0])),
                 admin_address=str(address_of(ports.admin[0])),
-                grpc_address=parts.learned.grpc_address,
+                grpc_address=str(address_of(ports.grpc[0])) if ports.grpc else None,
                 worker_address=str(parts.launches.address),
             )
         if remark := parts.launches.remark():

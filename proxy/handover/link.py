@@ -76,9 +76,14 @@ class KeeperLink:
         (ledger, *passed), self.channel.descriptors = self.channel.descriptors, []
         stack.callback(os.close, ledger)
         listening = [stack.enter_context(socket.socket(fileno=descriptor)) for descriptor in passed]
-        count = answer["main_ports"]
+        main_end, admin_end = answer["main_ports"], answer["main_ports"] + answer["admin_ports"]
         return Welcome(
-            Ports(listening[:count], listening[count:], answer["activated"]),
+            Ports(
+                listening[:main_end],
+                listening[main_end:admin_end],
+                listening[admin_end:],
+                answer["activated"],
+            ),
             answer["folder"] and Path(answer["folder"]),
             answer["mark"],
             stack.enter_context(closing(Ledger(ledger, answer["row"]))),

@@ -20,7 +20,10 @@ class Holdings:
         self._managed: bool = hello["managed"]
         self._listeners = stack.enter_context(ExitStack())
         self.ports = open_ports(
-            self._listeners, parse_address(addresses["LISTEN"]), parse_address(addresses["ADMIN_LISTEN"])
+            self._listeners,
+            parse_address(addresses["LISTEN"]),
+            parse_address(addresses["ADMIN_LISTEN"]),
+            parse_address(addresses["GRPC_LISTEN"]) if addresses["GRPC_LISTEN"] else None,
         )
         self._bound = {
             "LISTEN": str(address_of(self.ports.main[0])),
@@ -47,12 +50,13 @@ class Holdings:
             raise SettingsError("\n".join(problems))
 
     def descriptors(self) -> list[int]:
-        return [listening.fileno() for listening in (*self.ports.main, *self.ports.admin)]
+        return [listening.fileno() for listening in (*self.ports.main, *self.ports.admin, *self.ports.grpc)]
 
     def describe(self) -> Message:
         folder, tree = self.processes.folder, self.processes.tree
         return {
             "main_ports": len(self.ports.main),
+            "admin_ports": len(self.ports.admin),
             "activated": self.ports.activated,
             "folder": folder and os.fspath(folder.path),
             "mark": tree and tree.mark,

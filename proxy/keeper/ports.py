@@ -2,36 +2,46 @@
 
 import socket
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.keeper.systemd import passed_sockets
-from proxy.runtime.address import Address, UnixAddress, listen
+from proxy.runtime.address import Address, TcpAddress, UnixAddress, listen
 from proxy.runtime.values import PREFIX, SettingsError
 
 
 @dataclass(frozen=True)
 class Ports:
-    """The listening sockets, for clients and for the admin routes."""
+    """The listening sockets, for HTTP clients, for the admin routes and for gRPC clients."""
 
     main: list[socket.socket]
     admin: list[socket.socket]
+    grpc: list[socket.socket]
     activated: bool
     """systemd holds the main port, so connections queue there while no tailrace accepts them."""
 
 
-def open_ports(stack: ExitStack, main_address: Address, admin_address: Address) -> Ports:
+def open_ports(
+    stack: ExitStack, main_address: Address, admin_address: Address, grpc_address: Address | None
+) -> Ports:
     main, admin = passed_sockets()
     for passed in (*main, *admin):
         stack.enter_context(passed)
+    if (
+        isinstance(grpc_address, TcpAddress)
+        and grpc_address.host == "0.0.0.0"
+        and socket.has_dualstack_ipv6()
+    ):
+        grpc_address = replace(grpc_address, host="::")  # to gRPC servers, either wildcard means both
     return Ports(
         # Anyone who can reach a loopback port can use it; a socket's folder can narrow that.
         main or _bind(stack, "LISTEN", main_address, 0o666),
         admin or _bind(stack, "ADMIN_LISTEN", admin_address, 0o660),
+        _bind(stack, "GRPC_LISTEN", grpc_address, None) if grpc_address else [],
         activated=bool(main),
     )
 
 
-def _bind(stack: ExitStack, name: str, address: Address, unix_mode: int) -> list[socket.socket]:
+def _bind(stack: ExitStack, name: str, address: Address, unix_mode: int | None) -> list[socket.socket]:
     try:
         sockets = listen(address, unix_mode)
     except OSError as error:

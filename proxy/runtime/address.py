@@ -82,12 +82,13 @@ def address_of(listening: socket.socket) -> Address:
     return TcpAddress(name[0], name[1])
 
 
-def listen(address: Address, unix_mode: int) -> list[socket.socket]:
-    """Binds one socket for each address that the host stands for."""
+def listen(address: Address, unix_mode: int | None) -> list[socket.socket]:
+    """Binds one socket for each address that the host stands for. Without a mode, the umask decides."""
     if isinstance(address, UnixAddress):
         remove_stale_socket(address.path)
         listening = socket.create_server(str(address.path), family=socket.AF_UNIX, backlog=BACKLOG)
-        address.path.chmod(unix_mode)
+        if unix_mode is not None:
+            address.path.chmod(unix_mode)
         return [listening]
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     sockets = []
