@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 
 from proxy.exchange import CLIENT_STALL, MAX_LOGGED_CHARACTERS
+from proxy.kserve.bridge import peer_of
 from proxy.kserve.outbox import Outbox
 from proxy.kserve.replies import Problem
 from proxy.kserve.sink import GrpcSink
@@ -32,8 +32,7 @@ class Call:
         self.unary = unary
         self._task = asyncio.current_task()
         self.metadata = metadata_of(context)
-        kind, _, address = unquote(context.peer()).partition(":")
-        self.peer = "unix" if kind == "unix" else address.rpartition(":")[0].strip("[]")
+        self.peer = peer_of(context)
         self.path = f"/{SERVICE}/{'ModelInfer' if unary else 'ModelStreamInfer'}"
         self.outbox = Outbox()
         self._head: asyncio.Task[None] | None = None

@@ -6,7 +6,6 @@ import resource
 import socket
 
 import grpc
-import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
@@ -65,7 +64,7 @@ async def test_a_request_at_the_worker_keeps_no_copy_of_its_message(worker, kind
 
     worker.script, asked = forget, request("x" * 2 * MIB)
     async with as_process(worker, BODY_BUDGET="16MiB") as (tailrace, address), channel_to(address) as channel:
-        stub, process = service_pb2_grpc.GRPCInferenceServiceStub(channel), psutil.Process(tailrace.pid)
+        stub, process = service_pb2_grpc.GRPCInferenceServiceStub(channel), tailrace.relay
         before, calls = process.memory_info().rss, []
         for _ in range(24):
             calls.append(stub.ModelInfer(asked) if kind == "unary" else stub.ModelStreamInfer(iter([asked])))
@@ -194,7 +193,7 @@ async def test_a_prompt_that_every_choice_repeats_is_charged_for_each(serve, wor
 
 async def test_idle_connections_leave_descriptors_for_http_and_are_closed(serve, worker, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(resource, "getrlimit", lambda _: (32, 32))
+        patch.setattr(resource, "getrlimit", lambda _: (96, 96))
         tailrace = await serve(BODY_TIMEOUT=1)
     host, port = tailrace.grpc_address.split(":")
     worker.script = ANSWER
@@ -213,7 +212,7 @@ async def test_idle_connections_leave_descriptors_for_http_and_are_closed(serve,
 
     async with asyncio.timeout(PATIENCE_S):
         greeted = await asyncio.gather(*map(is_greeted, [b"", HTTP2_GREETING] * 10))
-    assert sum(greeted) == 32 // 4
+    assert sum(greeted) == 96 // 4 // 3  # each takes three descriptors
     assert output(await tailrace.stub.ModelInfer(request(), wait_for_ready=True, timeout=PATIENCE_S)) == [
         TEXT
     ]
