@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 
@@ -40,7 +41,7 @@ class Admission:
         self._withheld = 0  # free slots that the queue does not get yet
         self._doubted_at = 0.0
         self._refuses = False  # the worker does, though it still counts as ready
-        self.worker_is_ready = self._holding = self._ready = False
+        self.worker_is_ready = self._holding = self._ready = self._is_changing = False
         self._ready_changed_at = 0.0
         # Each waiter, with the time that it came. It is resolved with None when it is given a slot.
         self._waiters: OrderedDict[asyncio.Future[Ending | None], float] = OrderedDict()
@@ -185,7 +186,19 @@ class Admission:
         self._holding = holding
         self._update()
 
+    @contextmanager
+    def changed_at_once(self) -> Iterator[None]:
+        """The end of a hold must not let the queue in, if the worker goes out of service with it."""
+        self._is_changing = True
+        try:
+            yield
+        finally:
+            self._is_changing = False
+            self._update()
+
     def _update(self) -> None:
+        if self._is_changing:
+            return
         if (ready := self.worker_is_ready and not self._holding) != self._ready:
             self._ready = ready
             self._ready_changed_at = time.monotonic()

@@ -135,7 +135,8 @@ class Succession:
         self._parts.limits.set_shared(bool(old))
 
     def _mirror(self, message: Message) -> None:
-        self._parts.state.restore(message["state"])
+        with self._parts.admission.changed_at_once():
+            self._parts.state.restore(message["state"])
         self.report()
 
     def _answer(self, question: Message) -> object:
