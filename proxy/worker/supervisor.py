@@ -162,10 +162,10 @@ class Supervisor:
         await self._gpus.refresh()
         loss = self._gpus.loss()
         failure = Failure("gpu_lost", loss) if loss else await self.worker.launch()
-        if failure := failure or await first(
-            self._until_lost(), self._until_restart_wanted(), self._prepare()
-        ):
-            self._fail(failure)
+        failure = failure or await first(self._until_lost(), self._until_restart_wanted(), self._prepare())
+        # A restart can come just after that race is decided. It would cut the requests that we let in.
+        if failure or self._progress.restart_wanted:
+            self._fail(failure or _OPERATOR)
             return
         progress = self._progress
         progress.ready_at, progress.failed_starts = monotonic(), 0
