@@ -35,7 +35,7 @@ WORKER_AWAY = {"draining", "not_ready", "shutdown", "upstream_closed"}
 
 @dataclass
 class Scene:
-    """A wave's faults overlap. The last wave is one of the scene's, with SIGTERM to the keeper added."""
+    """A wave's faults overlap. In one more wave, SIGTERM to the keeper races two of them."""
 
     waves: list
     """Each fault is given by its name, or by several to draw from."""
@@ -64,13 +64,14 @@ SCENES = {
 }
 
 
-def draw_waves(scene, rng):
+def draw_waves(scene, rng, turn):
+    """Turns after the first also have a wave of any five of the scene's faults."""
+    choices = [[(each,) if isinstance(each, str) else each for each in wave] for wave in scene.waves]
+    any_fault = sorted({fault for wave in choices for names in wave for fault in names})
+    choices += [[any_fault] * 5] * bool(turn)
     while True:
-        waves = [*rng.sample(scene.waves, len(scene.waves)), scene.waves[-1]]
-        waves = [[each if isinstance(each, str) else rng.choice(each) for each in wave] for wave in waves]
-        waves[-1] = [*rng.sample(waves[-1], 2), "stop"]
-        if sum(fault in KILLS for wave in waves for fault in wave) > MAX_KILLS:
-            waves[-1] = [rng.choice(REPLACEMENTS), "stop"]
+        waves = [[rng.choice(names) for names in wave] for wave in rng.sample(choices, len(choices))]
+        waves.append([*rng.choices(any_fault, k=2), "stop"])
         if sum(fault in KILLS for wave in waves for fault in wave) <= MAX_KILLS:
             return waves
 
@@ -81,7 +82,7 @@ def draw_waves(scene, rng):
 def test_overlapping_faults_harm_only_what_they_must_and_leave_nothing_behind(socket_dir, name, turn):
     scene, seed = SCENES[name], f"{SEED}-{name}-{turn}"
     rng = random.Random(seed)
-    *waves, last_wave = draw_waves(scene, rng)
+    *waves, last_wave = draw_waves(scene, rng, turn)
     with staged(scene, socket_dir, seed) as episode:
         baseline = episode.keepers_holdings()
         for wave in waves:
