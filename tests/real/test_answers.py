@@ -12,8 +12,6 @@ MESSAGES = [{"role": "user", "content": "Count from one to ten, with commas."}]
 GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 12}
 # vLLM refuses n > 1 at temperature 0. Sampling from the one best token is just as repeatable.
 TWO_CHOICES = {"n": 2, "temperature": 1, "extra_body": {"top_k": 1}}
-# Where the model stops by itself depends on the processor's rounding.
-TO_THE_LIMIT = {"extra_body": {"ignore_eos": True}}
 
 plain_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 
@@ -56,7 +54,7 @@ def same_answer(vllm, api, stream, **options):
 class TestEachApi:
     def test_text_and_usage_equal_the_direct_answer(self, vllm, api, stream):
         options = {"stream_options": {"include_usage": True}} if stream else {}
-        choices, usage = same_answer(vllm, api, stream, **options, **TO_THE_LIMIT)
+        choices, usage = same_answer(vllm, api, stream, **options)
         assert choices[0]["text"].strip()
         assert choices[0]["finish_reason"] == "length"
         assert usage.completion_tokens == GREEDY["max_tokens"]
@@ -74,7 +72,7 @@ class TestEachApi:
 
     def test_logprobs_equal_the_direct_answer(self, vllm, api, stream):
         options = {"logprobs": True, "top_logprobs": 2} if api == "chat" else {"logprobs": 2}
-        choices, _ = same_answer(vllm, api, stream, **options, **TO_THE_LIMIT)
+        choices, _ = same_answer(vllm, api, stream, **options)
         assert len(choices[0]["logprobs"]) == GREEDY["max_tokens"]
 
 
