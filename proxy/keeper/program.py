@@ -16,6 +16,7 @@ RELOAD_RESULTS = {0: "ok", NOT_UP: "failed", BAD_SETTING: "rejected"}
 
 # These are meant for the keeper, or for the one command that systemd gave them to.
 _SYSTEMDS_OWN = {
+    "JOURNAL_STREAM",
     "LISTEN_FDNAMES",
     "LISTEN_FDS",
     "LISTEN_PID",
