@@ -17,6 +17,10 @@ def assert_serves(host, port):
     assert json.loads(host.run(completion(port, max_tokens=2)))["choices"][0]["text"] == " t0 t1"
 
 
+def status_of(host, admin_port):
+    return json.loads(host.run(f"curl --silent --show-error --fail http://127.0.0.1:{admin_port}/status"))
+
+
 @contextmanager
 def stream_that_must_finish(host, port, seconds):
     tokens = seconds * 10

@@ -52,6 +52,12 @@ class Container:
     def show(self, unit, name):
         return self.run(f"systemctl show --value --property={name} {unit}")
 
+    def wait_journal(self, unit, text):
+        """What the unit's processes have written since its last start, once that holds this text."""
+        command = f"journalctl --output=cat _SYSTEMD_INVOCATION_ID={self.show(unit, 'InvocationID')}"
+        eventually(lambda: text in self.run(command), f"{text!r} in the journal")
+        return self.run(command)
+
     def append(self, path, *lines):
         text = "\n".join(lines)
         self.run(f"mkdir -p {Path(path).parent}\ncat >>{path} <<'END'\n{text}\nEND")

@@ -38,18 +38,14 @@ def test_the_polkit_rule_allows_nothing_else(host):
         assert "authentication required" in output or "Access denied" in output
 
 
-def test_an_upgrade_loses_no_request_and_keeps_the_model_loaded(host):
+def test_a_change_of_instance_loses_no_request_and_keeps_the_model_loaded(host):
     attach(host)
     host.run(*commands("4. Put nginx in front"))
-    vllm, old_release = host.show("vllm", "MainPID"), host.run("readlink /opt/tailrace/current")
-    host.run(commands("1. Install tailrace")[1])
-    new_release = host.run("readlink /opt/tailrace/current")
+    vllm = host.show("vllm", "MainPID")
     with requests_that_must_succeed(host, 80), stream_that_must_finish(host, 80, seconds=6):
-        host.run(*commands("Upgrade without losing a request"))
+        host.run(*commands("What needs a restart"))
     assert host.show("tailrace-attached@0", "ActiveState") == "inactive"
-    (tailrace,) = host.processes("/opt/tailrace/current/bin/tailrace")
-    assert new_release != old_release
-    assert tailrace.cmdline()[0].startswith(f"{new_release}/")
+    assert host.show("tailrace-attached@1", "ActiveState") == "active"
     assert host.show("vllm", "MainPID") == vllm
 
 

@@ -1,6 +1,12 @@
 import pytest
 
-from tests.system.asking import assert_serves, completion, requests_that_must_succeed, stream_that_must_finish
+from tests.system.asking import (
+    assert_serves,
+    completion,
+    requests_that_must_succeed,
+    status_of,
+    stream_that_must_finish,
+)
 from tests.system.container import eventually
 from tests.system.manual import commands
 
@@ -52,7 +58,7 @@ def test_stop_lets_an_open_stream_finish_past_the_stop_timeout(host, unit, port)
     assert host.processes(VLLM) + host.processes(ENGINE) == []
 
 
-def test_the_watchdog_restarts_a_frozen_tailrace_but_not_a_working_one(host):
+def test_the_watchdog_restarts_a_frozen_keeper_but_not_a_working_one(host):
     assert host.run("grep -h ^WatchdogSec= /etc/systemd/system/tailrace.service")
     host.shorten("tailrace", WatchdogSec=3)
     host.run("systemctl start tailrace")
@@ -64,8 +70,24 @@ def test_the_watchdog_restarts_a_frozen_tailrace_but_not_a_working_one(host):
     assert_serves(host, 8080)
 
 
+def test_a_frozen_relay_is_replaced_with_the_same_worker_and_no_restart_of_the_unit(host):
+    host.shorten("tailrace", WatchdogSec=4)
+    host.run("systemctl start tailrace")
+    keeper, before = host.show("tailrace", "MainPID"), status_of(host, 8081)
+    host.run(f"kill -STOP {before['pid']}")
+    # This connection waits for the next relay.
+    assert_serves(host, 8080)
+    with stream_that_must_finish(host, 8080, seconds=3):
+        pass  # the watchdog's time runs out, counted from the freeze
+    after = status_of(host, 8081)
+    assert after["pid"] != before["pid"]
+    assert after["worker"]["pid"] == before["worker"]["pid"]
+    assert (host.show("tailrace", "MainPID"), host.show("tailrace", "NRestarts")) == (keeper, "0")
+    host.wait_journal("tailrace", "was frozen for 2 s")
+
+
 @BOTH_UNITS
-def test_kill_9_leaves_no_worker_process_and_keeps_the_model_cache(host, unit, port):
+def test_kill_9_of_the_keeper_leaves_no_worker_process_and_keeps_the_model_cache(host, unit, port):
     host.run(f"systemctl start {unit}")
     (worker,), (engine,) = host.processes(VLLM), host.processes(ENGINE)
     host.run(f"kill -9 {host.show(unit, 'MainPID')}")
@@ -91,8 +113,7 @@ def test_a_bad_setting_causes_no_restart_loop(host, unit, setting, status, cause
     assert host.show(unit, "ActiveState") == "failed"
     assert host.show(unit, "NRestarts") == "0"
     assert host.show(unit, "ExecMainStatus") == status
-    journal = f"journalctl _SYSTEMD_INVOCATION_ID={host.show(unit, 'InvocationID')}"
-    eventually(lambda: cause in host.run(journal), "the cause in the journal")
+    host.wait_journal(unit, cause)
 
 
 def test_with_the_socket_unit_a_restart_refuses_no_request(host):
