@@ -16,6 +16,26 @@ tests:
               summary: tailrace cannot be scraped.
               runbook: docs/runbook.md#tailracedown
 
+  - name: "TailraceRelayRestarted: a reload, and later a crash"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_reloads_total{job="tailrace", instance="a", result="ok"}'
+        values: 0x2 1x27
+      - series: 'process_start_time_seconds{job="tailrace", instance="a"}'
+        values: 0x2 170x6 590x20
+      - series: 'tailrace_relay_restarts_total{job="tailrace", instance="a"}'
+        values: 0x9 1x20
+    alert_rule_test:
+      - {alertname: TailraceRelayRestarted, eval_time: 8m, exp_alerts: []}
+      - alertname: TailraceRelayRestarted
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: warning}
+            exp_annotations:
+              summary: A relay died or froze in the last 15 minutes, and its open requests were cut.
+              runbook: docs/runbook.md#tailracerelayrestarted
+      - {alertname: TailraceRelayRestarted, eval_time: 27m, exp_alerts: []}
+
   - name: "TailraceFailedShare: a tenth of requests fail"
     interval: 1m
     input_series:
@@ -102,6 +122,20 @@ tests:
     input_series:
       - series: 'process_start_time_seconds{job="tailrace", instance="a"}'
         values: _x10 0x9
+      - series: 'tailrace_requests_total{job="tailrace", instance="a", outcome="completed"}'
+        values: _x10 100+1x9
+      - series: 'tailrace_requests_total{job="tailrace", instance="a", outcome="failed", reason="inband_error"}'
+        values: _x10 50x9
+    alert_rule_test:
+      - {alertname: TailraceFailedShare, eval_time: 13m, exp_alerts: []}
+
+  - name: "TailraceFailedShare: old counts are scraped for the first time just after a reload"
+    interval: 1m
+    input_series:
+      - series: 'process_start_time_seconds{job="tailrace", instance="a"}'
+        values: _x10 590x9
+      - series: 'tailrace_reloads_total{job="tailrace", instance="a", result="ok"}'
+        values: _x10 1x9
       - series: 'tailrace_requests_total{job="tailrace", instance="a", outcome="completed"}'
         values: _x10 100+1x9
       - series: 'tailrace_requests_total{job="tailrace", instance="a", outcome="failed", reason="inband_error"}'
@@ -206,6 +240,19 @@ tests:
               summary: The worker has been out of service for 30 minutes.
               runbook: docs/runbook.md#tailraceworkernotready
 
+  - name: "TailraceWorkerNotReady: an hour of idleness, and a slow wake"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_worker_state{job="tailrace", instance="a", state="ready"}'
+        values: 0x80
+      - series: 'tailrace_worker_state{job="tailrace", instance="a", state="idle"}'
+        values: 1x59 0x20
+      - series: 'tailrace_worker_state{job="tailrace", instance="a", state="starting"}'
+        values: 0x59 1x20
+    alert_rule_test:
+      - {alertname: TailraceWorkerNotReady, eval_time: 45m, exp_alerts: []}
+      - {alertname: TailraceWorkerNotReady, eval_time: 80m, exp_alerts: []}
+
   - name: "TailraceNewFinding: a first finding"
     interval: 1m
     input_series:
@@ -289,6 +336,66 @@ tests:
         values: 0+100x20
     alert_rule_test:
       - {alertname: TailraceQueueing, eval_time: 15m, exp_alerts: []}
+
+  - name: "TailraceSlowFirstToken and TailraceQueueing: every request wakes the worker"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_worker_state{job="tailrace", instance="a", state="idle"}'
+        values: 1 1 0 0 1 1 0 0 1 1 0 0 1 1 0 0 1 1 0 0 1
+      - series: 'tailrace_worker_state{job="tailrace", instance="a", state="starting"}'
+        values: 0 0 1 0 0 0 1 0 0 0 1 0 0 0 1 0 0 0 1 0 0
+      - series: 'tailrace_time_to_first_token_seconds_bucket{job="tailrace", instance="a", le="5.0"}'
+        values: 0x20
+      - series: 'tailrace_time_to_first_token_seconds_bucket{job="tailrace", instance="a", le="160.0"}'
+        values: 0x2 1x3 2x3 3x3 4x3 5x1
+      - series: 'tailrace_time_to_first_token_seconds_bucket{job="tailrace", instance="a", le="+Inf"}'
+        values: 0x2 1x3 2x3 3x3 4x3 5x1
+      - series: 'tailrace_queue_seconds_bucket{job="tailrace", instance="a", le="1.0"}'
+        values: 0x20
+      - series: 'tailrace_queue_seconds_bucket{job="tailrace", instance="a", le="120.0"}'
+        values: 0x2 1x3 2x3 3x3 4x3 5x1
+      - series: 'tailrace_queue_seconds_bucket{job="tailrace", instance="a", le="+Inf"}'
+        values: 0x2 1x3 2x3 3x3 4x3 5x1
+    alert_rule_test:
+      - {alertname: TailraceSlowFirstToken, eval_time: 20m, exp_alerts: []}
+      - {alertname: TailraceQueueing, eval_time: 20m, exp_alerts: []}
+
+  - name: "TailraceSlowFirstToken and TailraceQueueing: a wake that no scrape saw as idle, and slowness that outlasts it"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_worker_state{job="tailrace", instance="a", state="idle"}'
+        values: 0x30
+      - series: 'tailrace_worker_state{job="tailrace", instance="a", state="starting"}'
+        values: 0 1x3 0x25
+      - series: 'tailrace_time_to_first_token_seconds_bucket{job="tailrace", instance="a", le="5.0"}'
+        values: 0x30
+      - series: 'tailrace_time_to_first_token_seconds_bucket{job="tailrace", instance="a", le="160.0"}'
+        values: 0x4 1+1x25
+      - series: 'tailrace_time_to_first_token_seconds_bucket{job="tailrace", instance="a", le="+Inf"}'
+        values: 0x4 1+1x25
+      - series: 'tailrace_queue_seconds_bucket{job="tailrace", instance="a", le="1.0"}'
+        values: 0x30
+      - series: 'tailrace_queue_seconds_bucket{job="tailrace", instance="a", le="120.0"}'
+        values: 0x4 1+1x25
+      - series: 'tailrace_queue_seconds_bucket{job="tailrace", instance="a", le="+Inf"}'
+        values: 0x4 1+1x25
+    alert_rule_test:
+      - {alertname: TailraceSlowFirstToken, eval_time: 20m, exp_alerts: []}
+      - {alertname: TailraceQueueing, eval_time: 20m, exp_alerts: []}
+      - alertname: TailraceSlowFirstToken
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: warning}
+            exp_annotations:
+              summary: One stream in 20 waits over 5 s for its first token.
+              runbook: docs/runbook.md#tailraceslowfirsttoken
+      - alertname: TailraceQueueing
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: warning}
+            exp_annotations:
+              summary: One request in 20 waits over 1 s for a slot.
+              runbook: docs/runbook.md#tailracequeueing
 
   - name: "TailraceShedding: the queue keeps overflowing"
     interval: 1m

@@ -4,10 +4,14 @@ groups:
     rules:
       # A series is born at its first request, and increase() misses what it is born with. So a new one
       # counts in full, unless it only looks new because an old process was not being scraped.
+      # After a reload the process is young, but its counts are old.
       - record: tailrace:requests:increase5m
         expr: |
           (tailrace_requests_total unless tailrace_requests_total offset 5m)
-            and on (job, instance) (tailrace_worker_hung offset 5m or time() - process_start_time_seconds < 300)
+            and on (job, instance) (
+              tailrace_worker_hung offset 5m
+              or (time() - process_start_time_seconds < 300
+                unless on (job, instance) tailrace_reloads_total{result="ok"} > 0))
           or increase(tailrace_requests_total[5m])
 
       # Polling would water the shares down.
@@ -20,6 +24,11 @@ groups:
           tailrace:relayed_requests:increase5m{outcome="failed", reason!="inband_4xx"}
           or tailrace:relayed_requests:increase5m{reason=~"worker_5xx|worker_silent|worker_hung"}
 
+      # A request that waited for the model to load is slow for that reason, and is counted only when it ends.
+      # `starting` is included because a short `idle` can fall between two scrapes.
+      - record: tailrace:worker_loading:max10m
+        expr: max by (job, instance) (max_over_time(tailrace_worker_state{state=~"idle|starting"}[10m]))
+
       - alert: TailraceDown
         expr: up{job="tailrace"} == 0
         for: 2m
@@ -27,6 +36,13 @@ groups:
         annotations:
           summary: tailrace cannot be scraped.
           runbook: docs/runbook.md#tailracedown
+
+      - alert: TailraceRelayRestarted
+        expr: increase(tailrace_relay_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A relay died or froze in the last 15 minutes, and its open requests were cut.
+          runbook: docs/runbook.md#tailracerelayrestarted
 
       - alert: TailraceFailedShare
         expr: |
@@ -67,7 +83,7 @@ groups:
           runbook: docs/runbook.md#tailraceworkerlooping
 
       - alert: TailraceWorkerNotReady
-        expr: sum by (job, instance) (tailrace_worker_state{state=~"ready|suspect"}) == 0
+        expr: sum by (job, instance) (tailrace_worker_state{state=~"ready|suspect|idle"}) == 0
         for: 30m
         labels: {severity: critical}
         annotations:
@@ -87,6 +103,7 @@ groups:
         expr: |
           histogram_quantile(0.95,
             sum by (job, instance, le) (rate(tailrace_time_to_first_token_seconds_bucket[5m]))) > 5
+          unless on (job, instance) tailrace:worker_loading:max10m != 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -96,6 +113,7 @@ groups:
       - alert: TailraceQueueing
         expr: |
           histogram_quantile(0.95, sum by (job, instance, le) (rate(tailrace_queue_seconds_bucket[5m]))) > 1
+          unless on (job, instance) tailrace:worker_loading:max10m != 0
         for: 10m
         labels: {severity: warning}
         annotations:
