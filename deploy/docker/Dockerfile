@@ -15,5 +15,5 @@ ENV TAILRACE_ADMIN_LISTEN=:8081
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 8080 8081
-# No shell, which would keep SIGTERM from starting the drain.
+# No shell, which would keep SIGTERM from starting the drain. The keeper reaps orphans, so it needs no init.
 ENTRYPOINT ["tailrace"]

@@ -136,6 +136,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
+          # Far longer than the 10 s after which the keeper replaces a frozen relay by itself.
           livenessProbe:
             httpGet: {path: /livez, port: admin}
             periodSeconds: 10
@@ -144,6 +145,7 @@ spec:
             # A frozen tailrace cannot drain.
             terminationGracePeriodSeconds: 5
           # No CPU limit: throttling would show as gaps in every stream.
+          # The memory is for the keeper, the relay with its request bodies, and a second relay after a reload.
           resources:
             requests:
               cpu: 500m

@@ -9,9 +9,11 @@ import sys
 import tomllib
 
 import kubernetes_validate
+import psutil
 import pytest
 import yaml
 
+from proxy.keeper.keeper import _FREEZE_S
 from proxy.settings import load_settings, warnings_about
 from tests.support.process import ROOT, TailraceProcess
 from tests.support.stub_worker import COMMAND
@@ -85,6 +87,21 @@ def test_the_timeouts_fit_each_other():
     assert DEPLOYMENT["progressDeadlineSeconds"] > settings.start_timeout_s
 
 
+def test_the_keeper_replaces_a_frozen_relay_before_the_kubelet_restarts_the_container():
+    live = TAILRACE["livenessProbe"]
+    assert live["periodSeconds"] * (live["failureThreshold"] - 1) > 2 * _FREEZE_S
+
+
+def test_the_memory_request_holds_a_keeper_and_the_two_relays_of_a_reload(socket_dir):
+    requested_bytes = int(TAILRACE["resources"]["requests"]["memory"].removesuffix("Mi")) * 2**20
+    with TailraceProcess(WORKER_URL=f"unix:{socket_dir}/worker.sock") as tailrace:
+        tailrace.wait_log(event="listening")
+        keeper, relay = psutil.Process(tailrace.pid).memory_info().rss, tailrace.relay.memory_info().rss
+    print(f"keeper: {keeper / 1e6:.0f} MB, relay: {relay / 1e6:.0f} MB")
+    # The other half is for requests.
+    assert keeper + 2 * relay < requested_bytes / 2
+
+
 def test_vllm_stops_last_and_a_rollout_keeps_every_replica():
     assert VLLM["restartPolicy"] == "Always"
     assert "startupProbe" not in VLLM
@@ -120,11 +137,12 @@ def test_only_a_hang_fails_the_liveness_of_vllm(socket_dir):
                 worker.kill()
         eventually(lambda: vllm_is_live(address))
         assert state() == (200, 503, True), "while its successor loads"
-        tailrace.send_signal(signal.SIGSTOP)
+        relay = tailrace.relay
+        relay.suspend()
         try:
-            assert vllm_is_live(address, timeout_s="0.1"), "while tailrace is frozen"
+            assert vllm_is_live(address, timeout_s="0.1"), "while the relay is frozen"
         finally:
-            tailrace.send_signal(signal.SIGCONT)
+            relay.resume()
     assert vllm_is_live(address), "while tailrace is absent"
 
 
