@@ -54,6 +54,8 @@ def same_answer(vllm, api, stream, **options):
 class TestEachApi:
     def test_text_and_usage_equal_the_direct_answer(self, vllm, api, stream):
         options = {"stream_options": {"include_usage": True}} if stream else {}
+        # Where the model would stop by itself depends on the processor's arithmetic.
+        options["extra_body"] = {"min_tokens": GREEDY["max_tokens"]}
         choices, usage = same_answer(vllm, api, stream, **options)
         assert choices[0]["text"].strip()
         assert choices[0]["finish_reason"] == "length"
