@@ -37,10 +37,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(2 * START_TIMEOUT_S + 120))
             # openai-python marks the completions API as deprecated; vLLM's users still call it.
             item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
-    items.sort(key=lambda item: "vllm_to_stop" in getattr(item, "fixturenames", ()))
+    for late in ("vllm_to_stop", "vllm_to_end"):
+        items.sort(key=lambda item: late in getattr(item, "fixturenames", ()))
 
 
 @pytest.fixture
 def vllm_to_stop(vllm):
     """The shared vLLM, for tests that harm it. They run last, in the order written, which saves starts."""
+    return vllm
+
+
+@pytest.fixture
+def vllm_to_end(vllm):
+    """For the one test that ends the shared tailrace itself. It runs after all others."""
     return vllm

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,6 +55,10 @@ class Call:
     def error(self):
         return self._future.exception(PATIENCE_S)
 
+    @property
+    def is_open(self):
+        return not self._future.done()
+
     def result(self):
         if self.error is None:
             return "finished" if self._future.result() else "cut silently"
@@ -64,6 +69,36 @@ class Call:
 
     def wait_for_output(self):
         assert self.has_output.wait(PATIENCE_S), f"{self.request_id} had no output: {self._future}"
+
+
+def wait_until(condition, what, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def under_steady_load(vllm):
+    """Five clients each make one short call after another. Yields the growing list of those that ended."""
+    ended, enough = [], threading.Event()
+    kinds = [(api, True) for api in ("chat", "completions", "responses")]
+    kinds += [(api, False) for api in ("chat", "completions")]
+
+    def keep_calling(api, stream):
+        while not enough.is_set():
+            call = Call(pool, vllm.relayed, api, stream, tokens=4)
+            call.result()
+            ended.append(call)
+
+    with ThreadPoolExecutor(2 * len(kinds)) as pool:
+        clients = [pool.submit(keep_calling, *kind) for kind in kinds]
+        try:
+            yield ended
+        finally:
+            enough.set()
+        for client in clients:
+            client.result()
 
 
 @contextlib.contextmanager

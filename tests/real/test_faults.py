@@ -21,7 +21,7 @@ class Fault:
 
     def __init__(self, vllm):
         self.vllm, self.tailrace = vllm, vllm.tailrace
-        self.tree = self.tailrace.descendants()
+        self.tree = self.tailrace.worker_processes()
         (self.engine,) = [process for process in self.tree if "EngineCor" in process.name()]
         (self.server,) = [process for process in self.engine.parents() if process.ppid() == self.tailrace.pid]
         self._earlier = list(self.tailrace.lines)
@@ -122,10 +122,10 @@ def test_a_killed_api_process_cuts_every_open_request_and_leaves_no_orphan(vllm_
         assert call.stream or call.error.status_code == 502
 
 
-def test_sigterm_lets_a_short_stream_finish_ends_the_long_ones_and_leaves_no_process(vllm_to_stop):
-    tailrace = vllm_to_stop.tailrace
-    with under_load(vllm_to_stop, short_tokens=24) as (*long_calls, short_call):
-        fault = Fault(vllm_to_stop)
+def test_sigterm_lets_a_short_stream_finish_ends_the_long_ones_and_leaves_no_process(vllm_to_end):
+    tailrace = vllm_to_end.tailrace
+    with under_load(vllm_to_end, short_tokens=24) as (*long_calls, short_call):
+        fault = Fault(vllm_to_end)
         fault.send(psutil.Process(tailrace.pid), signal.SIGTERM)
         fault.wait_state("stopping", 60)
         fault.wait_state("stopped", 60)

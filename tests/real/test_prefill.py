@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from tests.real.load import wait_until
 from tests.real.vllm import (
     MODEL,
     START_TIMEOUT_S,
@@ -92,13 +93,6 @@ class Pair:
     def ask(self, api, request_id):
         headers = {"X-Request-Id": request_id, "x-prefiller-host-port": self.prefill.address}
         return streamed(self.decode.relayed, api, headers)
-
-
-def wait_until(condition, what, timeout=20):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.05)
 
 
 def streamed(worker, api, headers=None):
