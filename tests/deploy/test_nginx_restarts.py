@@ -81,7 +81,7 @@ async def test_restarting_each_instance_under_load_fails_no_request_and_runs_non
 @pytest.mark.parametrize(
     ("text", "status", "runs"), [(SHIPPED, 200, 2), (at_most_once(), 502, 1)], ids=["shipped", "at_most_once"]
 )
-async def test_a_killed_instances_request_runs_again_only_before_its_head(
+async def test_a_killed_relays_request_runs_again_only_before_its_head(
     worker, tailrace, launch, addresses, socket_dir, text, status, runs
 ):
     doomed = await launch(addresses[0])
@@ -102,7 +102,7 @@ async def test_a_killed_instances_request_runs_again_only_before_its_head(
             stream = await streaming.read_head()
             waiting, unanswered = await begin_on_doomed("waiting")
             worker.script = generate
-            doomed.send_signal(signal.SIGKILL)
+            doomed.relay.kill()
 
             assert (await stream.read_to_end()).ending in ("closed", "reset")
             assert (await waiting.read_response()).status == status
