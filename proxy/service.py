@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, ExitStack, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -17,7 +18,7 @@ from proxy.keeper.program import BAD_SETTING, NOT_UP
 from proxy.keeper.relay import Ending
 from proxy.parts import Parts
 from proxy.report.log import Log
-from proxy.runtime.address import address_of
+from proxy.runtime.address import TcpAddress, address_of
 from proxy.runtime.memory import GarbageSchedule
 from proxy.runtime.tasks import first, forever, within
 from proxy.runtime.ticker import Ticker, retrying
@@ -175,11 +176,14 @@ class Service:
         for warning in remarks:
             log.warning("setting_warning", message=warning)
         if self._welcome.state is None:
+            # Its host as it was given, since 0.0.0.0 is bound as `::`.
+            if isinstance(grpc_address := self._settings.grpc_listen, TcpAddress):
+                grpc_address = replace(grpc_address, port=ports.grpc[0].getsockname()[1])
             log.info(
                 "listening",
                 address=str(address_of(ports.main[0])),
                 admin_address=str(address_of(ports.admin[0])),
-                grpc_address=str(address_of(ports.grpc[0])) if ports.grpc else None,
+                grpc_address=grpc_address and str(grpc_address),
                 worker_address=str(parts.launches.address),
             )
         if remark := parts.launches.remark():

@@ -18,6 +18,7 @@ class Holdings:
     def __init__(self, stack: ExitStack, hello: Message) -> None:
         addresses = self._addresses = hello["addresses"]
         self._managed: bool = hello["managed"]
+        self.stop_timeout_s: float = hello["stop_timeout_s"]
         self._listeners = stack.enter_context(ExitStack())
         self.ports = open_ports(
             self._listeners,

@@ -4,35 +4,32 @@ import asyncio
 import os
 import signal
 from collections import Counter, deque
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from time import monotonic
 from typing import NoReturn
 
 from proxy.keeper.child import Child
-from proxy.keeper.holdings import Holdings
 from proxy.keeper.program import (
-    BAD_SETTING,
     MAX_OLD_RELAYS,
     NOT_UP,
-    PROTOCOL,
     RELOAD_RESULTS,
     Program,
     changed_variables,
     for_relay,
 )
-from proxy.keeper.relay import Ending, GoneError, RelayProcess, Spawn, spawn_process
+from proxy.keeper.relay import Ending, RelayProcess, Spawn, spawn_process
 from proxy.keeper.relays import Relays
 from proxy.keeper.reloads import serve_reloads
+from proxy.keeper.starter import Starter
 from proxy.keeper.systemd import Notifier
 from proxy.runtime.channel import Message
 from proxy.runtime.ledger import Ledger
 from proxy.runtime.process import allow_all_descriptors, on_stop_signals
 from proxy.runtime.tasks import Changes, first, within
-from proxy.runtime.values import PREFIX, SettingsError
+from proxy.runtime.values import PREFIX
 
 _TICK_S = 0.1
-_START_S = 60
 _FREEZE_S, _MIN_FREEZE_S = 10, 2
 _HEALTHY_SPELL_S = 10
 _MAX_FAILURES = 5
@@ -48,12 +45,9 @@ class Keeper:
         """That of the last relay which came up."""
         self._spawn = spawn
         self._changes = Changes()
-        self._holdings: Holdings | None = None
         self._reloads: deque[tuple[Message, asyncio.Future[Message]]] = deque()
         self._counts = Counter[str]()
         self._signals = self._failures = 0
-        self._stop_timeout_s = 0.0
-        self._wants_renewal = False
 
     def request_stop(self) -> None:
         """The first call drains; a second skips the waits."""
@@ -61,26 +55,24 @@ class Keeper:
         self._changes.announce()
 
     async def run(self) -> Ending:
-        with ExitStack() as self._stack:
-            self._notifier = self._stack.enter_context(closing(Notifier()))
-            self._ledger = Ledger.create()
-            self._stack.callback(os.close, self._ledger)
+        with ExitStack() as stack:
+            self._notifier = stack.enter_context(closing(Notifier()))
+            stack.callback(os.close, ledger := Ledger.create())
             async with asyncio.TaskGroup() as tasks:
-                self._relays = Relays(self._spawn, tasks, self._changes, self._ledger)
+                self._relays = Relays(self._spawn, tasks, self._changes, ledger)
+                self._starter = Starter(self._relays, stack, self._changes, self._news)
                 ending = await first(self._keep(), self._keep_time(), self._serve_reloads())
             self._notifier.say(ending.message or "Stopped.")
             return ending
 
     async def _keep(self) -> Ending:
-        ending = None
         try:
-            ending = await self._start_first() or await self._keep_a_leader()
-            return ending
+            return await self._start_first() or await self._keep_a_leader()
         finally:
-            await self._close(ending)
+            await self._close()
 
     async def _start_first(self) -> Ending | None:
-        failure = await self._bring_up(self._program, replacing=False)
+        failure = await self._starter.bring_up(self._program, lambda: _STOPPING if self._signals else None)
         if failure is _STOPPING:
             return Ending(0)
         if failure and failure.status == NOT_UP:
@@ -90,7 +82,9 @@ class Keeper:
 
     async def _keep_a_leader(self) -> Ending:
         while True:
-            await self._changes.until(lambda: self._leader_is_over() or self._reloads or self._wants_renewal)
+            await self._changes.until(
+                lambda: self._leader_is_over() or self._reloads or self._wants_renewal()
+            )
             if (leader := self._relays.leader) and leader.ending:
                 return leader.ending
             if self._leader_is_over():
@@ -103,8 +97,13 @@ class Keeper:
                     if not answer.done():
                         answer.set_result(result)
             else:
+                assert leader
+                leader.wants_renewal = False
                 await self._reload({})
-                self._wants_renewal = False
+
+    def _wants_renewal(self) -> bool:
+        """The leader was sent SIGTERM. If that went to every process of the service, we have it too."""
+        return bool(self._relays.leader and self._relays.leader.wants_renewal and not self._signals)
 
     def _leader_is_over(self) -> bool:
         leader = self._relays.leader
@@ -120,16 +119,17 @@ class Keeper:
                 return Ending(os.EX_SOFTWARE, f"{cause} That is {self._failures} failures in a row.")
             self._counts["relay_restarts"] += 1
             self._relays.note("error", "relay_restarted", pid=lost and lost.pid, message=cause)
-            if not (failure := await self._bring_up(self._program, replacing=True)):
+            # Even a service that is stopping needs one, to stop the worker.
+            if not (failure := await self._starter.bring_up(self._program, lambda: None)):
                 return None
             cause, lost, self._relays.leader = failure.message or "", None, None
             await asyncio.sleep(_RETRY_S)
 
     async def _reload(self, request: Message) -> Message:
         relays, before = self._relays, self._program
-        versions = [relays.leader and relays.leader.version]
+        versions = [relays.leader and relays.leader.hello["version"]]
         after = _changed_by(request, before)
-        failure = await self._lack_of_room() or await self._bring_up(after, replacing=False)
+        failure = await self._lack_of_room() or await self._starter.bring_up(after, self._obstacle_to_reload)
         status = failure.status if failure else 0
         self._counts[RELOAD_RESULTS[status]] += 1
         relays.tell_leader("counts", counts=self._counts)
@@ -138,12 +138,12 @@ class Keeper:
             return {"status": status, "message": failure and failure.message}
         self._program, self._failures = after, 0
         changed = changed_variables(before.environ, after.environ)
-        relays.note("info", "reloaded", pid=leader.pid, version=leader.version, changed=changed)
+        relays.note("info", "reloaded", pid=leader.pid, version=leader.hello["version"], changed=changed)
         return {
             "status": 0,
             "pid": leader.pid,
             "remarks": leader.remarks,
-            "versions": [*versions, leader.version],
+            "versions": [*versions, leader.hello["version"]],
             "programs": [asdict(before), asdict(after)],
         }
 
@@ -159,87 +159,27 @@ class Keeper:
         return Ending(
             NOT_UP,
             f"{len(old)} old relays are still finishing their requests, and that is the limit. "
-            "Wait for the oldest requests in /status to end, or cancel them.",
+            "Wait for the oldest requests in /status, or cancel them. An open gRPC stream holds a relay too.",
         )
 
-    async def _bring_up(self, program: Program, *, replacing: bool) -> Ending | None:
-        """Returns why the new relay does not serve. Even a stopping service needs one, to stop the worker."""
-        relays, had_leader = self._relays, self._relays.leader is not None
-
-        def is_pointless() -> bool:
-            return (bool(self._signals) and not replacing) or (had_leader and self._leader_is_over())
-
-        if is_pointless():
-            return self._why_pointless()
-        try:
-            relay = relays.start(program)
-        except (OSError, ValueError) as error:
-            return Ending(NOT_UP, f"The new relay cannot be run: {error}.")
-        relay.channel.handlers |= {
-            "hello": lambda hello: self._welcome(relay, hello),
-            "renew": lambda _: self._renew(relay),
-        }
-        if not await within(
-            _START_S,
-            self._changes.until(
-                lambda: relay.is_prepared or relay.ending or relay.gone.is_set() or is_pointless()
-            ),
-        ):
-            relay.kill(f"was not up within {_START_S} s")
-        elif relay.is_prepared and not is_pointless() and await self._hand_over(relay):
-            return None
-        if relay.ending:
-            await within(_LEAVING_S, relay.gone.wait())
-        failure = relay.ending or (self._why_pointless() if is_pointless() and not relay.fate else None)
-        relay.kill("failed as it took over")
-        await relay.gone.wait()
-        return failure or Ending(NOT_UP, f"The new relay {relay.fate}. The log may say more.")
-
-    def _why_pointless(self) -> Ending:
+    def _obstacle_to_reload(self) -> Ending | None:
         leader = self._relays.leader
         if self._signals or (leader and leader.ending):
             return _STOPPING
-        return Ending(NOT_UP, "The running relay died during the reload, and is being replaced. Try again.")
+        if self._leader_is_over():
+            return Ending(
+                NOT_UP, "The running relay died during the reload, and is being replaced. Try again."
+            )
+        return None
 
-    async def _hand_over(self, relay: RelayProcess) -> bool:
-        assert self._holdings
-        orders = self._holdings.processes.orders()
-        with suppress(GoneError, TimeoutError):
-            async with asyncio.timeout(2 * _FREEZE_S):
-                await self._relays.hand_over(relay, orders, signals=self._signals, counts=self._counts)
-        return relay.serving_since is not None
-
-    def _welcome(self, relay: RelayProcess, hello: Message) -> Message:
-        if PROTOCOL not in hello["protocols"]:
-            refusal = "This release cannot work with the keeper that is running. Restart tailrace to use it."
-            return {"refusal": refusal, "status": NOT_UP}
-        try:
-            if self._holdings:
-                self._holdings.check(hello)
-            else:
-                self._holdings = Holdings(self._stack, hello)
-        except SettingsError as error:
-            return {"refusal": str(error), "status": BAD_SETTING}
-        relay.version, self._stop_timeout_s = hello["version"], hello["stop_timeout_s"]
-        output = self._holdings.processes.output
-        relay.channel.handlers |= {
-            "output": lambda message: output.read(message["start"], wait=message["wait"]),
-            "logged": lambda message: output.note_logged(message["count"]),
-        }
-        relay.channel.send_descriptors([self._ledger, *self._holdings.descriptors()])
-        self._changes.announce()
-        return self._holdings.describe() | {"row": relay.row, "state": self._relays.state}
-
-    def _renew(self, relay: RelayProcess) -> None:
-        """It was sent SIGTERM. If that went to every process of the service, we have it too."""
-        if relay is self._relays.leader and not self._signals:
-            self._wants_renewal = True
-            self._changes.announce()
+    def _news(self) -> Message:
+        return {"signals": self._signals, "counts": self._counts}
 
     async def _serve_reloads(self) -> NoReturn:
-        await self._changes.until(lambda: self._holdings)
-        assert self._holdings
-        await serve_reloads(self._holdings.reloads, self._holdings.ports.admin, self._ask_for_reload)
+        await self._changes.until(lambda: self._starter.holdings)
+        holdings = self._starter.holdings
+        assert holdings
+        await serve_reloads(holdings.reloads, holdings.ports.admin, self._ask_for_reload)
 
     async def _ask_for_reload(self, request: Message) -> Message:
         self._reloads.append((request, answer := asyncio.get_running_loop().create_future()))
@@ -273,8 +213,8 @@ class Keeper:
                 if relay.silent_s > (_LEAVING_S if relay.ending else freeze_s):
                     relay.kill(f"was frozen for {freeze_s:g} s, and was killed")
 
-    async def _close(self, ending: Ending | None) -> None:
-        relays, holdings = self._relays, self._holdings
+    async def _close(self) -> None:
+        relays, holdings = self._relays, self._starter.holdings
         stopped_worker = bool(relays.leader and relays.leader.ending)
         if holdings:
             holdings.close_ports()
@@ -287,7 +227,7 @@ class Keeper:
             for relay in relays.all:
                 relay.kill("did not exit")
         if holdings:
-            await holdings.processes.close(None if stopped_worker else self._stop_timeout_s)
+            await holdings.processes.close(None if stopped_worker else holdings.stop_timeout_s)
 
 
 def _changed_by(request: Message, running: Program) -> Program:

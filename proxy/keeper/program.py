@@ -16,7 +16,6 @@ RELOAD_RESULTS = {0: "ok", NOT_UP: "failed", BAD_SETTING: "rejected"}
 
 # These are meant for the keeper, or for the one command that systemd gave them to.
 _SYSTEMDS_OWN = {
-    "JOURNAL_STREAM",
     "LISTEN_FDNAMES",
     "LISTEN_FDS",
     "LISTEN_PID",
@@ -28,11 +27,21 @@ _SYSTEMDS_OWN = {
 }
 # Not an argument, since `ps` would show the worker's keys, and not the setting, which is text to be split.
 _WORDS_VARIABLE = "WORKER_COMMAND_OF_TAILRACE"
-_SET_BY_SHELLS = {"_", "OLDPWD", "PWD", "SHLVL"}
+# These differ between two commands that were given the same environment.
+_INCIDENTAL = {
+    "_",
+    "INVOCATION_ID",
+    "JOURNAL_STREAM",
+    "MEMORY_PRESSURE_WATCH",
+    "MEMORY_PRESSURE_WRITE",
+    "OLDPWD",
+    "PWD",
+    "SHLVL",
+}
 
 
 def changed_variables(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    names = {*before, *after} - _SET_BY_SHELLS
+    names = {*before, *after} - _INCIDENTAL
     return sorted(name for name in names if before.get(name) != after.get(name))
 
 

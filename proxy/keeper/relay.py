@@ -70,11 +70,12 @@ class RelayProcess:
         self.channel = Channel(ours)
         self.channel.handlers |= {
             "prepared": self._on_prepared,
+            "renew": self._on_renew,
             "beat": self._on_beat,
             "ending": self._on_ending,
         }
-        self.version = ""
-        self.is_prepared = False
+        self.hello: Message = {}
+        self.is_prepared = self.wants_renewal = False
         self.remarks: list[str] = []
         """For whoever asked for the reload."""
         self.serving_since: float | None = None
@@ -129,6 +130,10 @@ class RelayProcess:
 
     def _on_prepared(self, _: Message) -> None:
         self.is_prepared = True
+        self.on_news()
+
+    def _on_renew(self, _: Message) -> None:
+        self.wants_renewal = True
         self.on_news()
 
     def _on_beat(self, message: Message) -> None:

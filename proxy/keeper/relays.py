@@ -25,7 +25,7 @@ class Relays:
         self._spawn = spawn
         self._tasks = tasks
         self._changes = changes
-        self._ledger = ledger
+        self.ledger = ledger
         self._mail: deque[tuple[str, Message]] = deque(maxlen=_MAX_MAIL)
         self.all: list[RelayProcess] = []
         self.old: list[RelayProcess] = []
@@ -106,7 +106,7 @@ class Relays:
     async def _watch(self, relay: RelayProcess) -> None:
         await relay.watch()
         self.all.remove(relay)
-        Ledger.clear(self._ledger, relay.row)
+        Ledger.clear(self.ledger, relay.row)
         if relay in self.old:
             self.old.remove(relay)
             self.tell_leader("old_gone", relay=relay.pid)

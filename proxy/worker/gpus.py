@@ -23,10 +23,16 @@ _TIMER_RESOLUTION_S = 0.001
 _MEMORY_MARGIN_BYTES = 256 * 1024 * 1024
 
 
+class SavedCard(msgspec.Struct):
+    fell_off: bool
+    xids: list[tuple[int, int]]
+    """Each with its count."""
+
+
 class SavedGpus(msgspec.Struct):
     """Cards by their index: what has been concluded of them, which no reading would show again."""
 
-    fell_off: set[str]
+    cards: dict[str, SavedCard]
     excused: set[str]
     suspected: set[str]
     seen: set[str]
@@ -44,7 +50,8 @@ class Gpus:
         self._read_at = float("-inf")
         self._wake = threading.Event()
         self._changes = ThreadChanges()
-        self._fell_off_earlier: set[str] = set()
+        self._earlier: dict[str, SavedCard] = {}
+        """For the cards that are about to be opened."""
         self._excused: set[str] = set()
         self._suspected: set[str] = set()
         self._thread: threading.Thread | None = None
@@ -63,15 +70,13 @@ class Gpus:
         self._wake.set()
 
     def save(self) -> SavedGpus:
-        fell_off = self._fell_off_earlier | {card.index for card in self._cards if card.fell_off}
-        return SavedGpus(fell_off, self._excused, self._suspected, self.use.seen, self.use.seen_when_ready)
+        cards = {card.index: SavedCard(card.fell_off, list(card.xids.items())) for card in self._cards}
+        return SavedGpus(
+            self._earlier | cards, self._excused, self._suspected, self.use.seen, self.use.seen_when_ready
+        )
 
     def restore(self, saved: SavedGpus) -> None:
-        self._fell_off_earlier, self._excused, self._suspected = (
-            saved.fell_off,
-            saved.excused,
-            saved.suspected,
-        )
+        self._earlier, self._excused, self._suspected = saved.cards, saved.excused, saved.suspected
         self.use.seen, self.use.seen_when_ready = saved.seen, saved.seen_when_ready
 
     def follow(self, plan: GpuPlan) -> None:
@@ -80,7 +85,7 @@ class Gpus:
         if self._thread and plan != earlier:
             self.use.seen_when_ready, self._suspected = set(), set()
             if not self._named and plan.visible != earlier.visible:
-                self._fell_off_earlier = self.save().fell_off
+                self._earlier = self.save().cards
                 self.__enter__()
 
     @property
@@ -177,8 +182,10 @@ class Gpus:
     def _open_cards(self) -> list[nvml.Card]:
         cards = nvml.open_cards(self._named or self.use.plan.visible)
         for card in cards:
-            card.fell_off |= card.index in self._fell_off_earlier
-        self._cards, self._fell_off_earlier = cards, set()
+            if earlier := self._earlier.get(card.index):
+                card.fell_off = earlier.fell_off
+                card.xids.update(dict(earlier.xids))
+        self._cards, self._earlier = cards, {}
         log.info("gpu_watch", gpus=[card.uuid or card.index for card in cards])
         return cards
 

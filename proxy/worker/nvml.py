@@ -77,7 +77,7 @@ class Card:
         self._fault: str | None = None
         self._events: Any = None
         self._listening = False
-        self._xids = Counter[int]()
+        self.xids = Counter[int]()
         self._last = Reading(index, "")
         self._identify()
 
@@ -89,7 +89,7 @@ class Card:
         self._fault = None
         self._identify()
         self._read_xids()
-        reading = Reading(self.index, self.uuid, self._name, xids=dict(self._xids))
+        reading = Reading(self.index, self.uuid, self._name, xids=dict(self.xids))
         if self._handle:
             self._measure(self._handle, reading)
             self._measure_board(self._board, reading)
@@ -182,7 +182,7 @@ class Card:
         )
 
     def _count(self, xid: int) -> None:
-        self._xids[xid] += 1
+        self.xids[xid] += 1
         self.fell_off |= xid == XID_FELL_OFF_THE_BUS
         log.warning("gpu_xid", gpu=self.index, xid=xid, application_can_cause=xid in _APPLICATION_XIDS)
 

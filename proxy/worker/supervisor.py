@@ -261,8 +261,8 @@ class Supervisor:
         failure = progress.failure or _OPERATOR
         if failure.reason == "idle":
             # An old relay may have let one in before it heard.
-            await self._parts.traffic.until_none_admitted()
-        elif self.worker.ends_requests_after(failure):
+            await within(self._settings.drain_timeout_s, self._parts.traffic.until_none_admitted())
+        if self.worker.ends_requests_after(failure):
             await self._parts.traffic.end_all(failure)
         obstacle = await self.worker.stop(failure, progress.failed_canary)
         if self.worker.stop_ends_hang:

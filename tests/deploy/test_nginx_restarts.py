@@ -81,8 +81,9 @@ async def test_restarting_each_instance_under_load_fails_no_request_and_runs_non
 @pytest.mark.parametrize(
     ("text", "status", "runs"), [(SHIPPED, 200, 2), (at_most_once(), 502, 1)], ids=["shipped", "at_most_once"]
 )
-async def test_a_killed_relays_request_runs_again_only_before_its_head(
-    worker, tailrace, launch, addresses, socket_dir, text, status, runs
+@pytest.mark.parametrize("victim", ["relay", "keeper"])
+async def test_a_killed_instances_request_runs_again_only_before_its_head(
+    worker, tailrace, launch, addresses, socket_dir, text, status, runs, victim
 ):
     doomed = await launch(addresses[0])
     async with site(socket_dir, [addresses[0], tailrace.address], text) as front:
@@ -102,7 +103,7 @@ async def test_a_killed_relays_request_runs_again_only_before_its_head(
             stream = await streaming.read_head()
             waiting, unanswered = await begin_on_doomed("waiting")
             worker.script = generate
-            doomed.relay.kill()
+            (doomed.relay if victim == "relay" else doomed).send_signal(signal.SIGKILL)
 
             assert (await stream.read_to_end()).ending in ("closed", "reset")
             assert (await waiting.read_response()).status == status

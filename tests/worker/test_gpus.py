@@ -163,6 +163,36 @@ def test_readings_and_xids_are_reported_and_only_a_lost_gpu_blocks(driver):
         tailrace.wait_ready(count=2)
 
 
+def test_what_is_known_of_the_cards_outlasts_a_reload(driver):
+    with driver.tailrace(SERVE_ONCE_LOADED, GPUS="0") as tailrace:
+        driver.set(0, used=GIB, pids=[launched(tailrace).pid])
+        tailrace.wait_ready()
+        launched(tailrace).kill()
+        assert "GPU memory" in state(tailrace, "blocked")["evidence"]
+        assert tailrace.reload().returncode == 0
+        tailrace.wait_log(count=2, event="gpu_watch")
+        # Xid 79 is all that shows this card to be lost, and the driver reports it once.
+        driver.set(0, xids=[79])
+        tailrace.wait_log(event="gpu_lost")
+        driver.set(0, xids=[])
+        assert tailrace.reload().returncode == 0
+        card = ("0", "GPU-aaaaaaaa")
+        eventually(lambda: gpu(tailrace).get(("lost", *card)) == 1)
+        assert gpu(tailrace)["xid_errors_total", *card, "79"] == 1
+        assert (admin(tailrace, "/readyz")[0], launches(tailrace)) == (503, 1)
+        admin(tailrace, "/resume", "POST")
+        tailrace.wait_ready(count=2)
+
+
+def test_the_watched_cards_change_with_the_workers_next_start(driver):
+    with driver.tailrace() as tailrace:
+        tailrace.wait_ready()
+        assert tailrace.reload("--environment", env={"CUDA_VISIBLE_DEVICES": "2"}).returncode == 0
+        assert len(tailrace.wait_log(count=2, event="gpu_watch")["gpus"]) == 3
+        assert admin(tailrace, "/restart?wait", "POST")[0] == 200
+        assert tailrace.wait_log(count=3, event="gpu_watch")["gpus"] == ["GPU-cccccccc"]
+
+
 def test_a_restart_waits_for_the_memory_of_the_old_worker(driver):
     with driver.tailrace(SERVE_ONCE_LOADED) as tailrace:
         # Held under the worker's own pid, it blocks.

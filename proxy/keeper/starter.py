@@ -1,0 +1,74 @@
+"""Takes one relay from its start to the lead, and opens what the first one asks the keeper to hold."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from proxy.keeper.holdings import Holdings
+from proxy.keeper.program import BAD_SETTING, NOT_UP, PROTOCOL, Program
+from proxy.keeper.relay import Ending, GoneError, RelayProcess
+from proxy.keeper.relays import Relays
+from proxy.runtime.channel import Message
+from proxy.runtime.tasks import Changes, within
+from proxy.runtime.values import SettingsError
+
+_START_S = 60
+_HAND_OVER_S = 20
+
+
+class Starter:
+    def __init__(
+        self, relays: Relays, stack: ExitStack, changes: Changes, news: Callable[[], Message]
+    ) -> None:
+        """`news` gives what a new leader is told beside the state."""
+        self._relays = relays
+        self._stack = stack
+        self._changes = changes
+        self._news = news
+        self.holdings: Holdings | None = None
+
+    async def bring_up(self, program: Program, obstacle: Callable[[], Ending | None]) -> Ending | None:
+        """Returns why the new relay does not serve. It gives up as soon as there is an obstacle."""
+        if failure := obstacle():
+            return failure
+        try:
+            relay = self._relays.start(program)
+        except (OSError, ValueError) as error:
+            return Ending(NOT_UP, f"The new relay cannot be run: {error}.")
+        relay.channel.handlers["hello"] = lambda hello: self._welcome(relay, hello)
+        is_settled = self._changes.until(lambda: relay.is_prepared or relay.gone.is_set() or obstacle())
+        if not await within(_START_S, is_settled):
+            relay.kill(f"was not up within {_START_S} s")
+        elif not (failure := obstacle()) and relay.is_prepared and await self._hand_over(relay):
+            return None
+        relay.kill("failed as it took over")
+        await relay.gone.wait()
+        return relay.ending or failure or Ending(NOT_UP, f"The new relay {relay.fate}. The log may say more.")
+
+    def _welcome(self, relay: RelayProcess, hello: Message) -> Message:
+        if PROTOCOL not in hello["protocols"]:
+            refusal = "This release cannot work with the keeper that is running. Restart tailrace to use it."
+            return {"refusal": refusal, "status": NOT_UP}
+        try:
+            if self.holdings:
+                self.holdings.check(hello)
+            else:
+                self.holdings = Holdings(self._stack, hello)
+        except SettingsError as error:
+            return {"refusal": str(error), "status": BAD_SETTING}
+        relay.hello, output = hello, self.holdings.processes.output
+        relay.channel.handlers |= {
+            "output": lambda message: output.read(message["start"], wait=message["wait"]),
+            "logged": lambda message: output.note_logged(message["count"]),
+        }
+        relay.channel.send_descriptors([self._relays.ledger, *self.holdings.descriptors()])
+        self._changes.announce()
+        return self.holdings.describe() | {"row": relay.row, "state": self._relays.state}
+
+    async def _hand_over(self, relay: RelayProcess) -> bool:
+        assert self.holdings
+        with suppress(GoneError, TimeoutError):
+            async with asyncio.timeout(_HAND_OVER_S):
+                await self._relays.hand_over(relay, self.holdings.processes.orders(), **self._news())
+            self.holdings.stop_timeout_s = relay.hello["stop_timeout_s"]
+        return relay.serving_since is not None
