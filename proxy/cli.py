@@ -132,7 +132,7 @@ def _reload(arguments: argparse.Namespace) -> int:
     except ReloadError as error:
         return _refuse(str(error), error.status)
     except KeyboardInterrupt:
-        return 130
+        return _refuse("The reload may still go through. /status shows the settings that run.", 130)
     return 0
 
 
@@ -198,7 +198,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     fill_closed_streams()
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
-    if arguments.run is _reload and all("=" in word and not word.startswith("-") for word in unknown):
+    if arguments.run is _reload and not any(word.startswith("-") for word in unknown):
         arguments.changes += unknown  # argparse stops taking them at the first flag
     elif unknown:
         # These are the worker's flags when the `--` was forgotten, and argparse would quote their keys.

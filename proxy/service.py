@@ -155,6 +155,8 @@ class Service:
             if self._grpc:
                 tasks.create_task(self._grpc.until_finished(), name="last gRPC calls")
         await self._admin.until_finished(0)
+        # Its exit would drop the lines that a slow reader has not taken yet.
+        await self._log.until_written()
         return None
 
     async def _lead(self) -> Ending | None:

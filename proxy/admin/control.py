@@ -141,6 +141,10 @@ class Control:
                 raise ConflictError(life.current.evidence)
             if problem := self._supervisor.worker.restart_problem:
                 raise ConflictError(problem)
+            if fallback := self._shown.launches.fallback:
+                raise ConflictError(
+                    f"The changed command failed, and the last good one serves. {fallback.evidence}"
+                )
 
     def advance(self, now: float) -> None:
         drain = self._drain

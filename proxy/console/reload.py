@@ -2,14 +2,15 @@
 
 import asyncio
 import difflib
-import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from time import monotonic
 
+from proxy.console.proof import holds, is_run_by_owner_of
 from proxy.keeper.program import NOT_UP, Program, changed_variables, own_relay_command
-from proxy.keeper.reloads import Advertised, advertised, key_of, user_of
-from proxy.runtime.address import Address, TcpAddress, UnixAddress, address_of, parse_address
+from proxy.keeper.reloads import Advertised, advertised, key_of
+from proxy.runtime.address import Address, parse_address
 from proxy.runtime.channel import Channel, Message
 from proxy.runtime.tasks import first, within
 from proxy.runtime.values import tidy
@@ -17,13 +18,17 @@ from proxy.settings import NAMES, PREFIX, Settings, SettingsError, describe, giv
 
 _GREETING_S = 5
 _ANSWER_S = 600
-_EVERY_ADDRESS = ("0.0.0.0", "::")
+_LOOKING_S = 2
 
 
 class ReloadError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _NotAskedError(Exception):
+    """This keeper cannot be asked, though it may be the one that is meant."""
 
 
 def read_changes(assignments: Sequence[str]) -> dict[str, str]:
@@ -58,7 +63,9 @@ def admin_address(flag: str | None, environ: Mapping[str, str]) -> Address:
         return parse_address(text.strip())
     except ValueError as error:
         name = "--admin" if flag else f"{PREFIX}ADMIN_LISTEN"
-        raise SettingsError(f"{name} is not valid: {error}. Example: 127.0.0.1:8081") from None
+        raise SettingsError(
+            f"{name} is not valid: {error}. Example: 127.0.0.1:8081 or unix:admin.sock"
+        ) from None
 
 
 async def reload(
@@ -66,26 +73,34 @@ async def reload(
 ) -> list[str]:
     """Returns the lines to print. systemd gives the pid, which holds even if the address was edited."""
     request = {"relay_command": own_relay_command(), "environ": environ and dict(environ), "changes": changes}
-    sockets = advertised()
-    candidates = [(found, None) for found in sockets if found.pid == keeper_pid]
-    candidates_by_address = [(found, admin) for found in sockets if found.key == key_of(admin)]
-    refusal = None
-    for found, address in [*candidates, *candidates_by_address]:
+    # A keeper that has only just been started has no socket yet.
+    due_at = monotonic() + _LOOKING_S
+    while not (answer := await _ask_each(admin, keeper_pid, request)):
+        if monotonic() > due_at:
+            raise ReloadError(
+                NOT_UP,
+                f"No tailrace has its admin port at {admin} on this machine. "
+                f"Name that port with --admin or {PREFIX}ADMIN_LISTEN.",
+            )
+        await asyncio.sleep(_LOOKING_S / 20)
+    if answer["status"]:
+        aftermath = "Nothing was changed." if answer.get("intact") else "The earlier settings stay."
+        raise ReloadError(answer["status"], f"{answer['message']}\n{aftermath}")
+    return list(_account(answer))
+
+
+async def _ask_each(admin: Address, keeper_pid: str | None, request: Message) -> Message | None:
+    sockets, problem = advertised(), None
+    by_pid = [(found, None) for found in sockets if found.pid == keeper_pid]
+    for found, address in [*by_pid, *((found, admin) for found in sockets if found.key == key_of(admin))]:
         try:
             if answer := await _ask(found, address, request):
-                break
-        except PermissionError as error:
-            refusal = str(error)
-    else:
-        raise ReloadError(
-            NOT_UP,
-            refusal
-            or f"No tailrace has its admin port at {admin} on this machine. "
-            f"Name that port with --admin or {PREFIX}ADMIN_LISTEN.",
-        )
-    if answer["status"]:
-        raise ReloadError(answer["status"], f"{answer['message']}\nNothing was changed.")
-    return list(_account(answer))
+                return answer
+        except _NotAskedError as error:
+            problem = str(error)
+    if problem:
+        raise ReloadError(NOT_UP, problem)
+    return None
 
 
 async def _ask(found: Advertised, admin: Address | None, request: Message) -> Message | None:
@@ -98,49 +113,20 @@ async def _ask(found: Advertised, admin: Address | None, request: Message) -> Me
             return None
         await within(_GREETING_S, first(asyncio.wait([greeting]), channel.run()))
         if not greeting.done():
-            return None
+            raise _NotAskedError(f"The keeper, process {found.pid}, does not answer. Is it stopped?")
         if refusal := greeting.result()["refusal"]:
-            raise PermissionError(refusal)
-        if not _is_genuine(found, connected, channel.descriptors, admin):
+            raise _NotAskedError(refusal)
+        if not (
+            holds(admin, connected, channel.descriptors)
+            if admin
+            else is_run_by_owner_of(found.pid, connected)
+        ):
             return None
         with suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_S):
                 if answer := await first(channel.call("reload", **request), channel.run()):
                     return dict(answer)
     raise ReloadError(NOT_UP, "tailrace stopped, or gave no answer, during the reload.")
-
-
-def _is_genuine(found: Advertised, connected: socket.socket, shown: list[int], admin: Address | None) -> bool:
-    """A request can hold secrets, so it goes only to a keeper that holds the admin port."""
-    if admin is None:
-        return user_of(connected) == os.geteuid() or _owner_of(found.pid) == user_of(connected)
-    for descriptor in shown:
-        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as listening:
-            is_listening = listening.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-            if is_listening and _reaches(admin, address_of(listening), user_of(connected)):
-                return True
-    return False
-
-
-def _owner_of(pid: str) -> int | None:
-    with suppress(OSError):
-        return os.stat(f"/proc/{pid}").st_uid  # noqa: PTH116
-    return None
-
-
-def _reaches(wanted: Address, bound: Address, user: int) -> bool:
-    if isinstance(wanted, UnixAddress):
-        # A relative name proves nothing, since anyone can bind one in a folder of their own.
-        is_named = isinstance(bound, UnixAddress) and bound.path.is_absolute()
-        return wanted.path.stat().st_uid == user or (is_named and key_of(bound) == key_of(wanted))
-    if not isinstance(bound, TcpAddress) or bound.port != wanted.port:
-        return False
-    for family, _, _, _, name in socket.getaddrinfo(wanted.host, 0, type=socket.SOCK_STREAM):
-        with suppress(OSError), socket.socket(family) as probe:
-            probe.bind(name)  # fails for another machine's address
-            if bound.host in (name[0], *_EVERY_ADDRESS):
-                return True
-    return False
 
 
 def _account(answer: Message) -> Iterator[str]:

@@ -5,6 +5,7 @@ import msgspec
 from proxy.report.history import Recent
 from proxy.report.metrics import Counts
 from proxy.worker.evidence import RequestKind
+from proxy.worker.suspicion import Suspicion
 
 
 class Report(msgspec.Struct):
@@ -31,4 +32,4 @@ class Parting(msgspec.Struct):
     """A relay's first report as an old one, with what changes too often to be in the saved state."""
 
     report: Report
-    silent_since: float | None
+    suspicion: Suspicion

@@ -101,7 +101,7 @@ class Succession:
         if handed := message["parting"]:
             parting = msgspec.convert(handed["parting"], Parting)
             self._take(handed["relay"], parting.report)
-            parts.supervisor.silent_since = parting.silent_since
+            parts.supervisor.suspicion = parting.suspicion
         else:
             parts.requests.evidence.used_at = monotonic()
         self._take_counts(message)
@@ -118,7 +118,7 @@ class Succession:
         parts.limits.follows_leader = True
         parts.limits.set_shared(True)
         state = parts.state.end_saving()
-        parting = Parting(self._make_report(), parts.supervisor.silent_since)
+        parting = Parting(self._make_report(), parts.supervisor.suspicion)
         return {"state": state, "parting": msgspec.to_builtins(parting)}
 
     def _take_counts(self, message: Message) -> None:

@@ -1,5 +1,6 @@
 """A process that the keeper started, and the reaping of those that it only inherited."""
 
+import errno
 import os
 import subprocess
 import threading
@@ -45,7 +46,14 @@ class Child:
         self.stdout = self._process.stdout
         self._changes = ThreadChanges()
         # Not a pidfd, which takes a free descriptor and a kernel that has them.
-        threading.Thread(target=self._announce_exit, name=f"exit of {self.pid}", daemon=True).start()
+        try:
+            threading.Thread(target=self._announce_exit, name=f"exit of {self.pid}", daemon=True).start()
+        except RuntimeError:
+            # At a limit on tasks, as if the fork had failed.
+            with self._process:
+                self._process.kill()
+            self.poll()
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
 
     def poll(self) -> int | None:
         with self._reaping:

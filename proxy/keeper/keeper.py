@@ -43,6 +43,7 @@ class Keeper:
     def __init__(self, program: Program, spawn: Spawn = spawn_process) -> None:
         self._program = program
         """That of the last relay which came up."""
+        self._words = program.worker_command
         self._spawn = spawn
         self._changes = Changes()
         self._reloads: deque[tuple[Message, asyncio.Future[Message]]] = deque()
@@ -128,14 +129,16 @@ class Keeper:
     async def _reload(self, request: Message) -> Message:
         relays, before = self._relays, self._program
         versions = [relays.leader and relays.leader.hello["version"]]
-        after = _changed_by(request, before)
+        after, led = self._changed_by(request), relays.leader
         failure = await self._lack_of_room() or await self._starter.bring_up(after, self._obstacle_to_reload)
+        if failure is _STOPPING and not request:
+            return {}  # the relay only got its SIGTERM before we got ours
         status = failure.status if failure else 0
         self._counts[RELOAD_RESULTS[status]] += 1
         relays.tell_leader("counts", counts=self._counts)
         if failure or not (leader := relays.leader):
             relays.note("warning", "reload_failed", message=failure and failure.message)
-            return {"status": status, "message": failure and failure.message}
+            return {"status": status, "message": failure and failure.message, "intact": relays.leader is led}
         self._program, self._failures = after, 0
         changed = changed_variables(before.environ, after.environ)
         relays.note("info", "reloaded", pid=leader.pid, version=leader.hello["version"], changed=changed)
@@ -146,6 +149,15 @@ class Keeper:
             "versions": [*versions, leader.hello["version"]],
             "programs": [asdict(before), asdict(after)],
         }
+
+    def _changed_by(self, request: Message) -> Program:
+        running, changes, environ = self._program, request.get("changes", {}), request.get("environ")
+        # The words after `serve --` outrank the variable, except while a reload has named a command.
+        words = self._words if environ else running.worker_command
+        if (command := changes.get(f"{PREFIX}WORKER_COMMAND")) is not None:
+            words = [] if command.strip() else self._words
+        relay_command = request.get("relay_command") or running.relay_command
+        return Program(relay_command, for_relay(environ or running.environ) | changes, words)
 
     async def _lack_of_room(self) -> Ending | None:
         old = self._relays.old
@@ -228,15 +240,6 @@ class Keeper:
                 relay.kill("did not exit")
         if holdings:
             await holdings.processes.close(None if stopped_worker else holdings.stop_timeout_s)
-
-
-def _changed_by(request: Message, running: Program) -> Program:
-    changes = request.get("changes", {})
-    return Program(
-        request.get("relay_command") or running.relay_command,
-        for_relay(request.get("environ") or running.environ) | changes,
-        [] if f"{PREFIX}WORKER_COMMAND" in changes else running.worker_command,
-    )
 
 
 def keep(program: Program) -> Ending:

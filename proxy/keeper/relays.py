@@ -55,12 +55,15 @@ class Relays:
 
     async def hand_over(self, new: RelayProcess, orders: dict[str, Handler], **news: object) -> None:
         """Connections wait in the kernel's queue for the few milliseconds in which neither accepts."""
-        parting = await self._retire(self.leader) if self.leader else None
+        earlier = self.leader
+        parting = await self._retire(earlier) if earlier else None
         self.leader = new
         orders = orders | {"save": self._save, "ask_old": self._ask_old}
         new.channel.handlers |= {name: partial(self._obey, new, order) for name, order in orders.items()}
         old = [relay.pid for relay in self.old]
         new.remarks = await new.call("lead", state=self.state, parting=parting, old=old, **news)
+        if earlier and not parting:
+            new.remarks.append(f"The old relay {earlier.fate}, so its open requests were cut.")
         new.serving_since, new.silent_s = monotonic(), 0
         self._deliver()
 

@@ -7,6 +7,7 @@ such a name, so ours ends in a random part, and the keeper proves itself by show
 import asyncio
 import hashlib
 import os
+import re
 import secrets
 import socket
 import struct
@@ -43,7 +44,7 @@ def key_of(admin: Address) -> str:
 def advertised() -> list[Advertised]:
     """Those in this network namespace. An accepted connection shows under its listener's name too."""
     names = set(Path("/proc/net/unix").read_text(errors="replace").split())
-    ours = sorted(name[1:] for name in names if name.startswith(f"@{_PREFIX}") and name.count("/") == 3)
+    ours = sorted(name[1:] for name in names if re.fullmatch(rf"@{_PREFIX}\w+/\d+/\w+", name, re.ASCII))
     return [Advertised(f"\0{name}", *name.split("/")[1:3]) for name in ours]
 
 

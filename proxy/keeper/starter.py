@@ -1,8 +1,10 @@
 """Takes one relay from its start to the lead, and opens what the first one asks the keeper to hold."""
 
 import asyncio
+import errno
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from time import monotonic
 
 from proxy.keeper.holdings import Holdings
 from proxy.keeper.program import BAD_SETTING, NOT_UP, PROTOCOL, Program
@@ -14,6 +16,9 @@ from proxy.runtime.values import SettingsError
 
 _START_S = 60
 _HAND_OVER_S = 20
+_SHORTAGE_S = 20
+_SHORTAGE_POLL_S = 0.25
+_SHORTAGES = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
 class Starter:
@@ -32,7 +37,7 @@ class Starter:
         if failure := obstacle():
             return failure
         try:
-            relay = self._relays.start(program)
+            relay = await self._start(program, obstacle)
         except (OSError, ValueError) as error:
             return Ending(NOT_UP, f"The new relay cannot be run: {error}.")
         relay.channel.handlers["hello"] = lambda hello: self._welcome(relay, hello)
@@ -44,6 +49,17 @@ class Starter:
         relay.kill("failed as it took over")
         await relay.gone.wait()
         return relay.ending or failure or Ending(NOT_UP, f"The new relay {relay.fate}. The log may say more.")
+
+    async def _start(self, program: Program, obstacle: Callable[[], Ending | None]) -> RelayProcess:
+        """The shortage that killed the last relay may take a moment to pass, and must not end the service."""
+        due_at = monotonic() + _SHORTAGE_S
+        while True:
+            try:
+                return self._relays.start(program)
+            except OSError as error:
+                if error.errno not in _SHORTAGES or monotonic() > due_at or obstacle():
+                    raise
+            await asyncio.sleep(_SHORTAGE_POLL_S)
 
     def _welcome(self, relay: RelayProcess, hello: Message) -> Message:
         if PROTOCOL not in hello["protocols"]:

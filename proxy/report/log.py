@@ -21,6 +21,7 @@ from proxy.settings import Settings
 log = structlog.get_logger()
 
 MAX_LOGGED_CHOICES = 256
+_POLL_S = 0.02
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
 
 
@@ -129,6 +130,10 @@ class Log:
     @property
     def dropped(self) -> int:
         return self._writer.dropped
+
+    async def until_written(self) -> None:
+        while self._writer.has_pending:  # noqa: ASYNC110  # a thread writes them
+            await asyncio.sleep(_POLL_S)
 
     def take_turns_through(self, descriptor: int) -> None:
         """With the other relays, which write to the same place."""

@@ -46,6 +46,10 @@ class LogWriter:
         self._thread = threading.Thread(target=self._run, name="log writer", daemon=True)
         self._thread.start()
 
+    @property
+    def has_pending(self) -> bool:
+        return self._pending_bytes > 0
+
     def write_line(self, line: bytes) -> None:
         with self._lock:
             if self._pending_bytes + len(line) >= MAX_PENDING_BYTES:

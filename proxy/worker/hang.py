@@ -1,16 +1,22 @@
 """Tells a hung engine from a slow one: silent requests, still series, and a canary that fails."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from time import monotonic
+from typing import TypeVar
 
 from proxy.runtime.tasks import first
 from proxy.settings import Settings
 from proxy.worker.evidence import LostTime, RequestKind, Traffic
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Canary, Probes, Series, is_healthy
+from proxy.worker.suspicion import Suspicion
+
+T = TypeVar("T")
 
 # A scheduler that spins without producing still passes /health_generate.
 LIVELOCK_TIMEOUTS = 5
+_LONGEST_PROBE = 0.7  # of the stall timeout that it is given
 
 
 class StallClock:
@@ -53,7 +59,7 @@ class HangWatch:
         life: Lifecycle,
         traffic: Traffic,
         lost_s: LostTime,
-        silent_since: float | None,
+        held: Suspicion,
     ) -> None:
         self._stall_s = settings.worker_stall_timeout_s
         self._idle_s = settings.idle_timeout_s
@@ -62,16 +68,13 @@ class HangWatch:
         self._traffic = traffic
         self._lost_s = lost_s
         self._excused_s = lost_s()
-        self._clock = StallClock(monotonic(), silent_since)
+        self._held = held
+        self._clock = StallClock(monotonic(), held.silent_since)
         self._series: Series | None = None
         self._series_at = self._canary_at = float("-inf")
         self._waiting: set[RequestKind] = set()
         """Who waits in this silence, or did last before giving up."""
         self.failed_canary: Canary | None = None
-
-    @property
-    def silent_since(self) -> float | None:
-        return self._clock.since
 
     async def until_hung(self) -> Failure:
         return await first(self._judge(), self._judge_ranks(), self._keep_time())
@@ -86,6 +89,8 @@ class HangWatch:
             else:
                 self._waiting = set()
             if silent_s < self._stall_s:
+                for kind in ("canary", "token"):
+                    self._held.unanswered_since.pop(kind, None)
                 self._life.trust("stall", "The worker makes progress, or is idle.")
 
     async def _tick(self) -> None:
@@ -97,7 +102,16 @@ class HangWatch:
         self._excused_s = lost_s
         self._clock.note_progress(traffic.evidence.output_at)
         self._clock.note_demand(now if traffic.is_waiting() else traffic.evidence.abandoned_at)
+        self._held.silent_since = self._clock.since
         return self._clock.silent_s(now)
+
+    async def _ask(self, kind: str, probe: Callable[[float], Awaitable[T]]) -> T:
+        """If a reload cut such a probe short, this one gets the time that was left."""
+        now = monotonic()
+        waited_s = now - self._held.unanswered_since.setdefault(kind, now)
+        answer = await probe(max(self._stall_s - waited_s / _LONGEST_PROBE, self._stall_s / 10))
+        self._held.unanswered_since.pop(kind, None)
+        return answer
 
     async def _judge(self) -> Failure:
         stall_s = self._stall_s
@@ -112,23 +126,24 @@ class HangWatch:
 
     async def _judge_ranks(self) -> Failure:
         """One data-parallel rank can hang while the others produce output and move the series."""
-        stall_s, failing_since = self._stall_s, None
+        stall_s, held = self._stall_s, self._held
         while True:
             await self._tick()
             asked_at = monotonic()
             silent = self._traffic.silent_since(asked_at - stall_s)
             gave_up = self._traffic.evidence.abandoned_at > asked_at - stall_s
             # A worker that is silent as a whole is for `_judge`.
-            if not (silent or gave_up or failing_since) or self._silent_s() >= stall_s:
-                failing_since = None
+            if not (silent or gave_up or held.rank_failing_since) or self._silent_s() >= stall_s:
+                held.rank_failing_since = None
+                held.unanswered_since.pop("rank", None)
                 continue
-            canary = await self._probes.health_generate(stall_s)
+            canary = await self._ask("rank", self._probes.health_generate)
             if not (canary and await self._blames_a_rank(canary, "stream" in silent)):
-                failing_since = None
-            elif failing_since is None:
-                failing_since = asked_at
+                held.rank_failing_since = None
+            elif held.rank_failing_since is None:
+                held.rank_failing_since = asked_at
             # One step of a healthy engine may take as long as the stall timeout.
-            elif (failing_s := monotonic() - failing_since) >= stall_s:
+            elif (failing_s := monotonic() - held.rank_failing_since) >= stall_s:
                 self.failed_canary = canary
                 return Failure(
                     "hung", f"Requests went without output; for {failing_s:.1f} s, {canary.evidence}."
@@ -170,13 +185,13 @@ class HangWatch:
             self._life.doubt(
                 "stall", f"Requests have had no output for {self._silent_s():.1f} s, and {series}."
             )
-        canary = await self._probes.canary(stall_s)
+        canary = await self._ask("canary", self._probes.canary)
         if (
             canary.result == "passed"
             and not canary.generated
             and self._silent_s() >= LIVELOCK_TIMEOUTS * stall_s
         ):
-            canary = await self._probes.generate(stall_s)
+            canary = await self._ask("token", self._probes.generate)
         if canary.result == "failed":
             await self._read_series()
             if not canary.gave_cause and await self._probes.is_paused(min(5, stall_s / 10)):

@@ -9,6 +9,7 @@ from proxy.worker.evidence import Traffic
 from proxy.worker.kinds import Worker
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy, says_absent, says_loading
+from proxy.worker.suspicion import Streak, Suspicion
 
 _PERIOD_S = 1
 _MIN_PERIOD_S = 0.1
@@ -16,20 +17,6 @@ _MAX_TIMEOUT_S = 10
 _ERROR_PATIENCE_S = 10
 _FAILURES = 3
 _MODELS_PERIOD_S = 30
-
-
-class _Streak:
-    """Probes that have failed in a row."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.since = 0.0
-        self.ways: set[str] = set()
-
-    def add(self, reply: Reply | Miss, asked_at: float) -> None:
-        self.since = self.since if self.count else asked_at
-        self.count += 1
-        self.ways.add(describe(reply))
 
 
 class HealthWatch:
@@ -82,8 +69,7 @@ class HealthWatch:
             self._models.clear()
             self._models.update(listed)
 
-    async def until_failed(self) -> Failure:
-        failing, erring = _Streak(), _Streak()
+    async def until_failed(self, held: Suspicion) -> Failure:
         # A relay that takes over a ready worker has no list of its own yet.
         models_read_at = float("-inf") if self._models_are_inherited else monotonic()
         while True:
@@ -93,27 +79,26 @@ class HealthWatch:
             # A busy worker may be slow to answer, and what it generates says more than that does.
             busy = reply is Miss.SILENT and self._traffic.evidence.output_at > asked_at - self._timeout_s
             if is_healthy(reply) or busy or reply is Miss.UNKNOWN:
-                failing, erring = _Streak(), _Streak()
+                held.failing, held.erring = Streak(), Streak()
                 self._life.trust("health", "The health probe no longer fails.")
                 self._traffic.on_healthy(asked_at)
             else:
-                failing.add(reply, asked_at)
+                held.failing.add(describe(reply), asked_at)
                 if reply is Miss.SILENT:
-                    erring = _Streak()
+                    held.erring = Streak()
                 else:
-                    erring.add(reply, asked_at)
-                if failure := await self._judge(reply, failing, erring):
+                    held.erring.add(describe(reply), asked_at)
+                if failure := await self._judge(reply, held):
                     return failure
-            if not failing.count and asked_at - models_read_at > _MODELS_PERIOD_S:
+            if not held.failing.count and asked_at - models_read_at > _MODELS_PERIOD_S:
                 models_read_at = asked_at
                 await self.read_models()
 
-    async def _judge(self, reply: Reply | Miss, failing: _Streak, erring: _Streak) -> Failure | None:
-        """`erring` is the end of `failing` that has no silence in it. Errors get less patience."""
+    async def _judge(self, reply: Reply | Miss, held: Suspicion) -> Failure | None:
         if self._worker.refusal_means_exit and reply is Miss.REFUSED:
             return Failure("exit", "The worker refuses connections.")
         evidence = f"The worker {describe(reply)} at its health route"
-        for streak, patience_s in (erring, self._error_patience_s), (failing, self._stall_s):
+        for streak, patience_s in (held.erring, self._error_patience_s), (held.failing, self._stall_s):
             if streak.count >= _FAILURES and (failing_s := monotonic() - streak.since) >= patience_s:
                 how = "" if len(streak.ways) == 1 else "failed there in one way or another "
                 evidence += f", and has {how}for {failing_s:.1f} s."

@@ -20,6 +20,7 @@ class Launch(msgspec.Struct, frozen=True):
     """One way to start the worker and to reach it. An attached worker has no command."""
 
     template: tuple[str, ...]
+    ready_template: tuple[str, ...]
     model: str | None
     environ: dict[str, str]
     address: str
@@ -36,6 +37,7 @@ class Launch(msgspec.Struct, frozen=True):
         inherited = {name: text for name, text in environ.items() if name.upper() != f"{PREFIX}ADMIN_TOKEN"}
         return cls(
             () if settings.attached else settings.worker_command,
+            settings.ready_command or (),
             settings.model,
             # Through a pipe, Python would buffer its output, and lose the last lines in a crash.
             {"PYTHONUNBUFFERED": "1", **inherited},
@@ -56,6 +58,7 @@ class Launch(msgspec.Struct, frozen=True):
         return (
             other is not None
             and (self.command, self.address) == (other.command, other.address)
+            and self.fill(self.ready_template) == other.fill(other.ready_template)
             and all(name.startswith(PREFIX) for name in changed_variables(self.environ, other.environ))
         )
 
@@ -122,10 +125,16 @@ class Launches:
     def fall_back(self, evidence: str) -> Launch | None:
         """After a failed start: the launch to go back to, if the failed one was a change."""
         saved = self._saved
-        if not saved.last_ready or self.has_served or not self._wanted.starts_the_same_as(self.current):
+        if not (saved.last_ready and self.current.template):
+            return None
+        if self.has_served or not self._wanted.starts_the_same_as(self.current):
             return None
         saved.fallback = Fallback(self.current, time(), evidence)
         return saved.last_ready
+
+    @property
+    def fallback(self) -> Fallback | None:
+        return self._saved.fallback
 
     def try_again(self) -> None:
         self._saved.fallback = None
@@ -138,7 +147,7 @@ class Launches:
         if self._saved.fallback:
             return "This worker command has failed, so the last good one stays. POST /restart tries it again."
         if self.is_outdated():
-            return "The worker's command or environment changes at its next start, as after POST /restart."
+            return "The worker's commands or environment change at its next start, as after POST /restart."
         return None
 
     def describe(self) -> dict[str, object]:

@@ -26,6 +26,7 @@ from proxy.worker.kinds import Worker
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Backoff, Failure, Lifecycle, State
 from proxy.worker.probes import Canary, Probes
+from proxy.worker.suspicion import Suspicion
 
 log = structlog.get_logger()
 
@@ -82,24 +83,14 @@ class Supervisor:
         self._health = HealthWatch(
             settings, parts.worker, parts.probes, parts.life, parts.traffic, parts.models
         )
-        self._hang: HangWatch | None = None
         self._progress = Progress()
-        self._inherited_silence: float | None = None
+        self.suspicion = Suspicion()
 
     def save(self) -> Progress:
         return self._progress
 
     def restore(self, progress: Progress) -> None:
         self._progress = progress
-
-    @property
-    def silent_since(self) -> float | None:
-        """Since when the worker has owed output. The next relay gets it, or reloads would hide a hang."""
-        return self._hang.silent_since if self._hang else self._inherited_silence
-
-    @silent_since.setter
-    def silent_since(self, then: float | None) -> None:
-        self._inherited_silence = then
 
     def restart(self) -> None:
         """The worker is out of service when this returns."""
@@ -151,7 +142,7 @@ class Supervisor:
         progress.run += 1
         progress.began_at = progress.ready_at = progress.failure = progress.failed_canary = None
         progress.restart_wanted = False
-        self._hang = self._inherited_silence = None
+        self.suspicion = Suspicion()
         if launches.advance():
             progress.failed_starts = 0
         self._gpus.follow(launches.current.gpu_plan)
@@ -188,12 +179,11 @@ class Supervisor:
         return None
 
     async def _run_ready_command(self) -> Failure | None:
-        settings = self._settings
-        if not settings.ready_command:
+        launch = self._parts.launches.current
+        if not (command := launch.fill(launch.ready_template)):
             return None
-        command = self._parts.launches.current.fill(settings.ready_command)
         problem = await self._parts.commands.run_hook(
-            "READY_COMMAND", str(self._progress.run), command, settings.start_timeout_s
+            "READY_COMMAND", str(self._progress.run), command, self._settings.start_timeout_s
         )
         return Failure("start_failed", problem) if problem else None
 
@@ -209,8 +199,8 @@ class Supervisor:
 
     async def _watch(self) -> None:
         parts = self._parts
-        hang = self._hang = HangWatch(
-            self._settings, parts.probes, parts.life, parts.traffic, parts.lost_s, self._inherited_silence
+        hang = HangWatch(
+            self._settings, parts.probes, parts.life, parts.traffic, parts.lost_s, self.suspicion
         )
         failure = await first(
             self._until_lost(),
@@ -218,11 +208,14 @@ class Supervisor:
             self._until_out_of_service(),
             self._stop_when_unused(),
             retrying(hang.until_hung),
-            retrying(self._health.until_failed),
+            retrying(self._until_unhealthy),
         )
         if failure and parts.life.serving:
             self._progress.failed_canary = hang.failed_canary
             self._fail(failure)
+
+    async def _until_unhealthy(self) -> Failure:
+        return await self._health.until_failed(self.suspicion)
 
     async def _until_lost(self) -> Failure | None:
         async def until_gpu_lost() -> Failure:
@@ -309,6 +302,9 @@ class Supervisor:
             account += f" Its error: {found.worker_error}"
         # A command that has served before can serve again, whatever its error says.
         hopeless = diagnosis and diagnosis.lasting and not launches.has_served
+        has_attempts = attempts < self._settings.start_attempts and not hopeless
+        # The GPU that an idle worker gave back may be in use for a while.
+        is_waking = self._life.on_demand and launches.has_served
         if good := launches.fall_back(account):
             log.error(
                 "worker_command_reverted",
@@ -318,7 +314,7 @@ class Supervisor:
                 **known,
                 last_lines=found.last_lines,
             )
-        elif launches.is_outdated() or (attempts < self._settings.start_attempts and not hopeless):
+        elif has_attempts or is_waking or launches.is_outdated():
             log.warning("start_failed", attempt=attempts, **known)
         else:
             log.error("cannot_start", attempts=attempts, **known, last_lines=found.last_lines)

@@ -1,7 +1,9 @@
 """A relay or the keeper dies."""
 
 import os
+import resource
 import signal
+import subprocess
 from http.client import IncompleteRead
 
 import psutil
@@ -94,6 +96,28 @@ def test_a_signal_to_every_process_counts_once(socket_dir):
             tailrace.send_signal(signal.SIGTERM)
             assert stream.read().endswith(b"[DONE]\n\n")
         assert tailrace.wait() == 0
+        assert not tailrace.log.find(event="reload_failed")
+
+
+def test_a_shortage_in_the_keeper_puts_the_replacement_off_and_does_not_end_the_service(socket_dir):
+    with managed(socket_dir) as tailrace:
+        tailrace.wait_ready()
+        keeper, relay = psutil.Process(tailrace.pid), tailrace.relay
+        limits = keeper.rlimit(resource.RLIMIT_NOFILE)
+        keeper.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        relay.kill()
+        with pytest.raises(subprocess.TimeoutExpired):
+            tailrace.wait(2)
+        keeper.rlimit(resource.RLIMIT_NOFILE, limits)
+        assert (complete(tailrace), launches(tailrace)) == (" t0 t1", 1)
+
+
+def test_a_reload_that_finds_the_relay_frozen_says_that_requests_were_cut(socket_dir):
+    with managed(socket_dir) as tailrace:
+        tailrace.wait_ready()
+        tailrace.relay.suspend()
+        assert "its open requests were cut" in tailrace.reload().stdout
+        assert (complete(tailrace), launches(tailrace)) == (" t0 t1", 1)
 
 
 def test_a_relay_killed_during_the_drain_is_replaced_so_that_the_worker_is_stopped(socket_dir):

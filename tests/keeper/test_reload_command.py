@@ -3,17 +3,21 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from proxy.cli import main
 from proxy.keeper.reloads import advertised
 from tests.support import wire
-from tests.support.process import ROOT, TailraceProcess
-from tests.worker.managed_rig import admin, eventually, samples
+from tests.support.logs import LogReader
+from tests.support.process import ROOT, TailraceProcess, environ_with, relays_of
+from tests.worker.managed_rig import admin, eventually, samples, send
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -92,6 +96,7 @@ def test_a_bad_setting_or_one_that_needs_a_restart_exits_2_and_changes_nothing(t
     [
         (["MAX_INFLITE=3"], 2, "The nearest is TAILRACE_MAX_INFLIGHT"),
         (["MAX_INFLIGHT", "3"], 2, "NAME=VALUE"),
+        (["ADMIN_TOKEN=one", "--admin", "9", "two"], 2, "Each change is NAME=VALUE"),
         (["--admin", "https://x"], 2, "--admin is not valid"),
         ([], 1, "No tailrace has its admin port at"),
     ],
@@ -156,6 +161,7 @@ def test_unix_sockets_stay_through_a_reload_and_name_the_instance(socket_dir):
 def test_any_name_of_the_admin_port_finds_it_and_another_hosts_does_not(tailrace):
     port = tailrace.admin_address.rpartition(":")[2]
     assert tailrace.reload("--admin", f"http://localhost:{port}/").returncode == 0
+    assert tailrace.reload("--admin", f":{port}").returncode == 0
     assert tailrace.reload("--admin", f"127.0.0.2:{port}").returncode == 1
 
 
@@ -175,15 +181,52 @@ def test_another_user_cannot_reload(tailrace):
     assert reloads(tailrace) == {}
 
 
-def test_a_socket_that_only_bears_a_keepers_name_is_told_nothing():
-    with wire.reserved_address() as address:
-        name = f"\0tailrace/{address.rpartition(':')[2]}/1/test"
+def test_a_keeper_that_is_stopped_is_not_called_absent(tailrace):
+    tailrace.send_signal(signal.SIGSTOP)
+    try:
+        ran = tailrace.reload()
+    finally:
+        tailrace.send_signal(signal.SIGCONT)
+    assert (ran.returncode, f"process {tailrace.pid}, does not answer" in ran.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("shown", [None, "::", "127.0.0.2"])
+def test_a_socket_that_only_bears_a_keepers_name_is_told_nothing(shown):
+    if shown == "::" and not socket.has_dualstack_ipv6():
+        pytest.skip("no IPv6")
+    with wire.reserved_address() as address, ExitStack() as stack:
+        port = int(address.rpartition(":")[2])
+        family = socket.AF_INET6 if shown == "::" else socket.AF_INET
+        others = [stack.enter_context(socket.create_server((shown, port), family=family))] if shown else []
         command = [sys.executable, "-m", "proxy", "reload", "--environment", "--admin", address]
         with (
-            socket.create_server(name, family=socket.AF_UNIX) as impostor,
+            socket.create_server(f"\0tailrace/{port}/1/test", family=socket.AF_UNIX) as impostor,
             subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as reloading,
             impostor.accept()[0] as connection,
         ):
-            connection.sendall(b'{"op": "greeting", "refusal": null}\n')
+            impostor.close()
+            greeting = b'{"op": "greeting", "refusal": null}\n'
+            socket.send_fds(connection, [greeting], [other.fileno() for other in others])
             assert connection.recv(4096) == b""
             assert eventually(reloading.poll) == 1
+
+
+def test_an_old_relay_keeps_its_lines_until_a_stalled_reader_takes_them(socket_dir):
+    environ = environ_with({"WORKER_URL": f"unix:{socket_dir}/w"})
+    command = [sys.executable, "-m", "proxy"]
+    with subprocess.Popen(command, cwd=ROOT, env=environ, stdout=subprocess.PIPE) as keeper:
+        try:
+            listening = json.loads(keeper.stdout.readline())
+            for _ in range(200):
+                send(listening["address"], "GET", "/v1/models").close()
+            [old] = relays_of(keeper.pid)
+            reload = [*command, "reload", "--admin", listening["admin_address"]]
+            subprocess.run(reload, cwd=ROOT, check=True, capture_output=True)
+            with pytest.raises(psutil.TimeoutExpired):
+                old.wait(3)
+            log = LogReader(keeper.stdout)
+            log.wait(10, event="old_relay_finished")
+            assert len(log.find(event="request")) == 200
+        finally:
+            keeper.terminate()
+            keeper.wait(10)

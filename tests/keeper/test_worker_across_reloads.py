@@ -3,11 +3,12 @@
 import json
 import shlex
 import signal
+from contextlib import suppress
 
 import pytest
 
 from tests.support.process import is_alive
-from tests.worker.managed_rig import STUB, admin, complete, launched, launches, managed, samples, state
+from tests.worker.managed_rig import STUB, admin, complete, launched, launches, managed, samples, send, state
 
 SERVE = f'exec {STUB} --uds "$0"'
 
@@ -95,7 +96,7 @@ def test_a_changed_command_and_environment_apply_at_the_next_start(socket_dir):
         said = reload(
             tailrace, "--environment", command(f"echo new $GREETING; {SERVE}"), env={"GREETING": "hi"}
         )
-        assert "changes at its next start" in said
+        assert "change at its next start" in said
         shown = worker_status(tailrace)
         assert ("--port" in shown["command"], "--uds" in shown["next_command"]) == (True, True)
         assert (launches(tailrace), complete(tailrace)) == (1, " t0 t1")
@@ -130,7 +131,8 @@ def test_a_changed_command_that_fails_gives_way_to_the_last_good_one(socket_dir,
         launched(tailrace, launches(tailrace)).kill()
         tailrace.wait_ready(count=3)
         assert len(tailrace.log.find(event="worker_command_reverted")) == 1
-        assert admin(tailrace, "/restart?wait", "POST")[0] == 200
+        code, body = admin(tailrace, "/restart?wait", "POST")
+        assert (code, line["cause"] in body) == (409, True)
         tailrace.wait_log(count=2, event="worker_command_reverted")
         reload(tailrace, command(SERVE))
         assert worker_status(tailrace)["fallback"] is None
@@ -142,3 +144,39 @@ def test_a_first_command_that_fails_can_be_corrected_while_it_starts(socket_dir)
         reload(tailrace, command(SERVE))
         wrong.send_signal(signal.SIGKILL)
         tailrace.wait_ready()
+
+
+def test_a_changed_ready_command_that_fails_gives_way_too(socket_dir):
+    with managed(socket_dir, START_ATTEMPTS=1, READY_COMMAND="true") as tailrace:
+        tailrace.wait_ready()
+        assert "next start" in reload(tailrace, "READY_COMMAND=false")
+        launched(tailrace).kill()
+        tailrace.wait_ready(count=2)
+        assert "READY_COMMAND exited" in tailrace.wait_log(event="worker_command_reverted")["evidence"]
+
+
+def test_the_command_after_serve_comes_back_when_a_reload_stops_naming_another(socket_dir):
+    with managed(socket_dir) as tailrace:
+        tailrace.wait_ready()
+        for undoing in ("--environment", "WORKER_COMMAND="):
+            reload(tailrace, command("exec other"))
+            assert "exec other" in worker_status(tailrace)["next_command"]
+            reload(tailrace, undoing)
+            assert worker_status(tailrace)["next_command"] is None
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("hang", "hung"), ("sick", "unhealthy")])
+def test_reloads_that_come_faster_than_a_verdict_do_not_put_it_off(socket_dir, fault, reason):
+    with managed(socket_dir, WORKER_STALL_TIMEOUT=5, ROUTES="*") as tailrace:
+        tailrace.wait_ready()
+        send(tailrace.address, "GET", f"/stub/{fault}").close()
+        asked = {"prompt": "Hi", "stream": True, "max_tokens": 9999, "pace": 0.05}
+        with send(tailrace.address, "POST", "/v1/completions", asked):
+            for _ in range(12):
+                reload(tailrace)
+                with suppress(AssertionError):
+                    verdict = tailrace.wait_log(1, state="stopping")
+                    break
+            else:
+                pytest.fail(tailrace.log.tail())
+        assert verdict["reason"] == reason

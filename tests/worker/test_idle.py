@@ -84,7 +84,10 @@ def test_an_open_stream_keeps_the_worker_awake_even_in_an_old_relay(socket_dir):
 
 def test_a_request_waits_through_a_failed_start_during_which_tailrace_is_not_ready(socket_dir):
     script = gated(socket_dir, f"mkdir {socket_dir}/twice && exit 1;")
-    with managed(socket_dir, script, IDLE_STOP="100ms") as tailrace, ThreadPoolExecutor() as pool:
+    with (
+        managed(socket_dir, script, IDLE_STOP="100ms", START_ATTEMPTS=1) as tailrace,
+        ThreadPoolExecutor() as pool,
+    ):
         state(tailrace, "idle")
         answer = pool.submit(complete, tailrace)
         launched(tailrace, 3)
