@@ -32,6 +32,7 @@ log = structlog.get_logger()
 
 _GRACE_S = 1
 _FIRST_PROBE_S = 3
+_LAST_REQUESTS_S = 0.5  # for a client that has just connected to send its request
 _CANNOT_START = 1
 
 
@@ -203,7 +204,9 @@ class Service:
                 servers.callback((await parts.http.accept_on(listening)).close)
             if ports.activated and settings.hold_timeout_s:
                 # Where requests may wait, those that come during our shutdown wait for the next tailrace.
-                await parts.changes.until(lambda: self._signals and parts.admission.draining)
+                parts.drain.shutdown_delay_s += _LAST_REQUESTS_S
+                await parts.changes.until(lambda: self._signals)
+                await within(settings.drain_delay_s, parts.changes.until(lambda: parts.admission.draining))
                 servers.close()
             await forever()
 

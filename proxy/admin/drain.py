@@ -37,6 +37,7 @@ class Drain:
         self._changes = changes
         self._due_at = 0.0
         self._hurried = self._is_cutting = False
+        self.shutdown_delay_s = settings.drain_delay_s
         self.causes: set[Cause] = set()
         self.phase: DrainPhase = "serving"
 
@@ -55,7 +56,8 @@ class Drain:
             self.causes.add(cause)
             log.info("draining", cause=cause, open_requests=len(self._requests))
         if self.phase == "serving":
-            self.phase, self._due_at = "announced", monotonic() + self._settings.drain_delay_s
+            delay_s = self.shutdown_delay_s if cause == "shutdown" else self._settings.drain_delay_s
+            self.phase, self._due_at = "announced", monotonic() + delay_s
         self._set_gate()
         self.advance(monotonic())
 
