@@ -238,9 +238,7 @@ class Service:
     def _end_what_is_open(self) -> None:
         """Only a relay that was dismissed, or has lost its keeper, has any."""
         self._parts.http.drop_unanswered()
-        for request in self._parts.relay:
-            if request.admitted:
-                request.end(SHUTDOWN)
+        self._parts.relay.end_admitted(SHUTDOWN)
         self._parts.admission.set_draining(True)
 
     def _send_last_report(self) -> None:

@@ -330,12 +330,17 @@ def load_settings(environ: Mapping[str, str], command: Sequence[str] = ()) -> Se
         raise SettingsError("\n".join(problems)) from None
 
 
+def nearest_setting(name: str) -> str:
+    """The prefix is left out of the comparison, since it would make all names alike."""
+    known = [setting.removeprefix(PREFIX) for setting in _FIELDS]
+    [nearest] = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, n=1, cutoff=0)
+    return PREFIX + nearest
+
+
 def warnings_about(environ: Mapping[str, str], settings: Settings) -> Iterator[str]:
-    known = [name.removeprefix(PREFIX) for name in _FIELDS]
     for name in sorted(environ):
         if name.upper().startswith(PREFIX) and name not in _FIELDS:
-            [nearest] = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, n=1, cutoff=0)
-            yield f"{name} is not a setting and is ignored. The nearest is {PREFIX}{nearest}."
+            yield f"{name} is not a setting and is ignored. The nearest is {nearest_setting(name)}."
     if settings.worker_restart_command and not settings.attached:
         yield f"{PREFIX}WORKER_RESTART_COMMAND is ignored, since tailrace runs this worker itself."
     if settings.idle_stop_s and settings.attached:

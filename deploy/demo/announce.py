@@ -5,7 +5,6 @@ import contextlib
 import json
 import shlex
 import socket
-import struct
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import aiohttp
 import psutil
 
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
+from proxy.runtime.sockets import peer_of
 
 POLL_S = 0.2
 PROGRESS_S = 5
@@ -92,14 +92,10 @@ def listening_endpoints(pid: int, listen: Address) -> list[Endpoint]:
 
 
 def listener_pid(path: str) -> int:
-    credentials = struct.Struct("iII")
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         probe.connect(path)
-        pid, _, _ = credentials.unpack(
-            probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
-        )
-    return pid
+        return peer_of(probe).pid
 
 
 async def listed_models(endpoint: Endpoint) -> list[str]:

@@ -91,9 +91,7 @@ class Drain:
             self._changes.announce()
 
     def _cut(self) -> None:
-        for request in self._requests.own:
-            if request.admitted:
-                request.end(SHUTDOWN)
+        self._requests.own.end_admitted(SHUTDOWN)
 
     def _set_gate(self) -> None:
         self._changes.announce()

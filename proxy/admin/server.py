@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self, cast
 
 import aiohttp
@@ -17,6 +17,10 @@ from proxy.runtime.client import session_for
 _GRACE_S = 1
 _POLL_S = 0.05
 _OF_ONE_HOP = {"connection", "content-length", "expect", "keep-alive", "transfer-encoding", "upgrade"}
+
+
+def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, text) for name, text in headers.items() if name.lower() not in _OF_ONE_HOP]
 
 
 class AdminServer:
@@ -83,15 +87,13 @@ class AdminServer:
 
     async def _forward(self, request: web.Request) -> web.Response:
         """No route reads a body, and access depends on the headers alone."""
-        headers = [(name, text) for name, text in request.headers.items() if name.lower() not in _OF_ONE_HOP]
+        headers = _end_to_end(request.headers)
         try:
             async with (
                 session_for(self._address) as session,
                 session.request(request.method, request.rel_url, headers=headers) as answer,
             ):
-                kept = [
-                    (name, text) for name, text in answer.headers.items() if name.lower() not in _OF_ONE_HOP
-                ]
+                kept = _end_to_end(answer.headers)
                 return web.Response(status=answer.status, headers=kept, body=await answer.read())
         except (aiohttp.ClientError, ValueError):
             return refuse(503, "tailrace has been reloaded. Send the request again.")

@@ -5,21 +5,22 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from proxy.keeper.reloads import key_of, user_of
+from proxy.keeper.reloads import key_of
 from proxy.runtime.address import Address, TcpAddress, UnixAddress, address_of
+from proxy.runtime.sockets import peer_of
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def is_run_by_owner_of(pid: str, connected: socket.socket) -> bool:
     with suppress(OSError):
-        return user_of(connected) in (os.geteuid(), Path(f"/proc/{pid}").stat().st_uid)
+        return peer_of(connected).user in (os.geteuid(), Path(f"/proc/{pid}").stat().st_uid)
     return False
 
 
 def holds(admin: Address, connected: socket.socket, shown: list[int]) -> bool:
     """Whether one of the sockets that it showed is the one that listens at this address."""
-    user = user_of(connected)
+    user = peer_of(connected).user
     if os.geteuid() not in (0, user):
         return False  # a real keeper would have refused us
     for descriptor in shown:

@@ -1,7 +1,6 @@
 """`tailrace reload`: finds the keeper, asks it for a new relay, and says what changed."""
 
 import asyncio
-import difflib
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -13,8 +12,7 @@ from proxy.keeper.reloads import Advertised, advertised, key_of
 from proxy.runtime.address import Address, parse_address
 from proxy.runtime.channel import Channel, Message
 from proxy.runtime.tasks import first, within
-from proxy.runtime.values import tidy
-from proxy.settings import NAMES, PREFIX, Settings, SettingsError, describe, given
+from proxy.settings import NAMES, PREFIX, Settings, SettingsError, describe, given, nearest_setting
 
 _GREETING_S = 5
 _ANSWER_S = 600
@@ -43,10 +41,8 @@ def read_changes(assignments: Sequence[str]) -> dict[str, str]:
                 "Each change is NAME=VALUE, as in MAX_INFLIGHT=64. Put quotes around a value with spaces."
             )
         if PREFIX + short not in NAMES:
-            known = [name.removeprefix(PREFIX) for name in NAMES]
-            [nearest] = difflib.get_close_matches(short, known, n=1, cutoff=0)
             raise SettingsError(
-                f"{written} is not a setting. The nearest is {PREFIX}{nearest}. "
+                f"{written} is not a setting. The nearest is {nearest_setting(PREFIX + short)}. "
                 "To change the worker's own variables, export them and use --environment."
             )
         changes[PREFIX + short] = value
@@ -55,9 +51,7 @@ def read_changes(assignments: Sequence[str]) -> dict[str, str]:
 
 def admin_address(flag: str | None, environ: Mapping[str, str]) -> Address:
     text = (
-        flag
-        or tidy(environ.get(f"{PREFIX}ADMIN_LISTEN", ""))
-        or Settings.model_fields["admin_listen"].default
+        flag or given(environ).get(f"{PREFIX}ADMIN_LISTEN") or Settings.model_fields["admin_listen"].default
     )
     try:
         return parse_address(text.strip())

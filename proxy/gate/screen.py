@@ -20,7 +20,7 @@ class Screen:
         return self._routes.allows(path)
 
     def check_route(self, path: str) -> None:
-        if not self._routes.allows(path):
+        if not self.allows(path):
             raise refusal(
                 404,
                 "route",

@@ -14,6 +14,7 @@ from proxy.http.connection import Connection
 from proxy.http.front import HttpFront
 from proxy.http.parsing import RequestReader
 from proxy.runtime import sockets
+from proxy.runtime.tasks import Changes
 from proxy.settings import Settings
 
 # Descriptors that clients cannot take: for the admin port, probes, and telling the others so.
@@ -35,7 +36,7 @@ class HttpServer(web.Server):
         self.stall_timeout_s = settings.client_stall_timeout_s
         self.keep_alive_s: float = _KEEP_ALIVE_S
         self.is_old = False
-        self._all_closed = asyncio.Event()
+        self._closings = Changes()
         self.open: set[Connection] = set()
         # Both have the oldest first. Idle is with no whole head yet, between requests, or lingering.
         self._idle: OrderedDict[Connection, None] = OrderedDict()
@@ -55,9 +56,7 @@ class HttpServer(web.Server):
             connection.close_if_idle_at(time.monotonic() + OLD_KEEP_ALIVE_S)
 
     async def until_finished(self) -> None:
-        while self.open:
-            self._all_closed.clear()
-            await self._all_closed.wait()
+        await self._closings.until(lambda: not self.open)
 
     def drop_unanswered(self) -> None:
         """As our death would. nginx then tries another instance, which it does not after a 502."""
@@ -96,7 +95,7 @@ class HttpServer(web.Server):
         self._idle.pop(connection, None)
         self._turned_away.pop(connection, None)
         if self.is_old and not self.open:
-            self._all_closed.set()
+            self._closings.announce()
 
     async def close(self, grace_s: float) -> None:
         """Lets the last answers reach the clients, then closes every connection and awaits its task."""

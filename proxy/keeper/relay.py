@@ -63,7 +63,6 @@ class RelayProcess:
             except BaseException:
                 ours.close()
                 raise
-        self.program = program
         self.row = row
         """In the ledger."""
         self.pid = self._process.pid

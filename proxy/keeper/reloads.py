@@ -10,7 +10,6 @@ import os
 import re
 import secrets
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import NamedTuple, NoReturn
 
 from proxy.runtime.address import Address, TcpAddress, address_of
 from proxy.runtime.channel import Channel, Message
+from proxy.runtime.sockets import peer_of
 from proxy.runtime.tasks import within
 
 _PREFIX = "tailrace/"
@@ -48,11 +48,6 @@ def advertised() -> list[Advertised]:
     return [Advertised(f"\0{name}", *name.split("/")[1:3]) for name in ours]
 
 
-def user_of(connected: socket.socket) -> int:
-    credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return int(struct.unpack("iII", credentials)[1])
-
-
 def listen_for_reloads(admin: socket.socket) -> socket.socket:
     name = f"\0{_PREFIX}{key_of(address_of(admin))}/{os.getpid()}/{secrets.token_hex(8)}"
     listening = socket.create_server(name, family=socket.AF_UNIX)
@@ -78,7 +73,7 @@ async def serve_reloads(
                 await asyncio.sleep(_SHORTAGE_S)
                 continue
             channel = Channel(connected)
-            if user_of(connected) not in (0, os.geteuid()):
+            if peer_of(connected).user not in (0, os.geteuid()):
                 refusal = "Only root and the user who runs tailrace may reload it. Use sudo."
             elif len(channels) >= _MAX_WAITING:
                 refusal = "Too many reloads are waiting. Try again when they have ended."

@@ -235,6 +235,11 @@ class Relay:
         is_in_use = any(request.exchange.reported for request in self._live)
         return monotonic() if is_in_use else self.evidence.used_at
 
+    def end_admitted(self, ending: Ending) -> None:
+        for request in self:
+            if request.admitted:
+                request.end(ending)
+
     def cancel(self, request_id: str) -> int:
         """Clients choose their ids, so several requests may share one."""
         live = [request for request in self._live if request.exchange.request_id == request_id]

@@ -7,12 +7,25 @@ import socket
 import struct
 import termios
 from collections.abc import Callable
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from proxy.runtime.address import BACKLOG
 
 # Without it a client that stops reading pins about 4 MB of kernel buffer.
 _MAX_UNSENT_BYTES = 16 * 1024
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Peer(NamedTuple):
+    pid: int
+    user: int
+    group: int
+
+
+def peer_of(connected: socket.socket) -> Peer:
+    """Who is at the other end of a Unix socket."""
+    packed = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return Peer(*_CREDENTIALS.unpack(packed))
 
 
 async def accept_on(listening: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> asyncio.Server:

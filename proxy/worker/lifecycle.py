@@ -196,7 +196,7 @@ class Backoff:
 
     next_s: float = 0
 
-    def after_failure(self, *, afresh: bool) -> float:
-        wait_s = 0 if afresh else self.next_s
+    def after_failure(self, served_s: float, *, healthy_spell_s: float) -> float:
+        wait_s = 0 if served_s >= healthy_spell_s else self.next_s
         self.next_s = min(max(1, wait_s * 2), _MAX_BACKOFF_S)
         return wait_s

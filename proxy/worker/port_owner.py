@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,6 +9,7 @@ import psutil
 
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
 from proxy.runtime.process import lacks_descriptors
+from proxy.runtime.sockets import peer_of
 
 _CONNECT_TIMEOUT_S = 1
 
@@ -47,7 +47,7 @@ def stranger_listens(address: Address, our_pids: set[int]) -> bool:
     """False unless it is certain: a worker that runs as another user hides its sockets from us."""
     with _errors_mean_no(), _connect(address) as connection:
         if isinstance(address, UnixAddress):
-            pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            pid = peer_of(connection).pid
             # 0 is a process of another container. Some sandboxes answer with the asker's own pid.
             return pid == 0 or (pid not in {*our_pids, os.getpid()} and psutil.pid_exists(pid))
         reached = (connection.getpeername()[0], "0.0.0.0", "::")

@@ -286,9 +286,9 @@ class Supervisor:
         served_s = 0 if progress.ready_at is None else progress.failed_at - progress.ready_at
         spell_s = min(_HEALTHY_SPELL_S, self._settings.worker_stall_timeout_s)
         # Another command is not to blame for this one's failures.
-        return progress.backoff.after_failure(
-            afresh=served_s >= spell_s or self._parts.launches.is_outdated()
-        )
+        if self._parts.launches.is_outdated():
+            progress.backoff = Backoff()
+        return progress.backoff.after_failure(served_s, healthy_spell_s=spell_s)
 
     async def _count_failed_start(self, failure: Failure) -> None:
         found, launches = await self.worker.diagnose_start(), self._parts.launches

@@ -17,7 +17,7 @@ from proxy.keeper.reloads import advertised
 from tests.support import wire
 from tests.support.logs import LogReader
 from tests.support.process import ROOT, TailraceProcess, environ_with, relays_of
-from tests.worker.managed_rig import admin, eventually, samples, send
+from tests.worker.managed_rig import admin, eventually, samples, send, status
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -41,10 +41,6 @@ def tailrace(socket_dir):
     with TailraceProcess(WORKER_URL=f"unix:{socket_dir}/w", MAX_QUEUE=5) as process:
         process.wait_log(20, event="listening")
         yield process
-
-
-def status(tailrace):
-    return json.loads(admin(tailrace, "/status")[1])
 
 
 def reloads(tailrace):

@@ -1,6 +1,5 @@
 """A reload never disturbs the worker, in whichever state it comes."""
 
-import json
 import shlex
 import signal
 from contextlib import suppress
@@ -8,23 +7,28 @@ from contextlib import suppress
 import pytest
 
 from tests.support.process import is_alive
-from tests.worker.managed_rig import STUB, admin, complete, launched, launches, managed, samples, send, state
-
-SERVE = f'exec {STUB} --uds "$0"'
+from tests.worker.managed_rig import (
+    SERVE,
+    STUB,
+    admin,
+    complete,
+    launched,
+    launches,
+    managed,
+    reload,
+    samples,
+    send,
+    state,
+    status,
+)
 
 
 def worker_status(tailrace):
-    return json.loads(admin(tailrace, "/status")[1])["worker"]
+    return status(tailrace)["worker"]
 
 
 def command(script, where="{socket}"):
     return "WORKER_COMMAND=" + shlex.join(["sh", "-c", script, where])
-
-
-def reload(tailrace, *changes, **options):
-    ran = tailrace.reload(*changes, **options)
-    assert ran.returncode == 0, ran.stderr
-    return ran.stdout
 
 
 def until_exists(path):

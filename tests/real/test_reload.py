@@ -1,6 +1,5 @@
 """The relay is reloaded and killed in front of a real vLLM, which is also stopped for lack of requests."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
@@ -8,19 +7,10 @@ from tests.real.load import PATIENCE_S, Call, under_load, under_steady_load, wai
 from tests.real.vllm import MODEL, START_TIMEOUT_S
 from tests.support.installation import install_copy
 from tests.support.process import ROOT, is_alive
-from tests.worker.managed_rig import admin, launches
+from tests.worker.managed_rig import admin, launches, reload, status
 
 RELOADS = 20
 ON_THE_SECOND_INSTALLATION = range(8, 12)
-
-
-def status(tailrace):
-    return json.loads(admin(tailrace, "/status")[1])
-
-
-def reload(tailrace, *changes, **installation):
-    done = tailrace.reload(*changes, **installation)
-    assert done.returncode == 0, done.stderr
 
 
 def ask(vllm, request_id, timeout=PATIENCE_S):

@@ -12,11 +12,10 @@ from tests.support.process import ROOT, TailraceProcess
 from tests.support.stub_worker import COMMAND
 
 STUB = shlex.join(COMMAND)
+SERVE = f'exec {STUB} --uds "$0"'
 
 
-def managed(
-    folder, script=f'exec {STUB} --uds "$0"', where="{socket}", *, prelude=None, env=None, **settings
-):
+def managed(folder, script=SERVE, where="{socket}", *, prelude=None, env=None, **settings):
     """The worker is a shell script, with its address in $0. `prelude` is Python that tailrace runs first."""
     # Any tailrace clears what a dead one left in the same TMPDIR.
     env = {"TMPDIR": str(folder), **(env or {})}
@@ -48,6 +47,16 @@ def send(address, method, path, body=None):
 def admin(tailrace, path, method="GET"):
     with send(tailrace.admin_address, method, path) as answer:
         return answer.status, answer.read().decode()
+
+
+def status(tailrace):
+    return json.loads(admin(tailrace, "/status")[1])
+
+
+def reload(tailrace, *changes, **options):
+    ran = tailrace.reload(*changes, **options)
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout
 
 
 def complete(tailrace):

@@ -14,7 +14,7 @@ from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpus import Gpus
 from tests.support.process import ROOT
 from tests.worker.managed_rig import (
-    STUB,
+    SERVE,
     admin,
     complete,
     eventually,
@@ -27,7 +27,6 @@ from tests.worker.managed_rig import (
 from tests.worker.stand_in_nvml import pynvml as stand_in
 
 GIB = 2**30
-SERVE = f'exec {STUB} --uds "$0"'
 SERVE_ONCE_LOADED = f"""until grep -q '"used": {GIB}' "$STAND_IN_NVML"; do sleep 0.02; done; {SERVE}"""
 IMPATIENT = """
 from proxy.worker import gpus, managed

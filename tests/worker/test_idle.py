@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.process import TailraceProcess
 from tests.worker.managed_rig import (
-    STUB,
+    SERVE,
     admin,
     complete,
     eventually,
@@ -17,8 +17,6 @@ from tests.worker.managed_rig import (
     send,
     state,
 )
-
-SERVE = f'exec {STUB} --uds "$0"'
 
 
 def gated(folder, otherwise=""):
