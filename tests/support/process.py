@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -96,6 +97,11 @@ class TailraceProcess:
             faults.append(f"tailrace still ran {self._stop_timeout} s after SIGTERM")
             self._popen.kill()
             self._popen.wait()
+        if self.returncode < 0:
+            # A killed keeper cannot wait for its children. Its relay stops the worker, and then exits.
+            deadline = time.monotonic() + self._stop_timeout
+            while self.descendants() and time.monotonic() < deadline:
+                time.sleep(0.02)
         for survivor in self.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
                 faults.append(f"process {survivor.pid} survived: {survivor.cmdline()}")
