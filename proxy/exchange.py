@@ -10,6 +10,7 @@ MAX_LOGGED_CHARACTERS = 256
 
 Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
 Side = Literal["client", "worker", "operator", "tailrace"]
+Recovery = Literal["retried", "continued", "unsupported", "failed"]
 Prefill = Literal["handed_off", "skipped", "refused", "failed", "fell_back", "unfinished"]
 
 
@@ -83,6 +84,12 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
     prefill: Prefill | None = None
     prefill_target: str | None = None
     prefill_s: float | None = None
+    recovery: Recovery | None = None
+    recovery_s: float | None = None
+    recovery_reason: str | None = None
+    recovery_via: Literal["worker", "url"] | None = None
+    is_counted_by_peer: bool = False
+    """Another tailrace ran the second attempt, and has counted the whole answer's tokens."""
     queue_s: float | None = None
     client_stall_s: float = 0.0
     duration_s: float | None = None

@@ -1,6 +1,7 @@
 """Builds a relay's parts, and connects them."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from time import monotonic
 
@@ -21,7 +22,10 @@ from proxy.http.server import HttpServer
 from proxy.observe.observer import Policy
 from proxy.relay.attempt import connect_to
 from proxy.relay.prefill import Handoff
-from proxy.relay.relay import Relay
+from proxy.relay.recovery.peer import Peers
+from proxy.relay.recovery.protection import RecoveryOptions
+from proxy.relay.recovery.witness import Witness
+from proxy.relay.relay import Extras, Relay
 from proxy.relay.response import ResponseOptions
 from proxy.report.history import History
 from proxy.report.log import Log
@@ -34,6 +38,7 @@ from proxy.runtime.tasks import Changes
 from proxy.settings import Configuration
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.commands import Commands
+from proxy.worker.evidence import Evidence
 from proxy.worker.gpus import Gpus
 from proxy.worker.kinds import Worker
 from proxy.worker.launch import Launch, Launches
@@ -48,6 +53,8 @@ class Learned(msgspec.Struct):
     """What a relay has found out that belongs to no other part. It is saved as it is."""
 
     models: set[str] = msgspec.field(default_factory=set)
+    name: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
+    """By which this instance knows a second attempt of its own that a balancer sends back to it."""
 
     def save(self) -> "Learned":
         return self
@@ -55,6 +62,7 @@ class Learned(msgspec.Struct):
     def restore(self, saved: "Learned") -> None:
         self.models.intersection_update(saved.models)
         self.models.update(saved.models)
+        self.name = saved.name
 
 
 class Parts:
@@ -79,6 +87,7 @@ class Parts:
         self.metrics = Metrics(self.learned.models, lambda: log.dropped)
         self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
         self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
+        self.probes = Probes(self.launches, settings.health_path, self.lag.lost_s)
         self._build_relay()
         self._build_supervisor(welcome)
         self.drain = Drain(settings, self.admission, self.requests, self.changes)
@@ -99,22 +108,35 @@ class Parts:
         self.budget = BodyBudget(settings, lost_s)
         self.policy = Policy(settings.ignore_findings, on_gaps=self.metrics.gaps.pending.extend)
         self.traces = open_traces()
-        self.relay = Relay(
-            lambda attempt: connect_to(launches.address, attempt),
-            ResponseOptions.of(settings, self.policy, lost_s),
-            self.admission,
-            self.budget,
-            self._report,
+        options = ResponseOptions.of(settings, self.policy, lost_s)
+        peers = Peers(lambda: self.learned.name, lambda: launches.address, lost_s)
+        extras = Extras(
+            peers,
+            self._recovery_options(options.evidence, peers) if settings.recover else None,
             Handoff(settings, self.budget, lost_s) if settings.prefill_allow else None,
             self.traces.begin if self.traces else None,
         )
+        self.relay = Relay(
+            lambda attempt: connect_to(launches.address, attempt),
+            options,
+            self.admission,
+            self.budget,
+            self._report,
+            extras,
+        )
         self.requests = AllRequests(self.relay, self.admission, self._link.channel, self.state, self.changes)
+
+    def _recovery_options(self, evidence: Evidence, peers: Peers) -> RecoveryOptions:
+        settings, admission = self._settings, self.admission
+        witness = Witness(self.probes, admission, evidence)
+        return RecoveryOptions(
+            settings.recover_url, settings.recover_timeout_s, admission, self.budget, evidence, witness, peers
+        )
 
     def _build_supervisor(self, welcome: Welcome) -> None:
         settings, launches, keeper = self._settings, self.launches, self._link.channel
         self.life = Lifecycle(self._on_worker_change)
         self.gpus = Gpus(settings.gpus, launches.current.gpu_plan)
-        self.probes = Probes(launches, settings.health_path, self.lag.lost_s)
         self.output = OutputLog(keeper)
         commands = Commands(keeper, launches.current.environ)
         worker: Worker

@@ -251,6 +251,7 @@ class Service:
         ticker.each_tick += [self._advance_drain, self._beat]
         ticker.each_sweep += [
             parts.admission.sweep,
+            parts.budget.sweep,
             self._fold_metrics,
             garbage.advance,
             parts.state.save,

@@ -222,6 +222,19 @@ class Settings(BaseModel):
     drain_timeout_s: Duration = _setting("120", "How long a drain waits for open requests.")
     stop_timeout_s: Duration = _setting("10", "The worker's time between SIGTERM and SIGKILL.")
 
+    recover: bool = _setting(
+        "false",
+        "Gives a request a second attempt when its worker is lost, and continues a cut stream.",
+        "true",
+    )
+    recover_url: Endpoint | None = _setting(
+        None,
+        "Where a second attempt goes first, such as nginx in front of all replicas. "
+        "Without it, the attempt waits for our own next worker.",
+        "http://127.0.0.1:80",
+    )
+    recover_timeout_s: Timeout = _setting("600", "How long a request may wait for its second attempt.")
+
     prefill_allow: Annotated[tuple[Allowed, ...], PlainValidator(_parse_allow_list)] = _setting(
         "",
         "Turns the prefill hand-off on, for these hosts or networks and their ports.",
@@ -345,6 +358,8 @@ def warnings_about(environ: Mapping[str, str], settings: Settings) -> Iterator[s
         yield f"{PREFIX}WORKER_RESTART_COMMAND is ignored, since tailrace runs this worker itself."
     if settings.idle_stop_s and settings.attached:
         yield f"{PREFIX}IDLE_STOP is ignored, since something else runs this worker."
+    if settings.recover_url and not settings.recover:
+        yield f"{PREFIX}RECOVER_URL is ignored until {PREFIX}RECOVER=true is set."
     if settings.max_body_bytes > settings.body_budget_bytes * 7 // 8:
         yield (
             f"{PREFIX}MAX_BODY is over seven eighths of {PREFIX}BODY_BUDGET, "

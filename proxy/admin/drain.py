@@ -91,7 +91,10 @@ class Drain:
             self._changes.announce()
 
     def _cut(self) -> None:
-        self._requests.own.end_admitted(SHUTDOWN)
+        if self.causes == {"restart"}:
+            self._requests.own.clear_for_restart()
+        else:
+            self._requests.own.end_admitted(SHUTDOWN)
 
     def _set_gate(self) -> None:
         self._changes.announce()
@@ -99,7 +102,7 @@ class Drain:
         # The worker will be back after a restart, so requests that may wait for it do.
         holds = self.causes == {"restart"} and self._settings.hold_timeout_s > 0
         self._admission.set_draining(closed and not holds)
-        self._admission.set_holding(closed and holds)
+        self._admission.set_holding(closed and holds, restarting=closed and self.causes == {"restart"})
         if closed and not holds:
             for request in self._requests.own:
                 if request.exchange.reported and not request.admitted:

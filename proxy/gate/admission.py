@@ -20,6 +20,9 @@ _QUEUE_TIMEOUT = Ending(
     "Retry, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_QUEUE_TIMEOUT.",
 )
 
+Line = OrderedDict[asyncio.Future[Ending | None], float]
+"""Each waiter, with the time that it came. It is resolved with None when it is given a slot."""
+
 
 class Admission:
     """Hands out the worker's slots, and queues the requests that must wait for one."""
@@ -43,16 +46,24 @@ class Admission:
         self._refuses = False  # the worker does, though it still counts as ready
         self.worker_is_ready = self._holding = self._ready = self._is_changing = False
         self._ready_changed_at = 0.0
-        # Each waiter, with the time that it came. It is resolved with None when it is given a slot.
-        self._waiters: OrderedDict[asyncio.Future[Ending | None], float] = OrderedDict()
+        self.worker_lost_at = float("-inf")
+        self.is_restarting = False
+        """The worker still serves, but only to finish what it has."""
+        self._takes_second_attempts = False
+        self._second_attempts: Line = OrderedDict()
+        self._waiters: Line = OrderedDict()
 
     @property
     def queued(self) -> int:
-        return len(self._waiters)
+        return len(self._waiters) + len(self._second_attempts)
 
     @property
     def would_queue(self) -> bool:
-        return not self._ready or bool(self._waiters) or self.inflight >= self.max_inflight
+        return (
+            not self._ready
+            or bool(self._waiters or self._second_attempts)
+            or self.inflight >= self.max_inflight
+        )
 
     @property
     def is_shared(self) -> bool:
@@ -65,6 +76,11 @@ class Admission:
 
     def check_worker(self) -> None:
         if not self.worker_is_ready:
+            raise EndedError(self.not_ready)
+
+    def check_trusted(self) -> None:
+        """For a request that must not be held for a worker that is down, or may be."""
+        if not self._ready or self._refuses:
             raise EndedError(self.not_ready)
 
     def check(self) -> None:
@@ -110,17 +126,29 @@ class Admission:
         return False
 
     def _publish(self, ledger: Ledger, claimed: int = 0) -> None:
-        first_came_at = next(iter(self._waiters.values()), 0)
-        ledger.write_slots(Holding(self.inflight + claimed, len(self._waiters), first_came_at))
+        first_came_at = next(iter((self._second_attempts or self._waiters).values()), 0)
+        ledger.write_slots(Holding(self.inflight + claimed, self.queued, first_came_at))
 
     async def reenter(self, came_at: float, *, had_slot: bool) -> None:
         """For a request that could not reach the worker. It gets its old place back, even in a full queue."""
         self.inflight -= had_slot
         self.check()
+        self.distrust()
+        await self._wait(came_at)
+
+    async def enter_ahead(self) -> None:
+        """Takes a slot for a second attempt. No limit of the queue applies, so the caller bounds the wait."""
+        waiter: asyncio.Future[Ending | None] = asyncio.get_running_loop().create_future()
+        self._second_attempts[waiter] = 0  # before all that other relays have queued, too
+        self._on_waiting()
+        self.admit()
+        await self._until_resolved(waiter, self._second_attempts)
+
+    def distrust(self) -> None:
+        """The worker counts as ready but is not, so no slot is given out until `trust`."""
         self._withhold(self.max_inflight)
         if not self._refuses:
             self._refuses, self._ready_changed_at = True, time.monotonic()
-        await self._wait(came_at)
 
     async def _wait(self, came_at: float) -> None:
         """Returns with a slot taken."""
@@ -136,10 +164,13 @@ class Admission:
             self._publish(self._ledger)
         if len(self._waiters) == 1:
             self._on_waiting()
+        await self._until_resolved(waiter, self._waiters)
+
+    async def _until_resolved(self, waiter: asyncio.Future[Ending | None], line: Line) -> None:
         try:
             ending = await waiter
         except asyncio.CancelledError:
-            self._waiters.pop(waiter, None)
+            line.pop(waiter, None)
             if not waiter.cancelled() and waiter.result() is None:
                 self.release()
             raise
@@ -175,15 +206,17 @@ class Admission:
         self.on_demand, self.holds = on_demand, on_demand or self._settings.hold_timeout_s > 0
         if ready and not self.worker_is_ready:
             self._withheld, self._refuses = 0, False
+        if self.worker_is_ready and not ready:
+            self.worker_lost_at = time.monotonic()
         self.worker_is_ready = ready
         self.not_ready = (
             replace(NOT_READY, message=f"The worker is not ready. {why_not}") if why_not else NOT_READY
         )
         self._update()
 
-    def set_holding(self, holding: bool) -> None:
+    def set_holding(self, holding: bool, *, restarting: bool = False) -> None:
         """Keeps requests in the queue, as if the worker were not ready."""
-        self._holding = holding
+        self._holding, self.is_restarting = holding, restarting
         self._update()
 
     @contextmanager
@@ -199,16 +232,19 @@ class Admission:
     def _update(self) -> None:
         if self._is_changing:
             return
+        self._takes_second_attempts = self.worker_is_ready and not self.is_restarting
         if (ready := self.worker_is_ready and not self._holding) != self._ready:
             self._ready = ready
             self._ready_changed_at = time.monotonic()
             self.admit()
             self.sweep(self._ready_changed_at)
+        elif self._second_attempts:
+            self.admit()
 
     def set_draining(self, draining: bool) -> None:
         self.draining = draining
         while draining and self._waiters:
-            self._resolve_first(DRAINING)
+            self._resolve_first(self._waiters, DRAINING)
 
     def sweep(self, now: float) -> None:
         if self._ledger:
@@ -224,21 +260,26 @@ class Admission:
             # Each limit counts from the last change of readiness; their sum bounds a worker that flaps.
             if now < min(max(came_at, self._ready_changed_at) + limit_s, came_at + hold_s + queue_s):
                 return
-            self._resolve_first(ending)
+            self._resolve_first(self._waiters, ending)
 
     def admit(self) -> None:
         """Gives the free slots to the queue."""
         ledger = self._ledger
-        while self._ready and self._waiters and self.inflight + self._withheld < self.max_inflight:
-            if ledger and not self._claim(ledger, next(iter(self._waiters.values()))):
+        while (line := self._next_line()) and self.inflight + self._withheld < self.max_inflight:
+            if ledger and not self._claim(ledger, next(iter(line.values()))):
                 break
-            if self._resolve_first(None):
+            if self._resolve_first(line, None):
                 self.inflight += 1
         if ledger:
             self._publish(ledger)
 
-    def _resolve_first(self, ending: Ending | None) -> bool:
-        waiter, _ = self._waiters.popitem(last=False)
+    def _next_line(self) -> Line | None:
+        if self._second_attempts and self._takes_second_attempts:
+            return self._second_attempts
+        return self._waiters if self._ready else None
+
+    def _resolve_first(self, line: Line, ending: Ending | None) -> bool:
+        waiter, _ = line.popitem(last=False)
         if waiter.cancelled():
             return False
         waiter.set_result(ending)

@@ -25,6 +25,10 @@ class BodyBudget:
         self.held_bytes = 0
         self.uploads: dict[Body, None] = {}
         """The bodies that hold bytes and are still arriving, oldest first."""
+        self.kept: dict[Kept, None] = {}
+        """What gives way to a body that needs its room, newest last."""
+        self.kept_bytes = 0
+        """Their share of `held_bytes`."""
         self.timeout_s = settings.body_timeout_s
         self.max_body_bytes = settings.max_body_bytes
         self.total_bytes = settings.body_budget_bytes
@@ -37,7 +41,7 @@ class BodyBudget:
 
     def publish(self, claimed_bytes: int = 0) -> None:
         if self.ledger:
-            self.ledger.write_body_bytes(self.held_bytes + claimed_bytes)
+            self.ledger.write_body_bytes(self.held_bytes - self.kept_bytes + claimed_bytes, self.kept_bytes)
 
     def check_size(self, body_bytes: int) -> None:
         if body_bytes > self.max_body_bytes:
@@ -54,10 +58,15 @@ class BodyBudget:
         small = body_bytes <= SMALL_BODY_BYTES and body_bytes * 8 <= self.total_bytes
         limit = self.total_bytes if small else self.total_bytes * 7 // 8
         while (
-            self.held_bytes + more_bytes + (self._claim(self.ledger, more_bytes) if self.ledger else 0)
-            > limit
-        ):
+            over_bytes := self.held_bytes
+            + more_bytes
+            + (self._claim(self.ledger, more_bytes) if self.ledger else 0)
+            - limit
+        ) > 0:
             self.publish()
+            if self.kept and (small or over_bytes <= self.kept_bytes):
+                next(reversed(self.kept)).evict()
+                continue
             # Small uploads that never end could otherwise fill the share that is kept for small bodies.
             oldest = next(iter(self.uploads), body)
             if not small or oldest is body:
@@ -65,10 +74,65 @@ class BodyBudget:
             oldest.evict()
         self.held_bytes += more_bytes
 
+    def room_to_keep(self) -> int:
+        others = self.ledger.others_body_bytes() + self.ledger.others_kept_bytes() if self.ledger else 0
+        return self.total_bytes * 7 // 8 - self.held_bytes - others
+
+    def sweep(self, now: float) -> None:
+        """Another relay's bodies cannot evict what this one keeps, so it has to look."""
+        while self.ledger and self.kept and self.room_to_keep() < -self.total_bytes // 8:
+            next(reversed(self.kept)).evict()
+
     def _claim(self, ledger: Ledger, more_bytes: int) -> int:
         """Returns what the other relays hold."""
         self.publish(more_bytes)
         return ledger.others_body_bytes()
+
+
+class Kept:
+    """Bytes that are held only in case they are needed. They never cost another request its room."""
+
+    __slots__ = ("_budget", "_on_evicted", "_size", "is_evicted")
+
+    def __init__(self, budget: BodyBudget, on_evicted: Callable[[], None]) -> None:
+        self._budget = budget
+        self._on_evicted: Callable[[], None] | None = on_evicted
+        self._size = 0
+        self.is_evicted = False
+        budget.kept[self] = None
+
+    def add(self, more_bytes: int, *, already_charged: bool = False) -> bool:
+        """Evicts all of it, and returns False, if there is no room. `already_charged` is for a body."""
+        budget = self._budget
+        if self not in budget.kept:
+            return False
+        if more_bytes > 0 and budget.room_to_keep() < (0 if already_charged else more_bytes):
+            self.evict()
+            return False
+        self._size += more_bytes
+        budget.held_bytes += more_bytes
+        budget.kept_bytes += more_bytes
+        budget.publish()
+        return True
+
+    def pin(self) -> None:
+        """The bytes are needed now, so they count as any waiting request's body does."""
+        if self in self._budget.kept:
+            del self._budget.kept[self]
+            self._budget.kept_bytes -= self._size
+            self._budget.publish()
+
+    def evict(self) -> None:
+        on_evicted, self.is_evicted = self._on_evicted, True
+        self.release()
+        if on_evicted:
+            on_evicted()
+
+    def release(self) -> None:
+        self.pin()
+        self._budget.held_bytes -= self._size
+        self._budget.publish()
+        self._size, self._on_evicted = 0, None
 
 
 class Body:

@@ -19,6 +19,7 @@ from proxy.http.malformed import MAX_HEAD_BYTES, head_too_large
 from proxy.http.parsing import RequestHead
 from proxy.http.sink import HttpSink
 from proxy.relay import headers
+from proxy.relay.recovery.mark import HEADER as RECOVERY_HEADER
 from proxy.relay.relay import Relay
 from proxy.relay.request import Request
 from proxy.relay.worker_request import WorkerRequest
@@ -77,6 +78,7 @@ def _for_worker(head: RequestHead, upload: StreamReader, target: str) -> WorkerR
         needs_slot=generates or websocket or "text/event-stream" in head.headers.get("Accept", "").lower(),
         websocket=websocket,
         wants_timing="X-Tailrace-Timing" in head.headers,
+        recovery_mark=head.headers.get(RECOVERY_HEADER),
     )
 
 
@@ -124,7 +126,9 @@ class HttpFront:
         elif is_read and path == "/metrics" and self._admission.on_demand and self._screen.allows(path):
             # A scrape must not wake the worker, nor make it look down.
             sink.answer(200, b"", content_type=b"text/plain; version=0.0.4; charset=utf-8")
-        elif (mark := fields.get(refusals.HEADER)) and (refused := self._refusals.take(mark)):
+        elif ((mark := fields.get(refusals.HEADER)) and (refused := self._refusals.take(mark))) or (
+            (sender := fields.get(RECOVERY_HEADER)) and (refused := self._relay.peers.turn_away(sender, path))
+        ):
             sink.fail(refused, between_events=False)
         else:
             exchange.reported = not (is_read and path == "/metrics")

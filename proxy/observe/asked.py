@@ -113,11 +113,11 @@ def _read(decoder: "msgspec.json.Decoder[T]", raw: Raw, max_bytes: int = _MAX_FI
         return None
 
 
-def _flag(raw: Raw) -> bool:
+def read_flag(raw: Raw) -> bool:
     return raw is not NULL and str(_read(_SCALAR, raw)).lower() in _TRUE
 
 
-def _number(raw: Raw) -> int | None:
+def read_number(raw: Raw) -> int | None:
     value = _read(_SCALAR, raw)
     try:
         return int(float(value)) if isinstance(value, str | int | float) else None
@@ -164,7 +164,7 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     asked.readable = True
     if isinstance(model := _read(_SCALAR, fields.model), str):
         asked.model = model[:_MAX_MODEL_CHARACTERS]
-    if _flag(fields.stream):
+    if read_flag(fields.stream):
         asked.stream = True
     if extensions := _read(_EXTENSIONS, fields.nvext):
         asked.wants_id_annotation = any(
@@ -179,18 +179,18 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
 
 
 def _read_sampling(asked: Asked, body: _Body) -> None:
-    n = 1 if is_null(body.n) else _number(body.n)
+    n = 1 if is_null(body.n) else read_number(body.n)
     prompts = [NULL] if asked.dialect == "chat" else _prompts(body)
     if n and n > 0 and prompts:
         asked.n, asked.choices = n, n * len(prompts)
-    asked.echo = _flag(body.echo)
+    asked.echo = read_flag(body.echo)
     if asked.echo and prompts and asked.choices and is_null(body.truncate_prompt_tokens):
         asked.echoes = _echoes(prompts)
 
     options = _read(_OPTIONS, body.stream_options)
-    asked.include_usage = options is not None and _flag(options.include_usage)
-    asked.logprobs_flag = _flag(body.logprobs)
-    asked.logprobs_count = _number(body.logprobs) is not None and body.logprobs != Raw(b"false")
+    asked.include_usage = options is not None and read_flag(options.include_usage)
+    asked.logprobs_flag = read_flag(body.logprobs)
+    asked.logprobs_count = read_number(body.logprobs) is not None and body.logprobs != Raw(b"false")
 
     stop = _read(_STOPS, body.stop) or []
     stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
@@ -198,7 +198,7 @@ def _read_sampling(asked: Asked, body: _Body) -> None:
         bool(stops) or len(body.stop) > _MAX_FIELD_BYTES or _is_given(body.stop_token_ids)
     )
     # Until min_tokens is reached, vLLM lets a stop string pass.
-    if not _flag(body.include_stop_str_in_output) and not _number(body.min_tokens):
+    if not read_flag(body.include_stop_str_in_output) and not read_number(body.min_tokens):
         asked.hidden_stops = stops[:_MAX_STOPS]
         asked.stop_ends = tuple(stop[-STOP_END_CHARACTERS:] for stop in asked.hidden_stops)
 

@@ -4,6 +4,7 @@ Whatever is asked of the feed, the answer is up to date: no caller has to flush 
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from time import monotonic
 
@@ -105,6 +106,12 @@ class Feed:
         """Time spent waiting for the client is no silence of the worker's."""
         self.observer.timing.resumed(paused_s, now)
         self._byte_at, self._event_at = now, min(self._event_at + paused_s, now)
+
+    def begin_again(self, evidence: Evidence | None, now: float) -> None:
+        """For a second attempt. The wait for it is no gap of the worker's, but does delay a first token."""
+        timing = self.observer.timing
+        timing.resumed(math.inf if timing.outputs else 0, now)
+        self._evidence, self._event_at = evidence, now
 
     def _observe_batch(self) -> None:
         payloads, times = self._payloads, self._times

@@ -2,7 +2,17 @@
 
 from typing import Literal
 
-Phase = Literal["receiving", "queued", "prefill", "connecting", "waiting", "relaying", "flushing", "finished"]
+Phase = Literal[
+    "receiving",
+    "queued",
+    "prefill",
+    "connecting",
+    "waiting",
+    "relaying",
+    "recovering",
+    "flushing",
+    "finished",
+]
 
 MOVES: dict[Phase, frozenset[Phase]] = {
     # The client is sending its request.
@@ -14,8 +24,10 @@ MOVES: dict[Phase, frozenset[Phase]] = {
     # With HOLD_TIMEOUT, a request that does not reach the worker waits again.
     "connecting": frozenset({"queued", "waiting", "finished"}),
     # The request has been sent, and the worker's head has not come.
-    "waiting": frozenset({"relaying", "finished"}),
-    "relaying": frozenset({"flushing", "finished"}),
+    "waiting": frozenset({"relaying", "recovering", "finished"}),
+    "relaying": frozenset({"recovering", "flushing", "finished"}),
+    # With RECOVER, the worker may be lost. The request goes back with a second attempt, or with its error.
+    "recovering": frozenset({"waiting", "relaying", "finished"}),
     # The worker's answer is whole, and the client has yet to take the last of it.
     "flushing": frozenset({"finished"}),
     "finished": frozenset(),
@@ -23,11 +35,18 @@ MOVES: dict[Phase, frozenset[Phase]] = {
 
 UNSEEN: frozenset[Phase] = frozenset({"receiving", "queued", "prefill", "connecting"})
 """Our worker cannot have seen the request, so a client may safely send it elsewhere."""
-ADMITTED: frozenset[Phase] = frozenset({"prefill", "connecting", "waiting", "relaying", "flushing"})
+ADMITTED: frozenset[Phase] = frozenset(
+    {"prefill", "connecting", "waiting", "relaying", "recovering", "flushing"}
+)
 """The request has passed the queue, so a drain lets it finish."""
 AT_WORKER: frozenset[Phase] = frozenset({"waiting", "relaying"})
 
-WAITING_FOR: dict[Phase, str] = {"receiving": "upload", "queued": "queue", "prefill": "prefill"}
+WAITING_FOR: dict[Phase, str] = {
+    "receiving": "upload",
+    "queued": "queue",
+    "prefill": "prefill",
+    "recovering": "recovery",
+}
 """What /status shows. In the later phases, the response knows more."""
 
 

@@ -12,6 +12,7 @@ from proxy.exchange import EndedError, Ending, Exchange, refusal
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.transfer_params import PEER_IN_ID, might_name_remote_host, names_remote_host
 from proxy.relay import headers, prefill_bodies
+from proxy.relay.fields import Fields, read_fields
 from proxy.relay.request import Request
 from proxy.relay.response_reader import Parts
 from proxy.relay.whole_reply import WholeReply
@@ -83,7 +84,7 @@ class Handoff:
         exchange, body = request.exchange, request.body
         asked = for_worker.read(exchange, body.data)
         # What was too large to read for the observer would hold the loop up here too.
-        fields = prefill_bodies.read_fields(body.data) if asked.readable else None
+        fields = read_fields(body.data) if asked.readable else None
         if fields is None or not prefill_bodies.can_split(asked, fields):
             exchange.prefill = "skipped"
             return None
@@ -118,7 +119,7 @@ class Handoff:
         return None
 
     async def _ask(
-        self, target: TcpAddress, exchange: Exchange, for_worker: WorkerRequest, fields: prefill_bodies.Fields
+        self, target: TcpAddress, exchange: Exchange, for_worker: WorkerRequest, fields: Fields
     ) -> Parts:
         # We read this answer ourselves, so it must not be compressed.
         for_prefiller = copy.copy(for_worker)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from time import monotonic
 
 import structlog
@@ -27,6 +28,8 @@ from proxy.relay.attempt import Connect
 from proxy.relay.outcome import decide
 from proxy.relay.phases import AT_WORKER
 from proxy.relay.prefill import Handoff
+from proxy.relay.recovery.peer import Peers
+from proxy.relay.recovery.protection import Protection, RecoveryOptions
 from proxy.relay.request import Request
 from proxy.relay.response import Response, ResponseOptions
 from proxy.relay.sink import Sink
@@ -45,6 +48,16 @@ _FINAL_BYTES_WAIT_S = 0.25
 _ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": SHUTDOWN}
 
 
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """The steps that only some requests take. Those that a setting turns on are None while it is off."""
+
+    peers: Peers
+    recovery: RecoveryOptions | None = None
+    handoff: Handoff | None = None
+    begin_span: BeginSpan | None = None
+
+
 class Relay:
     """Serves requests for the front ends, and knows all that are live."""
 
@@ -55,16 +68,15 @@ class Relay:
         admission: Admission,
         budget: BodyBudget,
         report: Callable[[Exchange], None],
-        handoff: Handoff | None = None,
-        begin_span: BeginSpan | None = None,
+        extras: Extras,
     ) -> None:
         self._connect = connect
         self._options = options
         self._admission = admission
         self._budget = budget
         self._report = report
-        self._handoff = handoff
-        self._begin_span = begin_span
+        self.peers, self._recovery = extras.peers, extras.recovery
+        self._handoff, self._begin_span = extras.handoff, extras.begin_span
         self._live: dict[Request, None] = {}
         self._finishes = Changes()
         self.evidence = options.evidence
@@ -85,6 +97,10 @@ class Relay:
             # The slot comes first, so that no KV blocks are held for a request that then queues.
             await self._admit(request, for_worker)
             response = request.response = Response(request, for_worker, self._options)
+            if for_worker.recovery_mark is not None:
+                response.filters.append(await self.peers.prepare(request, for_worker))
+            elif self._recovery and exchange.reported and not for_worker.websocket:
+                request.protection = Protection(request, for_worker, response, self._recovery)
             if self._handoff and prefiller:
                 request.move("prefill")
                 if refusal := await self._handoff.run(prefiller, request, for_worker):
@@ -109,6 +125,8 @@ class Relay:
         if not exchange.reported:
             self._admission.check_worker()
             return
+        if for_worker.recovery_mark is not None:
+            self._admission.check_trusted()  # its sender has other places to try
         if self._admission.would_queue:
             for_worker.read(exchange, request.body.data)  # so that the status page has its model
         try:
@@ -140,10 +158,10 @@ class Relay:
             exchange.queue_s = (exchange.queue_s or 0) + monotonic() - began_at
 
     def _may_wait_again(self, request: Request) -> bool:
+        exchange, for_worker = request.exchange, request.for_worker
+        is_own = exchange.reported and for_worker is not None and for_worker.recovery_mark is None
         # The prefill worker would not keep a hand-off's blocks for as long as a model loads.
-        return (
-            self._admission.holds and request.exchange.reported and request.exchange.prefill != "handed_off"
-        )
+        return self._admission.holds and is_own and exchange.prefill != "handed_off"
 
     def _finish(self, request: Request) -> None:
         exchange = request.exchange
@@ -180,12 +198,18 @@ class Relay:
         if error and not (response and response.end_if_whole()):
             exchange.message = error.message
             request.sink.fail(error, between_events=bool(response and response.between_events))
+        for early in response.filters if response else ():
+            early.conclude(exchange)
+        if request.protection:
+            request.protection.conclude(exchange)
 
     def _note_evidence(self, request: Request) -> bool:
         """Returns whether the request's end casts doubt on the worker."""
         exchange, ending, response = request.exchange, request.ending, request.response
         if not response or request.phase in ("queued", "prefill") or exchange.prefill == "refused":
             return False
+        if request.is_away or (exchange.recovery and not exchange.recovery_via):
+            return False  # its worker was lost, and the next one has had no part in it
         if exchange.outcome == "completed":
             # Routes such as /tokenize are answered without the engine, and so is anything but a POST.
             from_engine = exchange.finish_reasons or (exchange.route in ENGINE_ROUTES and exchange.bytes_out)
@@ -209,7 +233,9 @@ class Relay:
         return sum(request.response.awaiting_first_token for request in self._live if request.response)
 
     def any_admitted(self) -> bool:
-        return any(request.admitted for request in self._live)
+        """A restart does not wait for those that have left the worker. They may be waiting for it."""
+        is_restarting = self._admission.is_restarting
+        return any(request.admitted and not (is_restarting and request.is_away) for request in self._live)
 
     def is_waiting(self) -> bool:
         return any(request.response.waits_on_worker for request in self._live if request.response)
@@ -240,6 +266,11 @@ class Relay:
             if request.admitted:
                 request.end(ending)
 
+    def clear_for_restart(self) -> None:
+        for request in self:
+            if request.admitted and not request.is_away:
+                request.lose_worker(SHUTDOWN)
+
     def cancel(self, request_id: str) -> int:
         """Clients choose their ids, so several requests may share one."""
         live = [request for request in self._live if request.exchange.request_id == request_id]
@@ -259,5 +290,5 @@ class Relay:
                 request.response.stop_connecting()
             elif request.phase == "connecting":
                 request.end(WORKER_LOST)
-            elif request.phase in AT_WORKER:
-                request.end(_ENDING_BY_FAILURE.get(failure.reason, WORKER_LOST))
+            elif request.phase in (*AT_WORKER, "recovering") and not request.is_away:
+                request.lose_worker(_ENDING_BY_FAILURE.get(failure.reason, WORKER_LOST))

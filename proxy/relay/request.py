@@ -7,11 +7,12 @@ import structlog
 
 from proxy.exchange import CLIENT_CLOSED, OWN_FAULT, Ending, Exchange
 from proxy.gate.bodies import Body
-from proxy.relay.phases import ADMITTED, MOVES, WAITING_FOR, IllegalMoveError, Phase
+from proxy.relay.phases import ADMITTED, AT_WORKER, MOVES, WAITING_FOR, IllegalMoveError, Phase
 from proxy.relay.sink import Sink
 from proxy.relay.worker_request import WorkerRequest
 
 if TYPE_CHECKING:
+    from proxy.relay.recovery.protection import Protection
     from proxy.relay.response import Response
     from proxy.relay.tunnel import Tunnel
 
@@ -30,6 +31,7 @@ class Request:
         "for_worker",
         "holds_slot",
         "phase",
+        "protection",
         "response",
         "sink",
         "tunnel",
@@ -43,6 +45,7 @@ class Request:
         self.ending: Ending | None = None
         self.for_worker: WorkerRequest | None = None
         self.response: Response | None = None
+        self.protection: Protection | None = None
         self.tunnel: Tunnel | None = None
         self.holds_slot = False
         self._task = asyncio.current_task()
@@ -51,6 +54,13 @@ class Request:
     @property
     def admitted(self) -> bool:
         return self.phase in ADMITTED and self.exchange.reported
+
+    @property
+    def is_away(self) -> bool:
+        """Whether it has left our worker: it waits for a second attempt, or has one at RECOVER_URL."""
+        if self.phase == "recovering":
+            return self.protection is not None and self.protection.has_left_worker
+        return self.response is not None and self.response.is_away
 
     @property
     def waiting_for(self) -> str:
@@ -75,6 +85,12 @@ class Request:
         if self.response:
             self.response.stop()
 
+    def lose_worker(self, ending: Ending) -> None:
+        """As `end`, unless a second attempt may yet save the request."""
+        is_open = not self.ending and self.phase in (*AT_WORKER, "recovering")
+        if not (is_open and self.protection and self.protection.take_loss(ending)):
+            self.end(ending)
+
     def absorb_cancellation(self) -> bool:
         """Returns whether `end` alone cancelled the task. Any other cancellation is for its caller too."""
         return self._cancelled_task and self._task is not None and not self._task.uncancel()
@@ -82,7 +98,9 @@ class Request:
     def finish(self) -> None:
         self.move("finished")
         # These point back, and a cycle would wait for the garbage collector.
-        self.response = self.tunnel = self._task = None
+        if self.protection:
+            self.protection.close()
+        self.response = self.protection = self.tunnel = self._task = None
 
     def end_by_fault(self, error: Exception) -> None:
         """A bug of ours costs this request alone."""

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Self
+from typing import Literal, Self
 
 import structlog
 
-from proxy.exchange import NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT, EndedError
+from proxy.exchange import NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT, EndedError, Ending
 from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
 from proxy.relay import notices
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
+from proxy.relay.chunks import frame
 from proxy.relay.feed import Feed
 from proxy.relay.headers import Headers
 from proxy.relay.outcome import cut_by
@@ -19,13 +20,17 @@ from proxy.relay.phases import AT_WORKER
 from proxy.relay.request import Request
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import Parts, ResponseReader
-from proxy.relay.rewriting import MakeFilter, Rewriter, filters_for
+from proxy.relay.rewriting import EarlyFilter, MakeFilter, Rewriter, filters_for
 from proxy.relay.tunnel import Tunnel
 from proxy.relay.worker_request import WorkerRequest
 from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
 
 log = structlog.get_logger()
+
+Stop = Literal["whole", "refused", "interrupted"]
+"""Why the task that waits in `fetch` is woken."""
+_STREAMING = ("relaying", "recovering")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +73,15 @@ class Response:
         "_feed",
         "_for_worker",
         "_head",
+        "_heartbeat_s",
         "_lost_before_s",
         "_options",
         "_paused_at",
         "_request",
         "_rewriter",
-        "_whole",
+        "_stop",
+        "filters",
+        "is_away",
     )
 
     def __init__(self, request: Request, for_worker: WorkerRequest, options: ResponseOptions) -> None:
@@ -81,7 +89,11 @@ class Response:
         self._for_worker = for_worker
         self._options = options
         self._attempt: Attempt | None = None
-        self._whole: asyncio.Future[bool] | None = None
+        self.filters: list[EarlyFilter] = []
+        self.is_away = False
+        """Whether the attempt is at RECOVER_URL, and so says nothing about our worker."""
+        self._heartbeat_s = options.heartbeat_s
+        self._stop: asyncio.Future[Stop] | None = None
         self._began_at = self._lost_before_s = 0.0
         """When connecting began, and then when the request was sent."""
         self._paused_at: float | None = None
@@ -98,11 +110,17 @@ class Response:
         """
         self._request.move("connecting")
         self._began_at, self._lost_before_s = monotonic(), self._options.lost_s()
-        self._whole = asyncio.get_running_loop().create_future()
+        stop = self._stop = asyncio.get_running_loop().create_future()
         self._attempt = Attempt(self, ResponseReader(self._for_worker.method, self._for_worker.websocket))
         await connect(self._attempt)
-        if not await self._whole:
+        if await stop == "refused":
             raise EndedError(NOT_ACCEPTED)
+        if stop.result() == "interrupted" and (protection := self._request.protection):
+            stop = self._stop = asyncio.get_running_loop().create_future()
+            await protection.recover()
+            if self._request.ending:
+                return
+            await stop
         await self._request.sink.flushed()
 
     async def pass_on(self, answer: Parts) -> None:
@@ -113,12 +131,46 @@ class Response:
     def stop_connecting(self) -> None:
         """Makes `fetch` raise as if the worker had refused the connection."""
         self.stop()
-        if self._whole and not self._whole.done():
-            self._whole.set_result(False)
+        self._wake("refused")
 
     def stop(self) -> None:
         if self._attempt:
             self._attempt.close()
+
+    def _wake(self, why: Stop) -> None:
+        if self._stop and not self._stop.done():
+            self._stop.set_result(why)
+
+    # What recovery does to it.
+
+    def interrupt(self) -> None:
+        """Makes `fetch` turn to the request's protection."""
+        self._wake("interrupted")
+
+    def pause_worker(self) -> None:
+        if self._attempt:
+            self._attempt.set_reading(False)
+
+    def resume(self, withheld: Parts) -> None:
+        self.set_client_reading(self._paused_at is None)
+        self.on_read(withheld)
+
+    def end_unless_whole(self, ending: Ending) -> None:
+        if self._request.phase != "flushing":
+            self._request.end(ending)
+
+    def keep_alive_every(self, period_s: float) -> None:
+        self._heartbeat_s = min(self._heartbeat_s or period_s, period_s)
+
+    def adopt(self, attempt: Attempt, *, is_away: bool) -> None:
+        """A second attempt has been sent."""
+        self._attempt, self.is_away = attempt, is_away
+        attempt.set_reading(self._paused_at is None)
+        self._request.move("relaying" if self._feed else "waiting")
+        if self._feed:
+            self._feed.begin_again(self._evidence_from(200), monotonic())
+        else:
+            self._began_at, self._lost_before_s = monotonic(), self._options.lost_s()
 
     # What the attempt reports.
 
@@ -139,6 +191,8 @@ class Response:
             self._request.body.release()
 
     def on_read(self, parts: Parts) -> None:
+        for early in self.filters:
+            parts = early.filter(parts)
         request, sink, body = self._request, self._request.sink, b"".join(parts.payloads)
         if request.tunnel and request.tunnel.client_has_closed:
             body = (
@@ -173,11 +227,7 @@ class Response:
         has_events = head.event_stream and self._for_worker.method != "HEAD" and head.status != 204
         answer = Answer(head.status, has_events, head.compressed, sink.http10)
         observer = Observer(options.policy, asked, answer, self._began_at)
-        # Nothing else comes from the engine: not a redirect, an error, or a stored answer that is read again.
-        may_be_output = head.status == 200 and self._for_worker.method == "POST"
-        self._feed = Feed(
-            observer, options.evidence if may_be_output else None, sink.write_chunk, head.event_stream
-        )
+        self._feed = Feed(observer, self._evidence_from(head.status), sink.write_chunk, head.event_stream)
         if head.status == 101 and self._attempt:
             request.tunnel = Tunnel(request, self._attempt, options.stall_timeout_s)
             sink.open_tunnel(request.tunnel.send)
@@ -186,7 +236,19 @@ class Response:
         if options.filters and observer.stream:
             self._rewriter = Rewriter(self._feed, options.filters)
         elif self._attempt and head.chunked:
-            self._attempt.send_chunks_to(self._feed.relay_chunk)
+            self._attempt.send_chunks_to(self._filter_chunk if self.filters else self._feed.relay_chunk)
+
+    def _evidence_from(self, status: int) -> Evidence | None:
+        """Nothing else comes from the engine: not a redirect, an error, or a stored answer read again."""
+        may_be_output = status == 200 and self._for_worker.method == "POST" and not self.is_away
+        return self._options.evidence if may_be_output else None
+
+    def _filter_chunk(self, chunk: bytes, payload: bytes) -> None:
+        events = payload
+        for early in self.filters:
+            events = events and early.filter_payload(events)
+        if events and self._feed:
+            self._feed.relay_chunk(chunk if events is payload else frame(events), events)
 
     def _write_rewritten(self, payload: bytes, *, last: bool = False) -> None:
         ending = None
@@ -217,8 +279,7 @@ class Response:
         request.sink.end(trailers)
         request.move("flushing")
         request.body.release()
-        if self._whole and not self._whole.done():
-            self._whole.set_result(True)
+        self._wake("whole")
         self.stop()
 
     # Backpressure and deadlines.
@@ -242,17 +303,21 @@ class Response:
         request, options, feed = self._request, self._options, self._feed
         if request.phase == "connecting" and now - self._began_at > CONNECT_TIMEOUT_S:
             request.end(NOT_ACCEPTED)
-        elif request.phase == "waiting" and self.is_stream:
+        elif request.phase == "waiting" and (self.is_stream or self.is_away):
             if now - self._began_at - (options.lost_s() - self._lost_before_s) >= options.idle_timeout_s:
                 request.end(WORKER_SILENT)
         elif request.tunnel:
             request.tunnel.sweep(now)
-        if request.phase != "relaying" or not feed or not feed.is_event_stream or self._paused_at is not None:
+        if (
+            request.phase not in _STREAMING
+            or not (feed and feed.is_event_stream)
+            or self._paused_at is not None
+        ):
             return
         feed.observe_older_than(now - options.max_unobserved_s)
-        if feed.no_event_since(now - options.idle_timeout_s):
+        if request.phase == "relaying" and feed.no_event_since(now - options.idle_timeout_s):
             request.end(WORKER_SILENT)
-        elif options.heartbeat_s and feed.no_byte_since(now - options.heartbeat_s) and self.between_events:
+        elif self._heartbeat_s and feed.no_byte_since(now - self._heartbeat_s) and self.between_events:
             stream = feed.observer.stream
             if stream and stream.end_at is None:
                 feed.note_heartbeat(now)
@@ -267,10 +332,25 @@ class Response:
             not self._feed
             or not self._head
             or self._head.length is not None
-            or self._request.phase != "relaying"
+            or self._request.phase not in _STREAMING
         ):
             return False
         return (self._rewriter or self._feed.observer).between_events
+
+    @property
+    def has_head(self) -> bool:
+        return self._head is not None
+
+    @property
+    def sent_at(self) -> float:
+        return self._began_at
+
+    def has_whole_stream(self, *, clean: bool) -> bool:
+        """Whether the client would lack nothing if the stream ended here. `clean` is by HTTP's framing."""
+        stream = self._feed.observer.stream if self._feed else None
+        if stream is None:
+            return False
+        return stream.end_at is not None or (clean and (stream.reader.finished or not stream.reader.dialect))
 
     @property
     def is_sound(self) -> bool:
@@ -286,7 +366,7 @@ class Response:
     @property
     def waits_on_worker(self) -> bool:
         """Whether the worker owes this request output. A WebSocket, or any other GET, may be quiet."""
-        owes = self._for_worker.method == "POST"
+        owes = self._for_worker.method == "POST" and not self.is_away
         return owes and self._request.phase in AT_WORKER and self._paused_at is None
 
     @property
@@ -304,7 +384,7 @@ class Response:
 
     @property
     def awaiting_first_token(self) -> bool:
-        if self._request.phase not in AT_WORKER or not self._request.exchange.stream:
+        if self._request.phase not in AT_WORKER or self.is_away or not self._request.exchange.stream:
             return False
         return not (self._feed and self._feed.has_output)
 

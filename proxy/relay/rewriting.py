@@ -1,15 +1,33 @@
-"""The one place where the worker's events can change: filters of whole events that settings turn on."""
+"""The seam at which the worker's events can change: filters of whole events that settings turn on.
+
+An early filter comes before the observer, which so judges what the client gets. A `Filter` comes after it,
+and acts on its judgement.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from proxy.exchange import UNFINISHED, Ending
+from proxy.exchange import UNFINISHED, Ending, Exchange
 from proxy.observe.observer import Observer
 from proxy.relay.feed import Feed
+from proxy.relay.response_reader import Parts
 from proxy.settings import Settings
 
 # An event that has outgrown this is passed on in pieces. It is none of those that a filter looks for.
 MAX_HELD_BYTES = 64 * 1024
+
+
+class EarlyFilter(Protocol):
+    """Made for one response."""
+
+    def filter(self, parts: Parts) -> Parts:
+        """What the response gets in place of one read."""
+
+    def filter_payload(self, payload: bytes) -> bytes:
+        """The same, for a read that is one small chunk of the body."""
+
+    def conclude(self, exchange: Exchange) -> None:
+        """Adds what only the filter knows to the request's record."""
 
 
 class Filter(Protocol):

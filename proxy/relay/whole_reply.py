@@ -16,7 +16,7 @@ MAX_REPLY_BYTES = 16 * 1024 * 1024
 class WholeReply:
     """An attempt's receiver that keeps the answer, where a Response would relay it."""
 
-    def __init__(self, head: bytes, body: bytearray) -> None:
+    def __init__(self, head: bytes, body: bytes | bytearray) -> None:
         self._request = head, body
         self._heads: tuple[Head, ...] = ()
         self._body = bytearray()

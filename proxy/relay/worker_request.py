@@ -18,6 +18,8 @@ class WorkerRequest(msgspec.Struct, gc=False):
     wants_timing: bool = False
     own_id: str | None = None
     """The id for the worker, where that is not the one in the log."""
+    recovery_mark: str | None = None
+    """Another instance sent this as a second attempt."""
     _asked: Asked | None = None
 
     @property

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
+from typing import get_args
 
 import msgspec
 import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
-from proxy.exchange import Exchange
+from proxy.exchange import Exchange, Recovery
 from proxy.observe.choice import KNOWN_REASONS
 from proxy.observe.observer import RULES
 from proxy.report.batched import BatchedHistogram, HistogramCounts, Tally, TallyCounts
@@ -72,6 +73,9 @@ class Metrics:
         self._handoffs = counter("prefill_handoffs", "Requests decoded from another worker's prefill.")
         self._prefill_failures = counter("prefill_failures", "Prefills that failed, fall-backs included.")
         self._fallbacks = counter("prefill_fallbacks", "Failed prefills that our worker then did itself.")
+        self._recoveries = counter(
+            "recoveries", "Requests that lost their worker, by what came of it.", "result"
+        )
         self._log_dropped = counter("log_dropped", "Log lines that found no reader.")
         self._own_log_dropped = 0
         self._prefill = histogram("prefill_seconds", "Time spent on the prefill worker.", _FIRST_TOKEN_BOUNDS)
@@ -95,6 +99,8 @@ class Metrics:
         # A series that starts at 1 has no increase, and an alert on it would miss the first finding.
         for name in RULES:
             self._findings[name,] = 0
+        for result in get_args(Recovery):
+            self._recoveries[result,] = 0
 
     def watch_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace=PREFIX, registry=self._registry).set_function(read)
@@ -109,8 +115,11 @@ class Metrics:
             self._findings[name,] += 1
         for reason in exchange.finish_reasons or ():
             self._finish_reasons[reason if reason in _FINISH_REASONS else "other",] += 1
-        self._input_tokens[()] += exchange.input_tokens or 0
-        self._output_tokens[()] += exchange.output_tokens or 0
+        if not exchange.is_counted_by_peer:
+            self._input_tokens[()] += exchange.input_tokens or 0
+            self._output_tokens[()] += exchange.output_tokens or 0
+        if exchange.recovery:
+            self._recoveries[exchange.recovery,] += 1
         self._events[()] += exchange.events or 0
         if exchange.prefill:
             self._handoffs[()] += exchange.prefill == "handed_off"

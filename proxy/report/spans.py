@@ -79,6 +79,10 @@ def _attributes(exchange: Exchange) -> dict[str, Any]:
         "tailrace.findings": exchange.findings or None,
         "tailrace.queue_s": exchange.queue_s,
         "tailrace.prefill_s": exchange.prefill_s,
+        "tailrace.recovery": exchange.recovery,
+        "tailrace.recovery_via": exchange.recovery_via,
+        "tailrace.recovery_reason": exchange.recovery_reason,
+        "tailrace.recovery_s": exchange.recovery_s,
         "tailrace.client_stall_s": exchange.client_stall_s or None,
     }
     return {name: value for name, value in attributes.items() if _is_exportable(value)}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 ROWS = 16
 _COLUMNS = 8  # more than are used, since a later release shares this layout
 _BYTES = ROWS * _COLUMNS * 8
-_INFLIGHT, _QUEUED, _FIRST_CAME_AT, _BODY_BYTES = range(4)
+_INFLIGHT, _QUEUED, _FIRST_CAME_AT, _BODY_BYTES, _KEPT_BYTES = range(5)
 
 
 class Holding(NamedTuple):
@@ -48,8 +48,8 @@ class Ledger:
         for column, value in zip((_INFLIGHT, _QUEUED, _FIRST_CAME_AT), holding, strict=True):
             self._cells[self._own + column] = value
 
-    def write_body_bytes(self, count: int) -> None:
-        self._cells[self._own + _BODY_BYTES] = count
+    def write_body_bytes(self, count: int, kept: int = 0) -> None:
+        self._cells[self._own + _BODY_BYTES], self._cells[self._own + _KEPT_BYTES] = count, kept
 
     def others_slots(self) -> list[Holding]:
         self._order_accesses()
@@ -63,6 +63,9 @@ class Ledger:
     def others_body_bytes(self) -> int:
         self._order_accesses()
         return int(sum(self._cells[row + _BODY_BYTES] for row in self._others))
+
+    def others_kept_bytes(self) -> int:
+        return int(sum(self._cells[row + _KEPT_BYTES] for row in self._others))
 
     def close(self) -> None:
         self._cells.release()

@@ -9,7 +9,8 @@ from proxy.exchange import CLIENT_CLOSED, OPERATOR, Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
 from proxy.observe.observer import Policy
-from proxy.relay.relay import Relay
+from proxy.relay.recovery.peer import Peers
+from proxy.relay.relay import Extras, Relay
 from proxy.relay.response import ResponseOptions
 from proxy.relay.worker_request import WorkerRequest
 from proxy.settings import load_settings
@@ -77,7 +78,8 @@ class Scene:
         settings = load_settings({"TAILRACE_WORKER_URL": "127.0.0.1:1"})
         self.admission, self.budget, self.reports = Admission(settings), BodyBudget(settings), []
         options = ResponseOptions.of(settings, Policy(), lambda: 0)
-        self.relay = Relay(self._connect, options, self.admission, self.budget, self.reports.append)
+        extras = Extras(Peers(str, lambda: settings.worker_url, options.lost_s))
+        self.relay = Relay(self._connect, options, self.admission, self.budget, self.reports.append, extras)
         self.client, self.socket = Client(), WorkerSocket()
         self._accepts = asyncio.Event()
         self.request = self.attempt = None

@@ -1,0 +1,1 @@
+"""RECOVER: gives a request a second attempt when its worker is lost."""

@@ -1,0 +1,194 @@
+"""The client's request: whether it may run twice, and how to ask for the rest of its answer. No I/O."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from proxy.gate.routes import KNOWN_ROUTES
+from proxy.observe.asked import Asked, read_flag, read_number
+from proxy.observe.decoding import NULL
+from proxy.relay.fields import Fields, read_fields
+from proxy.relay.recovery.transcript import OTHER_DIALECT, TEXT_DIALECTS
+
+T = TypeVar("T")
+
+_REPEATABLE_POSTS = frozenset(
+    route for route in KNOWN_ROUTES if not route.endswith(("_lora_adapter", "/realtime"))
+)
+_REPEATABLE_GETS = frozenset({"/v1/models", "/version"})
+_COMPLETIONS_DEFAULT_TOKENS = 16
+_MAX_STOP_BYTES = 16 * 1024
+_NEUTRAL = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}')
+_LAST_WORD = re.compile(r"(?:\s+|\A)\S{0,32}\Z")
+# The first attempt's share of these would be lost, repeated, or left out of account.
+_CANNOT_GO_ON_WITH = (
+    *("echo", "logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids", "return_prompt_text"),
+    *("use_beam_search", "truncate_prompt_tokens", "prompt_embeds", "suffix", "kv_transfer_params"),
+)
+# A grammar starts afresh in the second attempt. The last four are other servers' names.
+_STRUCTURED = (
+    *("structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice"),
+    *("guided_grammar", "grammar", "json_schema", "regex", "ebnf"),
+)
+# What vLLM's /tokenize needs to render the prompt as the generating route does.
+_RENDERING = (
+    *("model", "prompt", "messages", "tools", "documents", "reasoning_effort", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message", "chat_template", "chat_template_kwargs"),
+    *("mm_processor_kwargs", "media_io_kwargs"),
+)
+
+
+class UnsupportedError(Exception):
+    """Its text says why a request cannot be recovered, and quotes nothing that a client or worker sent."""
+
+
+class _Format(msgspec.Struct):
+    type: str = "text"
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: Raw = NULL
+
+
+def may_repeat(method: str, route: str) -> bool:
+    """Only what is known to leave the worker as it was."""
+    return route in (_REPEATABLE_POSTS if method == "POST" else _REPEATABLE_GETS if method == "GET" else ())
+
+
+def _raw(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
+
+
+class Original:
+    """The fields of a request's body. Its methods raise UnsupportedError."""
+
+    def __init__(self, asked: Asked, body: bytes | bytearray) -> None:
+        # What was too large to read for the observer would hold the loop up here too.
+        fields = read_fields(body) if asked.readable else None
+        if fields is None:
+            raise UnsupportedError("The request's body could not be read.")
+        self.fields: Fields = fields
+        self._asked = asked
+        self.is_chat = asked.dialect == "chat"
+
+    def flag(self, name: str) -> bool:
+        return read_flag(self.fields.get(name, NULL))
+
+    def number(self, name: str) -> int | None:
+        return read_number(self.fields.get(name, NULL))
+
+    def read(self, name: str, kind: type[T] | Any) -> T:
+        try:
+            value: T = msgspec.json.decode(self.fields.get(name, NULL), type=kind)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise UnsupportedError(f"The request's `{name}` has a form that cannot be continued.") from None
+        return value
+
+    @property
+    def max_tokens(self) -> int | None:
+        if self.is_chat:
+            return self.number("max_completion_tokens") or self.number("max_tokens")
+        return self.number("max_tokens") if "max_tokens" in self.fields else _COMPLETIONS_DEFAULT_TOKENS
+
+    @property
+    def wants_usage(self) -> bool:
+        options: _StreamOptions | None = self.read("stream_options", _StreamOptions | None)
+        return options is not None and read_flag(options.include_usage)
+
+    @property
+    def stops(self) -> list[str]:
+        if len(self.fields.get("stop", NULL)) > _MAX_STOP_BYTES:
+            raise UnsupportedError("The request's stop strings are too long to watch for.")
+        stop: str | list[str] | None = self.read("stop", str | list[str] | None)
+        return list(filter(None, [stop] if isinstance(stop, str) else stop or ()))
+
+    @property
+    def prompt_token_ids(self) -> list[int] | None:
+        prompt = None if self.is_chat else self._prompt()
+        return prompt if isinstance(prompt, list) else None
+
+    def check_one_choice(self) -> None:
+        if self._asked.choices != 1 or (self.number("best_of") or 1) > 1:
+            raise UnsupportedError("The request asks for several choices.")
+
+    def check_can_go_on(self) -> None:
+        if self._asked.dialect not in TEXT_DIALECTS:
+            raise UnsupportedError(OTHER_DIALECT)
+        self.check_one_choice()
+        response_format: _Format | None = self.read("response_format", _Format | None)
+        if any(map(self._is_set, _STRUCTURED)) or (response_format and response_format.type != "text"):
+            raise UnsupportedError("The request asks for structured output.")
+        if self._asked.forces_tool:
+            raise UnsupportedError("The request requires a tool call.")
+        if name := next(filter(self._is_set, _CANNOT_GO_ON_WITH), None):
+            raise UnsupportedError(f"The request has `{name}`.")
+        if self._is_off("include_reasoning"):
+            raise UnsupportedError("The request hides the reasoning, so the text is not all that was made.")
+        if self._is_off("add_generation_prompt") and not self.flag("continue_final_message"):
+            raise UnsupportedError("The request turns `add_generation_prompt` off.")
+
+    def point_to_go_on_from(self, text: str) -> str:
+        """With stop strings, vLLM sends its text some characters late, so the text may end inside a token.
+
+        A greedy model makes the last word again, and then goes on exactly as it would have.
+        """
+        is_greedy = bool(re.fullmatch(rb'"?0(?:\.0*)?"?', self.fields.get("temperature", NULL)))
+        is_late = any(len(stop) > 1 for stop in self.stops) and not self.flag("include_stop_str_in_output")
+        last_word = _LAST_WORD.search(text, max(0, len(text) - 256)) if is_greedy and is_late else None
+        return text[: last_word.start()] if last_word else text
+
+    def with_text(self, text: str) -> Fields:
+        """The request, with this text as the start of its answer."""
+        if not self.is_chat:
+            return self.fields | {"prompt": _raw(f"{self._prompt()}{text}")}
+        messages: list[Raw] = self.read("messages", list[Raw])
+        last: dict[str, Any] = {"role": "assistant", "content": ""}
+        if self.flag("continue_final_message") and messages:
+            last = _read_message(messages.pop())
+        last["content"] += text
+        ours = {"messages": [*messages, last], "continue_final_message": True, "add_generation_prompt": False}
+        return self.fields | {name: _raw(value) for name, value in ours.items()}
+
+    def with_token_ids(self, token_ids: list[int]) -> Fields:
+        return self.fields | {"prompt": _raw(token_ids)}
+
+    def to_tokenize(self, fields: Fields) -> bytes:
+        other = "prompt" if self.is_chat else "messages"
+        kept = {name: fields[name] for name in _RENDERING if name in fields and name != other}
+        if "prompt" in kept and fields is self.fields:
+            kept["prompt"] = _raw(self._prompt())  # it takes no list, even of one
+        return msgspec.json.encode({name: value for name, value in kept.items() if value != NULL})
+
+    def for_the_rest(self, fields: Fields, generated_tokens: int) -> bytes:
+        """The second attempt's body. With no token left it asks for one, which the client does not get."""
+        limits = {}
+        if (max_tokens := self.max_tokens) is not None:
+            named = [name for name in ("max_tokens", "max_completion_tokens") if self._is_set(name)]
+            limits = dict.fromkeys(named or ["max_tokens"], max(1, max_tokens - generated_tokens))
+        if min_tokens := self.number("min_tokens"):
+            limits["min_tokens"] = max(0, min_tokens - generated_tokens)
+        return msgspec.json.encode(fields | limits)
+
+    def _prompt(self) -> str | list[int]:
+        prompt: str | list[int | str | list[int]] = self.read("prompt", str | list[int | str | list[int]])
+        if isinstance(prompt, str):
+            return prompt
+        if len(prompt) == 1 and not isinstance(prompt[0], int):
+            return prompt[0]
+        return self.read("prompt", list[int])
+
+    def _is_set(self, name: str) -> bool:
+        return not _NEUTRAL.fullmatch(self.fields.get(name, NULL))
+
+    def _is_off(self, name: str) -> bool:
+        return self.fields.get(name, NULL) != NULL and not self.flag(name)
+
+
+def _read_message(message: Raw) -> dict[str, Any]:
+    fields: dict[str, Any] = dict(read_fields(bytes(message)) or {})
+    try:
+        return fields | {"content": msgspec.json.decode(fields.get("content", NULL), type=str)}
+    except (msgspec.DecodeError, ValueError):
+        raise UnsupportedError("The message that the request continues is not plain text.") from None

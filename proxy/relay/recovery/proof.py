@@ -1,0 +1,123 @@
+"""Proves that a worker would go on from exactly the client's text, and counts that text's tokens.
+
+A server that does not know `continue_final_message` starts a second answer, and a chat template may close
+the message, wrap it or trim it. So the prompt is rendered with and without the text, and the two compared.
+"""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from proxy.exchange import WORKER_LOST, EndedError
+from proxy.relay.recovery.original import Original, UnsupportedError
+from proxy.relay.whole_reply import WholeReply
+from proxy.relay.worker_request import WorkerRequest
+from proxy.runtime.address import Address
+from proxy.runtime.deadline import Deadline
+
+T = TypeVar("T")
+
+# The prompt's last tokens can merge with the text's first.
+_MERGING_TOKENS = 16
+_QUESTION_TIMEOUT_S = 30
+# Each proof holds copies of a body that no budget counts.
+_PROOFS_AT_ONCE = 8
+
+
+class Seam(NamedTuple):
+    """Where the second attempt takes over."""
+
+    prompt_tokens: int = 0
+    """Of the client's own prompt."""
+    generated_tokens: int = 0
+    """Of the text, which the second attempt counts as prompt."""
+    trimmed_characters: int = 0
+    """White space at the text's end that the template drops, and that the worker must make again."""
+
+
+class RefusedError(UnsupportedError):
+    def __init__(self, path: str, status: int, body: bytes) -> None:
+        super().__init__(f"The worker cannot show that it would continue: {path} answered {status}.")
+        self.status, self.body = status, body
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+
+
+class Questions:
+    """Small requests on behalf of one client, with its credentials. They raise EndedError if unanswered."""
+
+    def __init__(
+        self, address: Address, for_worker: WorkerRequest, request_id: str, lost_s: Callable[[], float]
+    ) -> None:
+        self._address = address
+        self._request_id = request_id
+        self._lost_s = lost_s
+        self._request = copy.copy(for_worker)
+        self._request.replace_headers(
+            [(b"Content-Type", b"application/json")], b"content-type", b"accept", b"accept-encoding"
+        )
+
+    async def ask(self, method: str, path: str, body: bytes = b"") -> tuple[int, bytes]:
+        request = self._request
+        request.method, request.target, request.has_body = method, path.encode(), True
+        head = request.head(self._request_id, len(body))
+        try:
+            async with Deadline(_QUESTION_TIMEOUT_S, self._lost_s):
+                reply = await WholeReply(head, body).fetch(self._address, self._lost_s)
+        except TimeoutError:
+            reply = None
+        if reply is None:
+            raise EndedError(WORKER_LOST)
+        return reply.heads[0].status, b"".join(reply.payloads)
+
+    async def tokenize(self, body: bytes) -> list[int]:
+        return (await self._post("/tokenize", body, _Tokens)).tokens
+
+    async def detokenize(self, model: object, tokens: list[int]) -> str:
+        body = msgspec.json.encode({"model": model, "tokens": tokens})
+        return (await self._post("/detokenize", body, _Text)).prompt
+
+    async def _post(self, path: str, body: bytes, kind: type[T]) -> T:
+        status, reply = await self.ask("POST", path, body)
+        if status != 200:
+            raise RefusedError(path, status, reply)
+        try:
+            return msgspec.json.decode(reply, type=kind)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise UnsupportedError(f"The worker's {path} does not answer as vLLM's does.") from None
+
+
+class Prover:
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(_PROOFS_AT_ONCE)
+
+    async def prove(self, original: Original, text: str, worker: Questions) -> tuple[Seam, bytes]:
+        """Returns the body that asks for the rest. Raises UnsupportedError without a proof."""
+        async with self._places:
+            model = original.fields.get("model")
+            if before := original.prompt_token_ids:
+                alone = {"model": model, "prompt": text, "add_special_tokens": False}
+                after = before + await worker.tokenize(msgspec.json.encode(alone))
+                fields = original.with_token_ids(after)
+            else:
+                before = await worker.tokenize(original.to_tokenize(original.fields))
+                fields = original.with_text(text)
+                after = await worker.tokenize(original.to_tokenize(fields))
+            start = max(0, len(before) - _MERGING_TOKENS)
+            prompt_end = await worker.detokenize(model, before[start:])
+            rendered_end = await worker.detokenize(model, after[start:])
+            is_whole = rendered_end in (prompt_end + text, prompt_end + text.rstrip())
+            if not is_whole or after[:start] != before[:start] or not before:
+                raise UnsupportedError("The worker's chat template does not leave the text open and whole.")
+            trimmed = len(prompt_end) + len(text) - len(rendered_end)
+            seam = Seam(len(before), max(0, len(after) - len(before)), trimmed)
+            return seam, original.for_the_rest(fields, seam.generated_tokens)

@@ -1,0 +1,342 @@
+"""One request under RECOVER: what is kept for it, and the way from a lost worker to a second attempt."""
+
+import asyncio
+import copy
+import functools
+from dataclasses import dataclass
+from time import monotonic
+
+import msgspec
+
+from proxy.exchange import NOT_ACCEPTED, WORKER_LOST, EndedError, Ending, Exchange, Recovery
+from proxy.gate.admission import Admission
+from proxy.gate.bodies import BodyBudget, Kept
+from proxy.relay.attempt import CONNECT_TIMEOUT_S, connect_to
+from proxy.relay.events import DONE, event_of
+from proxy.relay.recovery import mark
+from proxy.relay.recovery.guard import MAX_HELD_BYTES, Guard
+from proxy.relay.recovery.original import Original, UnsupportedError, may_repeat
+from proxy.relay.recovery.peer import Peers
+from proxy.relay.recovery.proof import Questions, RefusedError, Seam
+from proxy.relay.recovery.second import Outgoing, SecondAttempt
+from proxy.relay.recovery.splice import MismatchError, Splice
+from proxy.relay.recovery.transcript import Transcript
+from proxy.relay.recovery.witness import Witness
+from proxy.relay.request import Request
+from proxy.relay.response import Response
+from proxy.relay.response_reader import Parts
+from proxy.relay.worker_request import WorkerRequest
+from proxy.runtime.address import Address, TcpAddress
+from proxy.runtime.tasks import within
+from proxy.settings import PREFIX
+from proxy.worker.evidence import Evidence
+
+_HEARTBEAT_S = 2
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10
+_NO_ROOM = f"There was no room in {PREFIX}BODY_BUDGET to keep the request."
+_TOO_LATE = f"No worker came within {PREFIX}RECOVER_TIMEOUT."
+_LOST_AGAIN = "The second attempt failed too."
+
+
+@dataclass(frozen=True, slots=True)
+class RecoveryOptions:
+    """What every protected request of one process shares."""
+
+    url: Address | None
+    timeout_s: float
+    admission: Admission
+    budget: BodyBudget
+    evidence: Evidence
+    witness: Witness
+    peers: Peers
+
+
+class Protection:
+    def __init__(
+        self, request: Request, for_worker: WorkerRequest, response: Response, options: RecoveryOptions
+    ) -> None:
+        """It must be made while the body is still the client's own, before any prefill hand-off."""
+        self._request, self._for_worker, self._response = request, for_worker, response
+        self._options = options
+        self._body = request.body.data
+        self._kept = Kept(options.budget, self._forget)
+        self._transcript = Transcript(for_worker.read(request.exchange, self._body).dialect, self._kept)
+        self._guard = Guard(self._transcript, self._kept, self._on_doubt)
+        self._withheld = Parts()
+        self._second: SecondAttempt | None = None
+        self._original: Original | None = None
+        self._given = ""
+        """The part of the client's text that the second attempt goes on from."""
+        self._loss: Ending | None = None
+        self._lost_at: float | None = None
+        self._due_at = 0.0
+        self._has_interrupted = self._has_stood_down = False
+        self._kept.add(len(self._body), already_charged=True)
+        response.filters.insert(0, self._guard)
+
+    @property
+    def has_left_worker(self) -> bool:
+        return self._lost_at is not None and not self._request.holds_slot
+
+    def take_loss(self, ending: Ending) -> bool:
+        """The supervisor has given the worker up. Returns False if that ends this request."""
+        if self._has_stood_down:
+            return self._request.phase == "recovering"
+        self._loss = self._loss or ending
+        self._response.stop()
+        self._interrupt()
+        return True
+
+    async def recover(self) -> None:
+        """For an interrupted response. It returns with an attempt under way, or with the response ended."""
+        request = self._request
+        phase, began_at = request.phase, monotonic()
+        self._due_at = began_at + self._options.timeout_s
+        request.move("recovering")
+        try:
+            if await self._is_lost():
+                self._lost_at = began_at
+                await self._replace_attempt()
+                return
+        except UnsupportedError as unsupported:
+            self._give_up("unsupported", str(unsupported))
+        except TimeoutError:
+            self._give_up("failed", _TOO_LATE)
+        except EndedError:
+            self._give_up("failed", "The next worker broke off while it was asked whether it can continue.")
+        self._stand_down()
+        if request.phase == "recovering":
+            request.move(phase)
+        self._response.resume(self._withheld)
+        self._release()
+        if self._loss or self._lost_at is not None:
+            self._response.end_unless_whole(self._loss or WORKER_LOST)
+
+    def conclude(self, exchange: Exchange) -> None:
+        """Once the outcome is decided."""
+        second, ending = self._second, self._request.ending
+        if self._lost_at is not None and exchange.recovery_s is None:
+            exchange.recovery_s = monotonic() - self._lost_at
+        is_workers_fault = exchange.outcome != "completed" and exchange.reason != "worker_4xx"
+        if ending and (ending.side == "client" or ending.reason == "operator"):
+            is_workers_fault = False
+        if self._lost_at is not None and is_workers_fault and not exchange.recovery_reason:
+            exchange.recovery = "failed"
+            stopped = "tailrace stopped first." if ending and ending.side == "operator" else _LOST_AGAIN
+            exchange.recovery_reason = (second and second.problem) or stopped
+        exchange.is_counted_by_peer = bool(second and second.is_counted_by_peer)
+
+    def close(self) -> None:
+        self._guard.stand_down()
+        self._kept.release()
+        if self._second:
+            self._second.close()
+
+    def _forget(self) -> None:
+        self._body = bytearray()
+        self._transcript.give_up(_NO_ROOM)
+
+    def _interrupt(self) -> None:
+        if not self._has_interrupted:
+            self._has_interrupted = True
+            self._response.interrupt()
+
+    def _stand_down(self) -> None:
+        """The first attempt's last bytes stay here, for the client to get if nothing better comes."""
+        if not self._has_stood_down:
+            self._has_stood_down, self._withheld = True, self._guard.stand_down()
+            self._response.filters.remove(self._guard)
+
+    def _on_doubt(self) -> None:
+        self._interrupt()
+        if self._guard.withheld_bytes > MAX_HELD_BYTES:
+            self._response.pause_worker()
+
+    def _give_up(self, result: Recovery, reason: str) -> None:
+        exchange = self._request.exchange
+        exchange.recovery, exchange.recovery_reason, exchange.recovery_via = result, reason, None
+        if self._second:
+            self._second.close()
+
+    def _time_left(self) -> asyncio.Timeout:
+        return asyncio.timeout(self._due_at - monotonic())
+
+    async def _is_lost(self) -> bool:
+        guard, response = self._guard, self._response
+        if response.has_whole_stream(clean=guard.has_ended_cleanly):
+            return False
+        if self._loss:
+            return True
+        # A busy worker's 503 sends nginx to the next replica, which must not wait for a second look.
+        looks_twice = not (guard.head and guard.head.status == 503)
+        async with self._time_left():
+            is_lost = await self._options.witness.is_lost(response.sent_at, looks_twice=looks_twice)
+        return is_lost or self._loss is not None
+
+    async def _replace_attempt(self) -> None:
+        request, options = self._request, self._options
+        self._response.stop()
+        self._stand_down()
+        self._leave_worker()
+        result = self._plan()
+        if self._transcript.is_finished:
+            request.exchange.recovery = result
+            request.move("relaying")
+            self._response.resume(Parts(payloads=[event_of(DONE)], trailers=()))
+            return
+        self._kept.pin()
+        self._response.keep_alive_every(_HEARTBEAT_S)
+        url, pause_s = options.url, _FIRST_PAUSE_S
+        while True:
+            status = await self._try_url(url) if url else None
+            if url and status is None:
+                break
+            # A replica that is busy or restarting may yet be back before our own worker is.
+            url = url if status in (429, 503) else None
+            if await self._try_own_worker(pause_s if url else options.timeout_s):
+                break
+            pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
+        request.exchange.recovery = result
+
+    def _release(self) -> None:
+        self._kept.release()
+        self._body, self._original, self._withheld = bytearray(), None, Parts()
+        self._given, self._transcript.text = "", bytearray()
+
+    def _leave_worker(self) -> None:
+        request, options = self._request, self._options
+        options.evidence.trouble.set()
+        options.admission.distrust()
+        if request.holds_slot:
+            request.holds_slot = False
+            options.admission.release()
+
+    def _plan(self) -> Recovery:
+        """Raises UnsupportedError, before any waiting, for all that the request and the transcript show."""
+        for_worker, transcript = self._for_worker, self._transcript
+        if not may_repeat(for_worker.method, self._request.exchange.route):
+            raise UnsupportedError("The route may change the worker's state, so it is never repeated.")
+        transcript.catch_up()
+        if self._kept.is_evicted:
+            raise UnsupportedError(_NO_ROOM)
+        if obstacle := self._guard.obstacle or transcript.obstacle:
+            raise UnsupportedError(obstacle)
+        asked = for_worker.asked
+        if asked.dialect == "responses" and Original(asked, self._body).flag("background"):
+            raise UnsupportedError("A background response is stored in the worker, so it is never repeated.")
+        if not transcript.has_events:
+            return "retried"
+        original = self._original = Original(asked, self._body)
+        original.check_one_choice()
+        if transcript.is_finished:
+            if original.wants_usage and not transcript.has_last_usage:
+                raise UnsupportedError("The answer was whole, but its usage was lost.")
+        elif text := transcript.text.decode():
+            original.check_can_go_on()
+            if "\ufffd" in text:
+                raise UnsupportedError("The text has a broken character, whose bytes are unknown.")
+            self._given = original.point_to_go_on_from(text)
+        return "continued"
+
+    async def _try_url(self, url: Address) -> int | None:
+        """Returns None if the attempt was taken, and else the status that says why not."""
+        for_peer, seam = self._for_peer(url, has_text=False), None
+        try:
+            try:
+                seam, body = await self._prepare(url, for_peer)
+            except RefusedError as refused:
+                if not self._original or (refused.status, b'"route"' in refused.body) != (404, True):
+                    return refused.status
+                for_peer = self._for_peer(url, has_text=True)
+                body = msgspec.json.encode(self._original.fields | {mark.TEXT_FIELD: self._given})
+            second = await self._send(url, for_peer, body, seam, is_away=True)
+        except UnsupportedError:
+            return 409
+        except EndedError:
+            return 503
+        # A plain answer's head comes only when all of it is made.
+        async with self._time_left() if self._response.is_stream else asyncio.timeout(None):
+            status = await second.refusal
+        if status is not None:
+            self._request.move("recovering")
+            self._request.exchange.recovery_s = self._request.exchange.recovery_via = None
+        return status
+
+    async def _try_own_worker(self, wait_s: float) -> bool:
+        request, options = self._request, self._options
+        async with self._time_left():
+            if not await within(wait_s, self._take_slot()):
+                return False
+            # A dead engine's server lives on for a moment, and would waste the one attempt that is left.
+            is_healthy = await options.witness.is_healthy()
+        try:
+            if is_healthy:
+                address, for_worker = options.peers.worker_address(), self._for_second_attempt()
+                seam, body = await self._prepare(address, for_worker)
+                await self._send(address, for_worker, body, seam, is_away=False)
+                return True
+        except EndedError as ended:
+            if ended.ending.status != 503:
+                raise
+        if request.holds_slot:
+            self._leave_worker()
+        return False
+
+    async def _take_slot(self) -> None:
+        await self._options.admission.enter_ahead()
+        self._request.holds_slot = True
+
+    async def _prepare(self, address: Address, for_worker: WorkerRequest) -> tuple[Seam, bytes | bytearray]:
+        if not self._original or not self._given:
+            return Seam(), self._body
+        peers = self._options.peers
+        worker = Questions(address, for_worker, self._request.exchange.request_id, peers.lost_s)
+        async with self._time_left():
+            return await peers.prover.prove(self._original, self._given, worker)
+
+    async def _send(
+        self,
+        address: Address,
+        for_worker: WorkerRequest,
+        body: bytes | bytearray,
+        seam: Seam | None,
+        *,
+        is_away: bool,
+    ) -> SecondAttempt:
+        """Without a seam, the peer must report one."""
+        exchange = self._request.exchange
+        outgoing = Outgoing(for_worker.method, for_worker.head(exchange.request_id, len(body)), body, is_away)
+        begin = functools.partial(self._begin_answer, seam)
+        second = self._second = SecondAttempt(self._response, outgoing, begin)
+        async with self._time_left():
+            is_connected = await within(CONNECT_TIMEOUT_S, connect_to(address, second.attempt))
+        if not is_connected:
+            second.close()
+            raise EndedError(NOT_ACCEPTED)
+        exchange.recovery_s = monotonic() - (self._lost_at or 0)
+        exchange.recovery_via = "url" if is_away else "worker"
+        return second
+
+    def _begin_answer(self, proved: Seam | None, reported: Seam | None) -> Splice | None:
+        seam, splice = proved or reported, None
+        if self._original:
+            if seam is None or seam.trimmed_characters > len(self._given):
+                raise MismatchError(f"{PREFIX}RECOVER_URL answered with no proof that it continues the text.")
+            splice = Splice(self._original, self._transcript, self._given, seam)
+        self._release()
+        return splice
+
+    def _for_second_attempt(self) -> WorkerRequest:
+        for_worker = copy.copy(self._for_worker)
+        if self._response.has_head:
+            for_worker.replace_headers((), b"accept-encoding")  # we must read this answer
+        return for_worker
+
+    def _for_peer(self, url: Address, *, has_text: bool) -> WorkerRequest:
+        for_peer = self._for_second_attempt()
+        marked = mark.for_request(self._options.peers.own_name(), has_text=has_text)
+        # With nginx's own mark, a peer that once refused this request would repeat that refusal.
+        for_peer.replace_headers([marked], b"x-tailrace-once")
+        if isinstance(url, TcpAddress):
+            for_peer.replace_headers([(b"Host", str(url).encode("idna"))], b"host")
+        return for_peer

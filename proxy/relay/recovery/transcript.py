@@ -1,0 +1,127 @@
+"""What the client has had of a stream, as far as a second attempt must know. No I/O."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from proxy.gate.bodies import Kept
+from proxy.observe.asked import Dialect
+from proxy.relay.events import DONE, blocks_of, fields_of
+
+TEXT_DIALECTS = ("chat", "completions")
+OTHER_DIALECT = "Only chat and completions streams can go on from their text."
+# Events are read in batches for the same reason as the observer's, and only their text is kept.
+_BATCH_BYTES = 8 * 1024
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+_NO_USAGE = msgspec.Raw(b"null")
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: int = 0
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice]
+    usage: msgspec.Raw = _NO_USAGE
+
+
+class Identity(msgspec.Struct):
+    """What every chunk of one answer repeats."""
+
+    id: str | int | None = None
+    object: str | None = None
+    created: int | float | None = None
+    model: str | None = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chunks = msgspec.json.Decoder(list[_Chunk]).decode
+
+
+class Transcript:
+    """Call `catch_up` before reading it."""
+
+    def __init__(self, dialect: Dialect | None, kept: Kept) -> None:
+        self._dialect = dialect
+        self._kept = kept
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
+        self.text = bytearray()
+        self.identity: Identity | None = None
+        self.has_events = self.has_role = self.is_finished = self.has_last_usage = False
+        self.obstacle: str | None = None
+        """Why the answer cannot go on from its text."""
+
+    def add(self, events: bytes) -> None:
+        self._unread.append(events)
+        self._unread_bytes += len(events)
+        if self._unread_bytes >= _BATCH_BYTES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        events = b"".join(self._unread)
+        self._unread, self._unread_bytes = [], 0
+        if self.obstacle or not events:
+            return
+        try:
+            self._read(self._chunks_in(events))
+        except _UNREADABLE:
+            self.give_up("An event could not be read.")
+
+    def give_up(self, obstacle: str) -> None:
+        self.obstacle, self.text = self.obstacle or obstacle, bytearray()
+
+    def _chunks_in(self, events: bytes) -> list[_Chunk]:
+        if self.identity and events.startswith(b"data: "):
+            # No JSON string holds a line feed, so this is a list only if each event is one line of data.
+            with suppress(*_UNREADABLE):
+                return _decode_chunks(b"[%b]" % events[6:].replace(b"\n\ndata: ", b"\n,"))
+        chunks = []
+        for fields in filter(None, map(fields_of, blocks_of(events))):
+            self.has_events = True
+            if self._dialect not in TEXT_DIALECTS:
+                self.give_up(OTHER_DIALECT)
+                return []
+            if (data := fields.get(b"data", b"")).strip() != DONE:
+                chunks.append(_decode_chunk(data))
+                if chunks[-1].choices and not self.identity:
+                    self.identity = msgspec.json.decode(data, type=Identity)
+        return chunks
+
+    def _read(self, chunks: list[_Chunk]) -> None:
+        pieces = []
+        for chunk in chunks:
+            for choice in chunk.choices:
+                if delta := choice.delta:
+                    pieces.append(delta.pop("content", None) or "")
+                    if delta:
+                        self._read_other(delta)
+                else:
+                    pieces.append(choice.text or "")
+                if choice.index:
+                    self.give_up("The answer has several choices.")
+                if choice.finish_reason:
+                    self.is_finished = True
+            if self.is_finished and chunk.usage != _NO_USAGE:
+                self.has_last_usage = True
+        if not all(type(piece) is str for piece in pieces):
+            self.give_up("The answer's content is not plain text.")
+        if not self.obstacle and self._kept.add(len(text := "".join(pieces).encode())):
+            self.text += text
+
+    def _read_other(self, delta: dict[str, Any]) -> None:
+        self.has_role |= bool(delta.pop("role", None))
+        if delta.get("tool_calls") or delta.get("function_call"):
+            self.give_up("A tool call has been sent.")
+        elif has_reasoning(delta):
+            self.give_up("Reasoning has been sent.")
+        elif any(delta.values()):
+            self.give_up("Output other than text has been sent.")
+
+
+def has_reasoning(delta: dict[str, Any]) -> bool:
+    return any(value for name, value in delta.items() if name.startswith("reasoning"))

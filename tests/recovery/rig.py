@@ -1,0 +1,100 @@
+"""Requests to the fake engine, ways for it to die, and a client's reading of what it got."""
+
+import json
+from dataclasses import dataclass
+
+from tests.control.admin_port import status
+from tests.support import wire
+from tests.support.engine import ERROR
+from tests.support.streams import CHAT, DONE, MODEL, event
+from tests.support.waiting import until
+
+COMPLETIONS = "/v1/completions"
+DYING_WORDS = wire.chunk(event(ERROR)) + wire.chunk(DONE) + wire.LAST_CHUNK
+USAGE = {"stream_options": {"include_usage": True}}
+
+
+def ask(path=CHAT, headers=(), **fields):
+    prompt = {"messages": [{"role": "user", "content": "Go"}]}
+    if path == COMPLETIONS:
+        prompt = {"prompt": "Go<assistant>", "max_tokens": 100}
+    asked = {"model": MODEL, "stream": True} | prompt | fields
+    body = json.dumps({name: value for name, value in asked.items() if value is not ...})
+    return wire.post(path, body.encode(), headers)
+
+
+@dataclass
+class Heard:
+    text: str
+    reasons: list
+    usage: dict | None
+
+
+def events_in(body):
+    blocks = body.decode().split("\n\n")
+    return [block.removeprefix("data: ") for block in blocks if block and not block.startswith(":")]
+
+
+def hear(response):
+    """Fails unless the client got one whole answer."""
+    assert (response.status, response.ending) == (200, "complete"), response.body[-500:]
+    *events, last = events_in(response.body)
+    assert last == "[DONE]"
+    chunks = [json.loads(data) for data in events]
+    assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    if "delta" in choices[0]:
+        assert [at for at, choice in enumerate(choices) if "role" in choice["delta"]] == [0]
+    text = "".join(
+        choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices
+    )
+    reasons = [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
+    return Heard(text, reasons, chunks[-1].get("usage"))
+
+
+def shows_error(response):
+    return response.status >= 500 or response.ending != "complete" or b'"error": {' in response.body
+
+
+async def next_generation(engine, count):
+    await until(lambda: len(engine.generations) >= count, "a generation to begin")
+    return engine.generations[count - 1]
+
+
+async def begin(tailrace, engine, request, events=None):
+    """Returns the client and the worker's call. With `events`, the client has had that many."""
+    engine.holds, count = True, len(engine.generations)
+    client = await tailrace.send(request)
+    call = await next_generation(engine, count + 1)
+    if events is None:
+        return client, call
+    sent = engine.events_for(call)[:events] if isinstance(events, int) else events
+    call.send(wire.STREAM_HEAD, *map(wire.chunk, sent))
+    response = await client.read_head()
+    await response.read_body(sum(map(len, sent)))
+    response.client = client
+    return response, call
+
+
+def crash(engine, *calls):
+    engine.die()
+    for call in calls:
+        call.send(DYING_WORDS)
+
+
+async def until_waiting(tailrace, count=1):
+    """Until that many requests have left the worker and wait for a second attempt."""
+
+    async def are_waiting():
+        waiting = [row["waiting_for"] for row in (await status(tailrace))["requests"]].count("recovery")
+        return waiting == count and not await tailrace.metric("tailrace_requests_inflight")
+
+    await until(are_waiting, "the requests to wait for a second attempt")
+
+
+async def cut_and_recover(tailrace, engine, request, events):
+    response, call = await begin(tailrace, engine, request, events)
+    crash(engine, call)
+    await call.wait_closed()
+    engine.come_back()
+    return await response.read_to_end()

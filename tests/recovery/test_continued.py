@@ -1,0 +1,211 @@
+"""A stream that loses its worker goes on from its text, and the client sees one answer."""
+
+import json
+
+import pytest
+
+from tests.recovery.rig import (
+    COMPLETIONS,
+    USAGE,
+    ask,
+    begin,
+    crash,
+    cut_and_recover,
+    events_in,
+    hear,
+    next_generation,
+    shows_error,
+)
+from tests.support import wire
+from tests.support.engine import ANSWER, ERROR, split, token_ids
+from tests.support.streams import CHAT, DONE, choice_event, event
+
+BEGUN = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Water flows"}]
+REQUESTS = {
+    "chat": ask(**USAGE),
+    "no usage": ask(),
+    "usage on every chunk": ask(stream_options={"include_usage": True, "continuous_usage_stats": True}),
+    "max_tokens": ask(max_tokens=12, **USAGE),
+    "max_tokens as text": ask(max_tokens="12", **USAGE),
+    "max_completion_tokens": ask(max_completion_tokens=12, max_tokens=3, **USAGE),
+    "tools that are not called": ask(tools=[{"type": "function", "function": {"name": "f"}}], **USAGE),
+    "options that are off": ask(n=1, echo=False, logprobs=None, response_format={"type": "text"}, **USAGE),
+    "a begun answer": ask(messages=BEGUN, continue_final_message=True, add_generation_prompt=False, **USAGE),
+    "greedy with a stop string": ask(stop=[" END is"], temperature=0, **USAGE),
+    "completions": ask(COMPLETIONS, **USAGE),
+    "the default limit of completions": ask(COMPLETIONS, max_tokens=..., **USAGE),
+    "a list of one prompt": ask(COMPLETIONS, prompt=["Go<assistant>"], **USAGE),
+    "token ids": ask(COMPLETIONS, prompt=token_ids("Go<assistant>"), **USAGE),
+}
+
+
+@pytest.mark.parametrize("events", [1, 9])
+@pytest.mark.parametrize("name", REQUESTS)
+async def test_the_client_gets_the_answer_of_an_undisturbed_run(tailrace, engine, name, events):
+    undisturbed = hear(await tailrace.fetch(REQUESTS[name]))
+    response = await cut_and_recover(tailrace, engine, REQUESTS[name], events)
+
+    assert hear(response) == undisturbed
+    first, line = await tailrace.request_line(1), await tailrace.request_line(2)
+    assert (line["outcome"], line["recovery"], line["recovery_via"]) == ("completed", "continued", "worker")
+    for field in ("findings", "finish_reasons", "input_tokens", "output_tokens"):
+        assert line[field] == first[field]
+    assert (first["recovery"], first["recovery_s"]) == (None, None)
+    assert line["recovery_s"] > 0
+    assert line["bytes_out"] == len(response.body)
+    assert await tailrace.metric("tailrace_recoveries_total", result="continued") == 1
+
+
+async def test_it_works_under_strict(start, engine):
+    tailrace = await start(RECOVER="true", STRICT="true")
+    assert hear(await cut_and_recover(tailrace, engine, ask(), 5)).text == ANSWER
+
+
+async def test_min_tokens_counts_the_first_attempts_too(tailrace, engine):
+    await cut_and_recover(tailrace, engine, ask(min_tokens=10, max_tokens=20), 5)
+    second = json.loads(engine.generations[1].body)
+    assert (second["min_tokens"], second["max_tokens"]) == (6, 16)
+
+
+async def test_white_space_that_the_template_trims_is_neither_lost_nor_doubled(tailrace, engine):
+    engine.template = "trims"
+    undisturbed = hear(await tailrace.fetch(ask(**USAGE)))
+    assert "".join(split(ANSWER)[:6]).endswith(".\n\n")
+    assert hear(await cut_and_recover(tailrace, engine, ask(**USAGE), 7)) == undisturbed
+
+
+@pytest.mark.parametrize(("includes", "text"), [(True, "Water flows downhill"), (False, "Water flows")])
+async def test_a_stop_string_that_begins_before_the_cut_ends_the_answer(tailrace, engine, includes, text):
+    engine.holds_back_stops = False
+    request = ask(stop=["flows downhill"], include_stop_str_in_output=includes, **USAGE)
+    undisturbed = hear(await tailrace.fetch(request))
+    heard = hear(await cut_and_recover(tailrace, engine, request, 3))
+    assert (heard.text, heard.reasons, heard.usage) == (text, ["stop"], undisturbed.usage)
+
+
+async def test_an_answer_that_has_used_its_tokens_gets_no_more(tailrace, engine):
+    whole = ask(max_tokens=2, **USAGE)
+    unfinished = [
+        choice_event("chat.completion.chunk", delta={"role": "assistant", "content": "Water flows"})
+    ]
+    heard = hear(await cut_and_recover(tailrace, engine, whole, unfinished))
+    assert (heard.text, heard.reasons, heard.usage["completion_tokens"]) == ("Water flows", ["length"], 2)
+
+
+async def test_a_finished_answer_gets_its_end_without_another_attempt(tailrace, engine):
+    response, call = await begin(tailrace, engine, ask(), -1)
+    engine.die()
+    call.reset()
+    assert hear(await response.read_to_end()).text == ANSWER
+    assert (await tailrace.request_line())["recovery"] == "continued"
+    assert len(engine.generations) == 1
+
+
+def delta(**fields):
+    return choice_event("chat.completion.chunk", delta={"role": "assistant", **fields})
+
+
+TEXT = [delta(content="Water")]
+CALL = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{"}}
+UNSUPPORTED = {
+    "A tool call has been sent": (ask(), [delta(tool_calls=[CALL])]),
+    "Reasoning has been sent": (ask(), [delta(reasoning_content="Hm")]),
+    "Output other than text": (ask(), [delta(refusal="No")]),
+    "not plain text": (ask(), [delta(content=[{"type": "text", "text": "Water"}])]),
+    "broken character": (ask(), [delta(content="Wat\ufffd")]),
+    "could not be read": (ask(), [*TEXT, b"data: {oops\n\n"]),
+    "structured output": (ask(response_format={"type": "json_object"}), TEXT),
+    "asks for structured": (ask(structured_outputs={"regex": "a+"}), TEXT),
+    "requires a tool call": (ask(tool_choice="required"), TEXT),
+    "several choices": (ask(n="2"), TEXT),
+    "asks for several": (ask(COMPLETIONS, prompt=["a", "b"]), [choice_event("text_completion", text="a")]),
+    "`logprobs`": (ask(COMPLETIONS, logprobs=0), [choice_event("text_completion", text="a")]),
+    "`echo`": (ask(echo=True), TEXT),
+    "hides the reasoning": (ask(include_reasoning=False), TEXT),
+    "Only chat and completions": (ask("/v1/messages"), [event({"type": "message_start"}, "message_start")]),
+    "usage was lost": (ask(**USAGE), [*TEXT, choice_event("chat.completion.chunk", "stop", delta={})]),
+}
+
+
+@pytest.mark.parametrize("why", UNSUPPORTED)
+async def test_what_cannot_be_continued_gets_the_workers_error_without_a_wait(tailrace, engine, why):
+    request, sent = UNSUPPORTED[why]
+    response, call = await begin(tailrace, engine, request, sent)
+    crash(engine, call)
+
+    await response.read_to_end()
+    assert (response.body, response.ending) == (b"".join([*sent, event(ERROR), DONE]), "complete")
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["reason"], line["recovery"]) == ("failed", "inband_error", "unsupported")
+    assert why in line["recovery_reason"]
+    assert len(engine.generations) == 1
+
+
+@pytest.mark.parametrize("template", ["closes", "wraps"])
+async def test_a_worker_that_would_not_go_on_from_the_text_is_never_asked_to(tailrace, engine, template):
+    engine.template = template
+    response = await cut_and_recover(tailrace, engine, ask(), 4)
+    assert shows_error(response)
+    line = await tailrace.request_line()
+    assert (line["recovery"], len(engine.generations)) == ("unsupported", 1)
+    assert "template" in line["recovery_reason"]
+
+
+async def test_a_worker_without_a_tokenizer_route_proves_nothing(tailrace, engine, worker):
+    response, call = await begin(tailrace, engine, ask(), 4)
+    worker.script = wire.response(status="404 Not Found")
+    crash(engine, call)
+    await call.wait_closed()
+    engine.come_back()
+    assert shows_error(await response.read_to_end())
+    assert "/tokenize answered 404" in (await tailrace.request_line())["recovery_reason"]
+    assert [call.target for call in worker.calls] == [CHAT, "/tokenize"]
+
+
+def stream_of(*events):
+    return wire.STREAM_HEAD + b"".join(map(wire.chunk, events)) + wire.LAST_CHUNK
+
+
+BAD_SECOND_ANSWERS = {
+    "for reasoning": stream_of(delta(reasoning="WRONG")),
+    "another model": stream_of(delta(content="WRONG").replace(b"test-model", b"other")),
+    "did not make the end": stream_of(delta(content="WRONG")),
+    "could not be read": stream_of(b"data: WRONG\n\n"),
+    "got a 400": wire.response(b'{"error":"WRONG"}', status="400 Bad Request"),
+    "failed too": wire.STREAM_HEAD + wire.chunk(b'data: {"WRONG'),
+}
+
+
+@pytest.mark.parametrize("why", BAD_SECOND_ANSWERS)
+async def test_a_second_answer_in_doubt_gives_an_error_and_none_of_its_text(tailrace, engine, why):
+    engine.template = "trims"
+    response, call = await begin(tailrace, engine, ask(), 7)
+    crash(engine, call)
+    await call.wait_closed()
+    engine.come_back()
+    engine.holds = True
+    second = await next_generation(engine, 2)
+    second.send(BAD_SECOND_ANSWERS[why])
+    second.close()
+
+    await response.read_to_end()
+    assert (response.ending, b"WRONG" in response.body) == ("closed", False)
+    assert json.loads(events_in(response.body)[-1])["error"]["code"] == "upstream_closed"
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["recovery"]) == ("truncated", "failed")
+    assert why in line["recovery_reason"]
+
+
+async def test_a_request_that_kills_the_second_worker_too_gets_no_third(tailrace, engine):
+    response, call = await begin(tailrace, engine, ask(), 4)
+    crash(engine, call)
+    await call.wait_closed()
+    engine.come_back()
+    engine.holds = True
+    second = await next_generation(engine, 2)
+    second.send(wire.STREAM_HEAD)
+    crash(engine, second)
+
+    assert (await response.read_to_end()).body.endswith(event(ERROR) + DONE)
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["recovery"], len(engine.generations)) == ("failed", "failed", 2)

@@ -1,0 +1,175 @@
+"""Second attempts at RECOVER_URL: another tailrace, or a worker with nothing in front of it."""
+
+import asyncio
+import contextlib
+import json
+from urllib.request import urlopen
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.control.admin_port import post
+from tests.recovery.rig import USAGE, ask, begin, crash, hear, next_generation, shows_error, until_waiting
+from tests.support import wire
+from tests.support.client import fetch
+from tests.support.engine import ANSWER, Engine
+from tests.support.fake_worker import FakeWorker
+from tests.support.process import TailraceProcess
+
+KEY = [("Authorization", "Bearer k")]
+MARK = [("X-Tailrace-Recovery", "someone; continue")]
+
+
+@pytest.fixture
+async def other_engine():
+    async with FakeWorker() as other:
+        yield Engine(other)
+
+
+@pytest.fixture
+async def peer(other_engine):
+    with contextlib.ExitStack() as stack:
+        process = stack.enter_context(
+            TailraceProcess(WORKER_URL=other_engine.worker.url, RECOVER="true", HOLD_TIMEOUT=30)
+        )
+        await asyncio.to_thread(process.wait_ready)
+        yield process
+
+
+async def tokens_counted_by(peer):
+    def read():
+        with urlopen(peer.admin_url + "/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        values = {sample.name: sample.value for family in families for sample in family.samples}
+        return values["tailrace_input_tokens_total"], values["tailrace_output_tokens_total"]
+
+    await asyncio.to_thread(peer.wait_log, event="request")
+    return await asyncio.to_thread(read)
+
+
+async def test_a_stream_goes_on_at_a_bare_worker_with_the_clients_key(start, engine, other_engine):
+    other_engine.key = "k"
+    tailrace = await start(RECOVER="true", RECOVER_URL=other_engine.worker.url)
+    undisturbed = hear(await tailrace.fetch(ask(**USAGE)))
+    response, call = await begin(tailrace, engine, ask(headers=KEY, **USAGE), 6)
+    crash(engine, call)
+    assert hear(await response.read_to_end()) == undisturbed
+    line = await tailrace.request_line(2)
+    assert (line["recovery"], line["recovery_via"]) == ("continued", "url")
+    assert await tailrace.metric("tailrace_output_tokens_total") == 2 * undisturbed.usage["completion_tokens"]
+
+
+@pytest.mark.parametrize("events", [0, 1, 6])
+async def test_a_stream_goes_on_at_a_peer_and_its_tokens_count_once(
+    start, engine, other_engine, peer, events
+):
+    tailrace = await start(RECOVER="true", RECOVER_URL=peer.url)
+    response, call = await begin(tailrace, engine, ask(**USAGE), events)
+    crash(engine, call)
+    heard = hear(await response.read_to_end())
+
+    usage = engine.generate(json.loads(call.body))[2]
+    assert (heard.text, heard.usage) == (ANSWER, usage)
+    assert (await tailrace.request_line())["output_tokens"] == usage["completion_tokens"]
+    assert await tokens_counted_by(peer) == (usage["prompt_tokens"], usage["completion_tokens"])
+    assert (
+        await tailrace.metric("tailrace_output_tokens_total")
+        == await tailrace.metric("tailrace_input_tokens_total")
+        == 0
+    )
+    assert [line["outcome"] for line in peer.log.find(event="request")] == ["completed"]
+    assert not other_engine.worker.saw(b"tailrace_continue_from")
+
+
+async def test_a_plain_answer_from_a_peer_has_no_trace_of_the_recovery(start, engine, peer):
+    tailrace = await start(RECOVER="true", RECOVER_URL=peer.url)
+    client, call = await begin(tailrace, engine, ask(stream=False))
+    engine.die()
+    call.reset()
+    response = await client.read_response()
+    assert response.json()["choices"][0]["message"]["content"] == ANSWER
+    assert response.header("X-Tailrace-Recovery") is None
+
+
+async def test_a_peer_does_not_recover_it_again(start, engine, other_engine, peer):
+    tailrace = await start(RECOVER="true", RECOVER_URL=peer.url)
+    response, call = await begin(tailrace, engine, ask(), 6)
+    other_engine.holds = True
+    crash(engine, call)
+    second = await next_generation(other_engine, 1)
+    second.send(wire.STREAM_HEAD)
+    crash(other_engine, second)
+    assert shows_error(await response.read_to_end())
+    assert (await tailrace.request_line())["recovery"] == "failed"
+    assert (await asyncio.to_thread(peer.wait_log, event="request"))["recovery"] is None
+
+
+async def test_a_peer_that_is_down_holds_nothing_and_is_tried_again(start, engine, other_engine, peer):
+    tailrace = await start(RECOVER="true", RECOVER_URL=peer.url)
+    response, call = await begin(tailrace, engine, ask(), 6)
+    other_engine.worker.stop_listening()
+    await asyncio.to_thread(peer.wait_log, event="worker_state", state="stopping")
+    crash(engine, call)
+    await asyncio.to_thread(peer.wait_log, event="request", reason="not_ready")
+    await other_engine.worker.listen()
+    assert hear(await response.read_to_end()).text == ANSWER
+    assert (await tailrace.request_line())["recovery_via"] == "url"
+
+
+@pytest.mark.parametrize("status", [None, "404 Not Found", "401 Unauthorized", "503 Service Unavailable"])
+@pytest.mark.parametrize("events", [0, 6])
+async def test_our_own_next_worker_takes_what_the_url_does_not(start, engine, other_engine, status, events):
+    other = other_engine.worker
+    tailrace = await start(RECOVER="true", RECOVER_URL=other.url)
+    if status:
+        other.script = wire.response(status=status)
+    else:
+        other.stop_listening()
+    response, call = await begin(tailrace, engine, ask(), events)
+    crash(engine, call)
+    await until_waiting(tailrace)
+    engine.come_back()
+    assert hear(await response.read_to_end()).text == ANSWER
+    assert (await tailrace.request_line())["recovery_via"] == "worker"
+
+
+async def test_a_second_attempt_that_comes_back_to_us_is_turned_away_unlogged(start, engine, socket_dir):
+    address = f"unix:{socket_dir}/front.sock"
+    tailrace = await start(RECOVER="true", LISTEN=address, RECOVER_URL=address, HOLD_TIMEOUT=30)
+    response, call = await begin(tailrace, engine, ask(), 6)
+    crash(engine, call)
+    await until_waiting(tailrace)
+    engine.come_back()
+    assert hear(await response.read_to_end()).text == ANSWER
+    assert (await tailrace.request_line())["recovery_via"] == "worker"
+
+
+async def test_a_stream_at_the_url_outlives_a_restart_of_our_own_worker(start, engine, other_engine):
+    tailrace = await start(
+        RECOVER="true",
+        RECOVER_URL=other_engine.worker.url,
+        DRAIN_TIMEOUT="100ms",
+        WORKER_RESTART_COMMAND="true",
+    )
+    response, _ = await begin(tailrace, engine, ask(), 6)
+    other_engine.holds = True
+    assert (await post(tailrace, "/restart?wait=true")).status == 200
+    second = await next_generation(other_engine, 1)
+    second.send(engine.answer_to(second))
+    assert hear(await response.read_to_end()).text == ANSWER
+
+
+async def test_a_url_that_says_nothing_is_given_up_at_the_timeout(start, engine, other_engine):
+    tailrace = await start(RECOVER="true", RECOVER_URL=other_engine.worker.url, RECOVER_TIMEOUT="500ms")
+    response, call = await begin(tailrace, engine, ask(), 6)
+    other_engine.holds = True
+    crash(engine, call)
+    assert shows_error(await response.read_to_end())
+    assert "RECOVER_TIMEOUT" in (await tailrace.request_line())["recovery_reason"]
+
+
+async def test_the_mark_opens_the_tokenizer_to_no_client(tailrace, engine, worker):
+    worker.probes["/v1/models"] = wire.response(status="401 Unauthorized")
+    assert (await fetch(tailrace.address, wire.post("/tokenize", headers=MARK))).status == 404
+    assert (await fetch(tailrace.address, ask(headers=MARK, tailrace_continue_from="Water"))).status == 409
+    assert worker.calls == []
