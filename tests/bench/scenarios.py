@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.bench import comparisons, protocols, shapes, strains
+from tests.bench import comparisons, options, protocols, shapes, strains
 
 SCENARIOS = {
     "chat": comparisons.chat,
@@ -14,6 +14,7 @@ SCENARIOS = {
     "steps": comparisons.steps,
     "short": comparisons.short,
     "saturated": comparisons.saturated,
+    "recover": options.recover,
     "image": comparisons.image,
     "grpc": protocols.grpc_beside_http,
     "open": strains.open_streams,

@@ -1,0 +1,32 @@
+"""The scenarios that set tailrace with an option on beside tailrace with its defaults."""
+
+import contextlib
+
+from tests.bench import loads, shapes
+from tests.bench.comparisons import CPU, add_cpu_per_event
+from tests.bench.plan import Plan
+from tests.bench.report import Report
+from tests.bench.rig import Rig, turns
+
+LIMIT = 1.5
+RATIO = "Ratio to the default"
+
+
+def _beside_default(rig: Rig, report: Report, setting: str, plan: Plan) -> None:
+    report.load = f"{loads.STREAMS} chat streams of 50 events/s"
+    plans = {"default": loads.steady(shapes.chat, rig.window_s), setting: plan}
+    readings = {name: [] for name in plans}
+    with contextlib.ExitStack() as stack:
+        lanes = {
+            name: stack.enter_context(rig.lane("tailrace", [plans[name]], name, **settings))
+            for name, settings in (("default", {}), (setting, {f"TAILRACE_{setting}": "true"}))
+        }
+        for name in turns(list(lanes), rig.rounds):
+            readings[name].append(lanes[name].run())
+    add_cpu_per_event(report, plans, readings)
+    ratio = report.rows[setting][RATIO] = report.rows[setting][CPU] / report.rows["default"][CPU]
+    report.judge(f"CPU per event at most {LIMIT} times the default's", ratio.median, LIMIT, tuple(plans))
+
+
+def recover(rig: Rig, report: Report) -> None:
+    _beside_default(rig, report, "RECOVER", loads.steady(shapes.chat, rig.window_s))
