@@ -59,6 +59,13 @@ UNFINISHED = Ending(
     "worker", "unfinished", 502, "The worker ended the stream before the answer was complete."
 )
 
+TOO_LONG = Ending(
+    "operator",
+    "max_duration",
+    504,
+    "The request was at the worker for longer than TAILRACE_MAX_DURATION. Ask for fewer tokens, or raise it.",
+)
+
 OWN_FAULT = Ending(
     "tailrace", "internal_error", 500, "tailrace failed while relaying. Its log has an internal_error line."
 )
@@ -118,3 +125,9 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
     ttft_s: float | None = None
     max_gap_s: float | None = None
     per_token_s: float | None = None
+    is_uncounted: bool = False
+    """The engine worked for it, and its tokens are unknown or incomplete."""
+
+    @property
+    def caller(self) -> str:
+        return self.client or self.peer or ""

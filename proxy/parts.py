@@ -21,6 +21,7 @@ from proxy.http.front import HttpFront
 from proxy.http.server import HttpServer
 from proxy.observe.observer import Policy
 from proxy.relay.attempt import connect_to
+from proxy.relay.counting.asking import Asking
 from proxy.relay.prefill import Handoff
 from proxy.relay.recovery.peer import Peers
 from proxy.relay.recovery.protection import RecoveryOptions
@@ -28,6 +29,7 @@ from proxy.relay.recovery.witness import Witness
 from proxy.relay.relay import Extras, Relay
 from proxy.relay.response import ResponseOptions
 from proxy.report.history import History
+from proxy.report.load_metrics import load_metrics
 from proxy.report.log import Log
 from proxy.report.metrics import Metrics
 from proxy.report.service_metrics import service_metrics
@@ -84,7 +86,7 @@ class Parts:
         self.hurry = asyncio.Event()
         self.learned = Learned()
         self.history = History()
-        self.metrics = Metrics(self.learned.models, lambda: log.dropped)
+        self.metrics = Metrics(self.learned.models, lambda: log.dropped, settings.clients.labels)
         self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
         self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
         self.probes = Probes(self.launches, settings.health_path, self.lag.lost_s)
@@ -115,6 +117,8 @@ class Parts:
             self._recovery_options(options.evidence, peers) if settings.recover else None,
             Handoff(settings, self.budget, lost_s) if settings.prefill_allow else None,
             self.traces.begin if self.traces else None,
+            Asking(lambda: self.admission.worker_lost_at) if settings.count_tokens else None,
+            settings.clients.has_priorities,
         )
         self.relay = Relay(
             lambda attempt: connect_to(launches.address, attempt),
@@ -188,15 +192,8 @@ class Parts:
 
     def _watch_in_metrics(self) -> None:
         metrics, admission, in_old = self.metrics, self.admission, self.requests.in_old
-        metrics.watch_gauge(
-            "requests_inflight",
-            "Requests that hold a slot.",
-            lambda: admission.inflight + in_old(lambda old: old.inflight),
-        )
-        metrics.watch_gauge(
-            "requests_queued",
-            "Requests waiting for a slot.",
-            lambda: admission.queued + in_old(lambda old: old.queued),
+        metrics.watch(
+            lambda: load_metrics(admission.max_inflight, admission.callers.labels, *self.requests.by_label())
         )
         metrics.watch_gauge(
             "requests_awaiting_first_token",
@@ -226,7 +223,7 @@ class Parts:
 
     def _report(self, exchange: Exchange) -> None:
         self._log.request(exchange)
-        self.metrics.count_request(exchange)
+        self.metrics.count_request(exchange, self.admission.callers.label_of(exchange.caller))
         self.history.note(exchange)
         if self.drain.phase == "closed" and self.succession.role == "leader":
             self.drain.advance(monotonic())

@@ -22,6 +22,7 @@ from proxy.observe.observer import RULES
 from proxy.runtime import values
 from proxy.runtime.address import Address, TcpAddress, UnixAddress, parse_address
 from proxy.runtime.allow_list import Allowed, parse_entry
+from proxy.runtime.callers import Callers, parse_callers
 from proxy.runtime.values import PREFIX as PREFIX
 from proxy.runtime.values import SettingsError as SettingsError
 
@@ -165,7 +166,20 @@ class Settings(BaseModel):
         "The paths that are relayed. `*` matches anything and `!` excludes.",
     )
     client_header: Annotated[str, AfterValidator(_check_client_header)] | None = _setting(
-        None, "A request header that names the caller in the log. Never a credential.", "X-Team"
+        None,
+        "A request header that names the caller, for the log and `CLIENTS`. Never a credential.",
+        "X-Team",
+    )
+    clients: Annotated[Callers, PlainValidator(parse_callers)] = _setting(
+        "",
+        "A `priority` (lower goes first) and a `max_inflight` for each caller. `*` is each unnamed one.",
+        '"chat:priority=0 evals:priority=10,max_inflight=8 *:priority=5"',
+    )
+    count_tokens: bool = _setting(
+        "false",
+        "Asks the worker for usage on every chat and completions stream, "
+        "and hides it from the clients that did not ask.",
+        "true",
     )
     content_type: Annotated[Literal["reject", "pass"], AnyCase] = _setting(
         "reject", "`reject` or `pass` a body sent to a JSON route without a JSON Content-Type."
@@ -189,6 +203,9 @@ class Settings(BaseModel):
     idle_timeout_s: Timeout = _setting(
         "600",
         "Ends a stream on which the worker sends no head or event for this long. Comments do not count.",
+    )
+    max_duration_s: Duration = _setting(
+        "0", "Ends a request that has been at the worker for this long. 0 is off.", "30m"
     )
     heartbeat_s: Duration = _setting(
         "0", "Sends an SSE comment after this much silence, between events only. 0 is off.", "15s"
@@ -358,6 +375,8 @@ def warnings_about(environ: Mapping[str, str], settings: Settings) -> Iterator[s
         yield f"{PREFIX}WORKER_RESTART_COMMAND is ignored, since tailrace runs this worker itself."
     if settings.idle_stop_s and settings.attached:
         yield f"{PREFIX}IDLE_STOP is ignored, since something else runs this worker."
+    if len(settings.clients.labels) > 1 and not settings.client_header:
+        yield f"{PREFIX}CLIENTS names callers, but without {PREFIX}CLIENT_HEADER only addresses are known."
     if settings.recover_url and not settings.recover:
         yield f"{PREFIX}RECOVER_URL is ignored until {PREFIX}RECOVER=true is set."
     if settings.max_body_bytes > settings.body_budget_bytes * 7 // 8:

@@ -1,15 +1,17 @@
-"""A fixed number of slots at the worker, and a bounded first-come queue for them."""
+"""A fixed number of slots at the worker, and a bounded queue for them."""
 
 import asyncio
+import math
 import time
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import takewhile
 
-from proxy.exchange import DRAINING, NOT_READY, EndedError, Ending, refusal
-from proxy.runtime.ledger import Holding, Ledger
+from proxy.exchange import DRAINING, NOT_READY, EndedError, Ending
+from proxy.gate.queue import Queue, Waiter
+from proxy.runtime.callers import Callers
+from proxy.runtime.ledger import Holding, Ledger, Turn
 from proxy.settings import Settings
 
 _QUEUE_TIMEOUT = Ending(
@@ -19,9 +21,18 @@ _QUEUE_TIMEOUT = Ending(
     "The request waited too long for a place at the worker. "
     "Retry, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_QUEUE_TIMEOUT.",
 )
+_FULL = Ending(
+    "tailrace",
+    "overloaded",
+    503,
+    "The worker is busy and the queue is full. "
+    "Retry shortly, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_MAX_QUEUE.",
+)
+_AHEAD: Turn = (-math.inf, 0)
+_NOBODY: Turn = (math.inf, 0)
 
-Line = OrderedDict[asyncio.Future[Ending | None], float]
-"""Each waiter, with the time that it came. It is resolved with None when it is given a slot."""
+Ticket = asyncio.Future[Ending | None]
+"""It is resolved with None when its request is given a slot."""
 
 
 class Admission:
@@ -50,20 +61,37 @@ class Admission:
         self.is_restarting = False
         """The worker still serves, but only to finish what it has."""
         self._takes_second_attempts = False
-        self._second_attempts: Line = OrderedDict()
-        self._waiters: Line = OrderedDict()
+        self._second_attempts: dict[Waiter[Ticket], None] = {}
+        self._waiters = Queue[Ticket](settings.clients)
 
     @property
     def queued(self) -> int:
         return len(self._waiters) + len(self._second_attempts)
 
     @property
-    def would_queue(self) -> bool:
-        return (
-            not self._ready
-            or bool(self._waiters or self._second_attempts)
-            or self.inflight >= self.max_inflight
-        )
+    def callers(self) -> Callers:
+        return self._waiters.callers
+
+    def set_callers(self, callers: Callers) -> None:
+        if callers != self.callers:
+            self._waiters.set_callers(callers)
+
+    def priority_of(self, caller: str) -> int:
+        return self._waiters.priority_of(caller)
+
+    def by_label(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The requests that hold a slot and those that wait, by their callers' labels in the metrics."""
+        inflight, label_of = Counter[str](), self.callers.label_of
+        for caller, count in self._waiters.inflight.items():
+            inflight[label_of(caller)] += count
+        waiters = (*self._waiters, *self._second_attempts)
+        return dict(inflight), dict(Counter(label_of(waiter.caller) for waiter in waiters))
+
+    def would_queue(self, caller: str) -> bool:
+        if not self._ready or self.inflight >= self.max_inflight or not self._waiters.has_room(caller):
+            return True
+        # Requests that only wait for their own caps hold nobody up.
+        return self.queued > 0 and bool(self._refuses or self._withheld or self._next())
 
     @property
     def is_shared(self) -> bool:
@@ -71,6 +99,8 @@ class Admission:
 
     def share_through(self, ledger: Ledger | None) -> None:
         """While there is a ledger, other relays' requests count against the limits too."""
+        if ledger and not self._ledger:
+            ledger.write_callers(self._waiters.inflight)
         self._ledger = ledger
         self.admit()
 
@@ -90,59 +120,74 @@ class Admission:
         if not self.holds:
             self.check_worker()
 
-    async def enter(self, *, needs_slot: bool) -> bool:
+    async def enter(self, caller: str, *, needs_slot: bool) -> bool:
         """Returns whether a slot was taken. A held request takes one, since it leaves by the queue."""
         self.check()
         if self._ready and not needs_slot:
             return False
-        if not self.would_queue and (self._ledger is None or self._claim(self._ledger, time.monotonic())):
-            self.inflight += 1
+        if not self.would_queue(caller) and self._take_slot(caller, None):
             return True
-        if self._is_queue_full():
-            raise refusal(
-                503,
-                "overloaded",
-                "The worker is busy and the queue is full. "
-                "Retry shortly, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_MAX_QUEUE.",
-            )
-        await self._wait(time.monotonic())
+        if self._is_queue_full(caller):
+            if (shed := self._waiters.to_shed_for(caller)) is None:
+                raise EndedError(_FULL)
+            self._resolve(shed, _FULL)
+        await self._wait(caller, time.monotonic())
         return True
 
-    def _is_queue_full(self) -> bool:
-        others = sum(holding.queued for holding in self._ledger.others_slots()) if self._ledger else 0
+    def _is_queue_full(self, caller: str) -> bool:
+        queued = len(self._waiters)
+        # We cannot shed another relay's requests, so those must not lock out a caller with none waiting.
+        if self._ledger and (not self.callers or self._waiters.is_waiting(caller)):
+            queued += sum(holding.queued for holding in self._ledger.others_slots())
         # Those that would have had a slot, if the worker were awake, wait as well.
-        return len(self._waiters) + others >= self.max_queue + (self.max_inflight if self.on_demand else 0)
+        return queued >= self.max_queue + (self.max_inflight if self.on_demand else 0)
 
-    def _claim(self, ledger: Ledger, came_at: float) -> bool:
-        """Whether a slot is left once the other relays' earlier waiters have had theirs."""
-        self._publish(ledger, claimed=1)
+    def _take_slot(self, caller: str, turn: Turn | None) -> bool:
+        """With other relays, it first writes its claim, and then sees whether theirs leave room for it."""
+        self._count(caller, 1)
+        if (ledger := self._ledger) is None:
+            return True
+        self._publish(ledger)
+        turn = turn or (self.priority_of(caller), time.monotonic())
         taken = sum(
-            holding.inflight + (holding.queued if holding.first_came_at < came_at else 0)
+            holding.inflight + (holding.queued if holding.next_turn < turn else 0)
             for holding in ledger.others_slots()
         )
-        if self.inflight + self._withheld + taken < self.max_inflight:
+        is_under_cap = self._waiters.has_room(caller, ledger.others_inflight_of(caller) - 1)
+        if is_under_cap and self.inflight + self._withheld + taken <= self.max_inflight:
             return True
+        self._count(caller, -1)
         self._publish(ledger)
         return False
 
-    def _publish(self, ledger: Ledger, claimed: int = 0) -> None:
-        first_came_at = next(iter((self._second_attempts or self._waiters).values()), 0)
-        ledger.write_slots(Holding(self.inflight + claimed, self.queued, first_came_at))
+    def _count(self, caller: str, change: int) -> None:
+        self.inflight += change
+        self._waiters.count(caller, change)
+        if self._ledger:
+            self._ledger.count_caller(caller, change)
 
-    async def reenter(self, came_at: float, *, had_slot: bool) -> None:
+    def _publish(self, ledger: Ledger) -> None:
+        waiter = self._next()
+        ledger.write_slots(Holding(self.inflight, self.queued, self._turn_of(waiter) if waiter else _NOBODY))
+
+    def _turn_of(self, waiter: Waiter[Ticket]) -> Turn:
+        return (
+            _AHEAD if waiter in self._second_attempts else (self.priority_of(waiter.caller), waiter.came_at)
+        )
+
+    async def reenter(self, caller: str, came_at: float, *, had_slot: bool) -> None:
         """For a request that could not reach the worker. It gets its old place back, even in a full queue."""
-        self.inflight -= had_slot
+        if had_slot:
+            self._count(caller, -1)
         self.check()
         self.distrust()
-        await self._wait(came_at)
+        await self._wait(caller, came_at)
 
-    async def enter_ahead(self) -> None:
+    async def enter_ahead(self, caller: str) -> None:
         """Takes a slot for a second attempt. No limit of the queue applies, so the caller bounds the wait."""
-        waiter: asyncio.Future[Ending | None] = asyncio.get_running_loop().create_future()
-        self._second_attempts[waiter] = 0  # before all that other relays have queued, too
-        self._on_waiting()
-        self.admit()
-        await self._until_resolved(waiter, self._second_attempts)
+        waiter = Waiter[Ticket](caller, 0, asyncio.get_running_loop().create_future())
+        self._second_attempts[waiter] = None
+        await self._until_resolved(waiter)
 
     def distrust(self) -> None:
         """The worker counts as ready but is not, so no slot is given out until `trust`."""
@@ -150,29 +195,22 @@ class Admission:
         if not self._refuses:
             self._refuses, self._ready_changed_at = True, time.monotonic()
 
-    async def _wait(self, came_at: float) -> None:
-        """Returns with a slot taken."""
-        waiter: asyncio.Future[Ending | None] = asyncio.get_running_loop().create_future()
-        is_last = not self._waiters or next(reversed(self._waiters.values())) <= came_at
-        earlier = (
-            [] if is_last else list(takewhile(lambda other: self._waiters[other] <= came_at, self._waiters))
-        )
-        self._waiters[waiter] = came_at
-        for each in () if is_last else (waiter, *reversed(earlier)):
-            self._waiters.move_to_end(each, last=False)
-        if self._ledger:
-            self._publish(self._ledger)
-        if len(self._waiters) == 1:
-            self._on_waiting()
-        await self._until_resolved(waiter, self._waiters)
+    async def _wait(self, caller: str, came_at: float) -> None:
+        waiter = Waiter[Ticket](caller, came_at, asyncio.get_running_loop().create_future())
+        self._waiters.add(waiter)
+        await self._until_resolved(waiter)
 
-    async def _until_resolved(self, waiter: asyncio.Future[Ending | None], line: Line) -> None:
+    async def _until_resolved(self, waiter: Waiter[Ticket]) -> None:
+        """Returns with a slot taken."""
+        if self.queued == 1:
+            self._on_waiting()
+        self.admit()
         try:
-            ending = await waiter
+            ending = await waiter.ticket
         except asyncio.CancelledError:
-            line.pop(waiter, None)
-            if not waiter.cancelled() and waiter.result() is None:
-                self.release()
+            self._remove(waiter)
+            if not waiter.ticket.cancelled() and waiter.ticket.result() is None:
+                self.release(waiter.caller)
             raise
         finally:
             if self._ledger:
@@ -180,9 +218,9 @@ class Admission:
         if ending:
             raise EndedError(ending)
 
-    def release(self, *, doubting: bool = False) -> None:
+    def release(self, caller: str, *, doubting: bool = False) -> None:
         """A dying worker frees every slot, so a slot freed by its fault waits for a probe that passes."""
-        self.inflight -= 1
+        self._count(caller, -1)
         if doubting and self._waiters:
             self._withhold(1)
         self.admit()
@@ -238,13 +276,13 @@ class Admission:
             self._ready_changed_at = time.monotonic()
             self.admit()
             self.sweep(self._ready_changed_at)
-        elif self._second_attempts:
+        else:
             self.admit()
 
     def set_draining(self, draining: bool) -> None:
         self.draining = draining
-        while draining and self._waiters:
-            self._resolve_first(self._waiters, DRAINING)
+        while draining and (waiter := self._waiters.oldest()):
+            self._resolve(waiter, DRAINING)
 
     def sweep(self, now: float) -> None:
         if self._ledger:
@@ -255,32 +293,39 @@ class Admission:
         limit_s, ending = (
             (queue_s, _QUEUE_TIMEOUT) if self._ready and not self._refuses else (hold_s, self.not_ready)
         )
-        while self._waiters:
-            came_at = max(next(iter(self._waiters.values())), self._woke_at)
+        while waiter := self._waiters.oldest():
+            came_at = max(waiter.came_at, self._woke_at)
             # Each limit counts from the last change of readiness; their sum bounds a worker that flaps.
             if now < min(max(came_at, self._ready_changed_at) + limit_s, came_at + hold_s + queue_s):
                 return
-            self._resolve_first(self._waiters, ending)
+            self._resolve(waiter, ending)
 
     def admit(self) -> None:
         """Gives the free slots to the queue."""
-        ledger = self._ledger
-        while (line := self._next_line()) and self.inflight + self._withheld < self.max_inflight:
-            if ledger and not self._claim(ledger, next(iter(line.values()))):
+        while self.inflight + self._withheld < self.max_inflight and (waiter := self._next()):
+            if not waiter.ticket.cancelled() and not self._take_slot(waiter.caller, self._turn_of(waiter)):
                 break
-            if self._resolve_first(line, None):
-                self.inflight += 1
-        if ledger:
-            self._publish(ledger)
+            self._resolve(waiter, None)
+        if self._ledger:
+            self._publish(self._ledger)
 
-    def _next_line(self) -> Line | None:
+    def _next(self) -> Waiter[Ticket] | None:
         if self._second_attempts and self._takes_second_attempts:
-            return self._second_attempts
-        return self._waiters if self._ready else None
+            for waiter in self._second_attempts:
+                if self._has_room(waiter.caller):
+                    return waiter
+        if not self._ready or not self._waiters:
+            return None
+        return self._waiters.next(self._has_room if self._ledger else None)
 
-    def _resolve_first(self, line: Line, ending: Ending | None) -> bool:
-        waiter, _ = line.popitem(last=False)
-        if waiter.cancelled():
-            return False
-        waiter.set_result(ending)
-        return True
+    def _has_room(self, caller: str) -> bool:
+        return self._waiters.has_room(caller, self._ledger.others_inflight_of(caller) if self._ledger else 0)
+
+    def _remove(self, waiter: Waiter[Ticket]) -> None:
+        self._second_attempts.pop(waiter, None)
+        self._waiters.discard(waiter)
+
+    def _resolve(self, waiter: Waiter[Ticket], ending: Ending | None) -> None:
+        self._remove(waiter)
+        if not waiter.ticket.cancelled():
+            waiter.ticket.set_result(ending)

@@ -196,6 +196,11 @@ class Body:
         self._budget.charge(self, len(data), min(len(data), self._budget.max_body_bytes))
         self.data = bytearray(data)
 
+    def swap(self, data: bytes | bytearray) -> None:
+        """For a change of a few bytes, which is charged but never refused."""
+        self._budget.held_bytes += len(data) - len(self.data)
+        self.data = bytearray(data)
+
     def release(self) -> None:
         self._budget.held_bytes -= len(self.data)
         if self._budget.ledger:

@@ -1,5 +1,6 @@
 """The leading relay's view of every open request: its own, and those that old relays are finishing."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -47,6 +48,14 @@ class AllRequests:
 
     def in_old(self, read: Callable[[Report], int]) -> int:
         return sum(read(report) for report in self.old.values() if report)
+
+    def by_label(self) -> tuple[Counter[str], Counter[str]]:
+        """The requests that hold a slot and those that wait, by their callers' labels."""
+        inflight, queued = map(Counter, self._admission.by_label())
+        for report in filter(None, self.old.values()):
+            inflight.update(report.inflight_by_label)
+            queued.update(report.queued_by_label)
+        return inflight, queued
 
     def __len__(self) -> int:
         return len(self.own) + self.in_old(lambda report: report.open_requests)

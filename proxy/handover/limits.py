@@ -1,4 +1,4 @@
-"""Holds MAX_INFLIGHT, MAX_QUEUE and the body budget across relays. With one relay, none of it runs."""
+"""Holds MAX_INFLIGHT, MAX_QUEUE, CLIENTS and the budget across relays. With one relay, none of it runs."""
 
 import asyncio
 from typing import NoReturn
@@ -7,6 +7,7 @@ import msgspec
 
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
+from proxy.runtime.callers import Callers
 from proxy.runtime.ledger import Ledger
 from proxy.runtime.tasks import Changes
 
@@ -17,6 +18,7 @@ class Limits(msgspec.Struct):
     max_inflight: int
     max_queue: int
     body_budget_bytes: int
+    callers: Callers = msgspec.field(default_factory=Callers)
 
 
 class SharedLimits:
@@ -30,12 +32,16 @@ class SharedLimits:
         self.follows_leader = False
 
     def save(self) -> Limits:
-        return Limits(self._admission.max_inflight, self._admission.max_queue, self._budget.total_bytes)
+        admission = self._admission
+        return Limits(
+            admission.max_inflight, admission.max_queue, self._budget.total_bytes, admission.callers
+        )
 
     def restore(self, limits: Limits) -> None:
         if self.follows_leader:
             self._admission.max_inflight, self._admission.max_queue = limits.max_inflight, limits.max_queue
             self._budget.total_bytes = limits.body_budget_bytes
+            self._admission.set_callers(limits.callers)
 
     def set_shared(self, shared: bool) -> None:
         ledger = self._ledger if shared else None

@@ -26,6 +26,8 @@ class Report(msgspec.Struct):
     trouble: bool
     counts: Counts
     recent: Recent
+    inflight_by_label: dict[str, int] = {}
+    queued_by_label: dict[str, int] = {}
 
 
 class Parting(msgspec.Struct):

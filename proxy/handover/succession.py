@@ -160,6 +160,7 @@ class Succession:
         own, evidence = parts.requests.own, parts.requests.evidence
         silences, trouble = own.silences(), evidence.trouble.is_set()
         evidence.trouble.clear()
+        inflight_by_label, queued_by_label = parts.admission.by_label()
         return Report(
             revision=parts.state.revision,
             open_requests=len(own),
@@ -175,4 +176,6 @@ class Succession:
             trouble=trouble,
             counts=parts.metrics.take(),
             recent=parts.history.take(),
+            inflight_by_label=inflight_by_label,
+            queued_by_label=queued_by_label,
         )

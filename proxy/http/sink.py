@@ -4,7 +4,7 @@ from collections.abc import Callable
 from email.utils import formatdate
 from http import HTTPStatus
 
-from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, OPERATOR, Ending, Exchange
+from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, OPERATOR, TOO_LONG, Ending, Exchange
 from proxy.http.connection import Connection
 from proxy.relay import headers
 from proxy.relay.chunks import frame, unframe
@@ -82,8 +82,8 @@ class HttpSink:
         if ending in (CLIENT_CLOSED, CLIENT_STALL):
             self.keep_alive = False
         elif not self._started:
-            # The official SDKs retry every 5xx unless they are told not to, which would undo the cancel.
-            self.answer(ending.status, error_body(ending), may_retry=ending is not OPERATOR)
+            # The official SDKs retry every 5xx unless they are told not to, which would undo the ending.
+            self.answer(ending.status, error_body(ending), may_retry=ending not in (OPERATOR, TOO_LONG))
         else:
             self.keep_alive = False
             if between_events:

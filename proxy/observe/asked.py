@@ -49,6 +49,9 @@ class Asked:
     n: int = 1
     choices: int | None = None
     include_usage: bool = False
+    stream_options: bytes | None = None
+    """As written, or empty if absent. None unless the body itself asks for a stream."""
+    priority: int | None = None
     logprobs_flag: bool = False
     logprobs_count: bool = False
     echo: bool = False
@@ -70,6 +73,7 @@ class _Body(Shape):
     model: Raw = NULL
     stream: Raw = NULL
     stream_options: Raw = NULL
+    priority: Raw = NULL
     n: Raw = NULL
     prompt: Raw = NULL
     prompt_embeds: Raw = NULL
@@ -166,6 +170,10 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
         asked.model = model[:_MAX_MODEL_CHARACTERS]
     if read_flag(fields.stream):
         asked.stream = True
+        if len(options := fields.stream_options) <= _MAX_FIELD_BYTES:
+            asked.stream_options = b"" if options is NULL else bytes(options)
+    if fields.priority is not NULL:
+        asked.priority = read_number(fields.priority)
     if extensions := _read(_EXTENSIONS, fields.nvext):
         asked.wants_id_annotation = any(
             _read(_SCALAR, name) == "request_id" for name in extensions.annotations or ()

@@ -39,7 +39,7 @@ def list_requests(relay: Relay, client: str | None) -> Listing:
 
 
 def _caller(exchange: Exchange) -> str | None:
-    return exchange.client or exchange.peer
+    return exchange.caller or None
 
 
 def _describe(request: Request, now: float) -> dict[str, object]:

@@ -23,8 +23,9 @@ MOVES: dict[Phase, frozenset[Phase]] = {
     "prefill": frozenset({"queued", "connecting", "relaying", "finished"}),
     # With HOLD_TIMEOUT, a request that does not reach the worker waits again.
     "connecting": frozenset({"queued", "waiting", "finished"}),
-    # The request has been sent, and the worker's head has not come.
-    "waiting": frozenset({"relaying", "recovering", "finished"}),
+    # The request has been sent, and the worker's head has not come. If the worker refuses the option that
+    # COUNT_TOKENS added, the request has not run, and is sent again without it.
+    "waiting": frozenset({"connecting", "relaying", "recovering", "finished"}),
     "relaying": frozenset({"recovering", "flushing", "finished"}),
     # With RECOVER, the worker may be lost. The request goes back with a second attempt, or with its error.
     "recovering": frozenset({"waiting", "relaying", "finished"}),

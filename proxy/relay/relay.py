@@ -23,17 +23,23 @@ from proxy.exchange import (
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.routes import ENGINE_ROUTES
+from proxy.observe.asked import DIALECT_BY_ROUTE
 from proxy.relay import headers
 from proxy.relay.attempt import Connect
+from proxy.relay.counting.asking import NO_CHANGE, Asking, Change
+from proxy.relay.counting.filter import Counting
 from proxy.relay.outcome import decide
-from proxy.relay.phases import AT_WORKER
+from proxy.relay.phases import AT_WORKER, UNSEEN
 from proxy.relay.prefill import Handoff
+from proxy.relay.priority import set_priority
 from proxy.relay.recovery.peer import Peers
 from proxy.relay.recovery.protection import Protection, RecoveryOptions
 from proxy.relay.request import Request
 from proxy.relay.response import Response, ResponseOptions
+from proxy.relay.rewriting import EarlyFilter
 from proxy.relay.sink import Sink
 from proxy.relay.worker_request import WorkerRequest
+from proxy.runtime.address import TcpAddress
 from proxy.runtime.tasks import Changes, within
 from proxy.worker.evidence import RequestKind
 from proxy.worker.lifecycle import Failure
@@ -45,7 +51,18 @@ Receive = Callable[[Request], Awaitable[WorkerRequest]]
 BeginSpan = Callable[[Exchange, Mapping[str, str]], headers.Headers]
 
 _FINAL_BYTES_WAIT_S = 0.25
+_COUNTED_ROUTES = frozenset({*ENGINE_ROUTES, *DIALECT_BY_ROUTE, "/invocations"})
 _ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": SHUTDOWN}
+
+
+def _lacks_count(exchange: Exchange) -> bool:
+    if exchange.method != "POST" or exchange.route not in _COUNTED_ROUTES:
+        return False
+    if exchange.outcome == "http_error" and exchange.reason != "worker_5xx":
+        return False
+    # A Messages stream opens with a usage, which says nothing of what was made before a cut.
+    is_partial = exchange.route == "/v1/messages" and exchange.outcome != "completed"
+    return exchange.input_tokens is None or exchange.output_tokens is None or is_partial
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +73,8 @@ class Extras:
     recovery: RecoveryOptions | None = None
     handoff: Handoff | None = None
     begin_span: BeginSpan | None = None
+    asking: Asking | None = None
+    tells_priority: bool = False
 
 
 class Relay:
@@ -77,6 +96,7 @@ class Relay:
         self._report = report
         self.peers, self._recovery = extras.peers, extras.recovery
         self._handoff, self._begin_span = extras.handoff, extras.begin_span
+        self._asking, self._tells_priority = extras.asking, extras.tells_priority
         self._live: dict[Request, None] = {}
         self._finishes = Changes()
         self.evidence = options.evidence
@@ -96,19 +116,7 @@ class Relay:
             prefiller = await self._handoff.screen(request, for_worker) if self._handoff else None
             # The slot comes first, so that no KV blocks are held for a request that then queues.
             await self._admit(request, for_worker)
-            response = request.response = Response(request, for_worker, self._options)
-            if for_worker.recovery_mark is not None:
-                response.filters.append(await self.peers.prepare(request, for_worker))
-            elif self._recovery and exchange.reported and not for_worker.websocket:
-                request.protection = Protection(request, for_worker, response, self._recovery)
-            if self._handoff and prefiller:
-                request.move("prefill")
-                if refusal := await self._handoff.run(prefiller, request, for_worker):
-                    await response.pass_on(refusal)
-                    return
-                if not self._admission.worker_is_ready:
-                    await self._wait_again(request, self._admission.not_ready)
-            await self._fetch(request, response)
+            await self._answer(request, for_worker, prefiller)
         except EndedError as ended:
             request.end(ended.ending)
         except asyncio.CancelledError:
@@ -120,6 +128,53 @@ class Relay:
         finally:
             self._finish(request)
 
+    async def _answer(
+        self, request: Request, for_worker: WorkerRequest, prefiller: TcpAddress | None
+    ) -> None:
+        exchange, body = request.exchange, request.body
+        for_peer = None if for_worker.recovery_mark is None else await self.peers.prepare(request, for_worker)
+        if self._tells_priority and for_worker.generates:
+            set_priority(request, for_worker, self._admission.priority_of(exchange.caller))
+        change = None
+        if self._asking:
+            change = self._asking.change(for_worker.read(exchange, body.data), body, monotonic())
+        response = self._respond(request, for_worker, for_peer, change)
+        if self._handoff and prefiller:
+            request.move("prefill")
+            if refusal := await self._handoff.run(prefiller, request, for_worker):
+                await response.pass_on(refusal)
+                return
+            if not self._admission.worker_is_ready:
+                await self._wait_again(request, self._admission.not_ready)
+        if not await self._fetch(request, response) and change:
+            change.undo(body)
+            await self._fetch(request, self._respond(request, for_worker, for_peer, NO_CHANGE, change))
+
+    def _respond(
+        self,
+        request: Request,
+        for_worker: WorkerRequest,
+        for_peer: EarlyFilter | None,
+        change: Change | None,
+        refused: Change | None = None,
+    ) -> Response:
+        """A response with the filters that this request needs, in their order."""
+        if request.response:
+            request.response.filters.clear()
+        response = request.response = Response(request, for_worker, self._options)
+        if request.protection:
+            request.protection.close()
+            request.protection = None
+        is_own = request.exchange.reported and not for_peer and not for_worker.websocket
+        if self._recovery and is_own and request.exchange.prefill != "handed_off":
+            request.protection = Protection(request, for_worker, response, self._recovery)
+        if change and self._asking:
+            for_worker.replace_headers((), b"accept-encoding")  # we must read this answer
+            response.filters.append(Counting(response, self._asking, for_worker.asked, change, refused))
+        if for_peer:
+            response.filters.append(for_peer)
+        return response
+
     async def _admit(self, request: Request, for_worker: WorkerRequest) -> None:
         exchange, began_at = request.exchange, monotonic()
         if not exchange.reported:
@@ -127,14 +182,16 @@ class Relay:
             return
         if for_worker.recovery_mark is not None:
             self._admission.check_trusted()  # its sender has other places to try
-        if self._admission.would_queue:
+        if self._admission.would_queue(exchange.caller):
             for_worker.read(exchange, request.body.data)  # so that the status page has its model
         try:
-            request.holds_slot = await self._admission.enter(needs_slot=for_worker.needs_slot)
+            request.holds_slot = await self._admission.enter(
+                exchange.caller, needs_slot=for_worker.needs_slot
+            )
         finally:
             exchange.queue_s = monotonic() - began_at
 
-    async def _fetch(self, request: Request, response: Response) -> None:
+    async def _fetch(self, request: Request, response: Response) -> bool:
         while True:
             try:
                 return await response.fetch(self._connect)
@@ -152,7 +209,9 @@ class Relay:
         self.evidence.trouble.set()
         had_slot, request.holds_slot = request.holds_slot, False
         try:
-            await self._admission.reenter(exchange.received_at or began_at, had_slot=had_slot)
+            await self._admission.reenter(
+                exchange.caller, exchange.received_at or began_at, had_slot=had_slot
+            )
             request.holds_slot = True
         finally:
             exchange.queue_s = (exchange.queue_s or 0) + monotonic() - began_at
@@ -177,7 +236,7 @@ class Relay:
             request.finish()
             del self._live[request]
             if request.holds_slot:
-                self._admission.release(doubting=blames_worker)
+                self._admission.release(exchange.caller, doubting=blames_worker)
             exchange.bytes_in += request.body.received_bytes
             request.body.release()
             now = monotonic()
@@ -198,8 +257,7 @@ class Relay:
         if error and not (response and response.end_if_whole()):
             exchange.message = error.message
             request.sink.fail(error, between_events=bool(response and response.between_events))
-        for early in response.filters if response else ():
-            early.conclude(exchange)
+        exchange.is_uncounted = request.phase not in UNSEEN and _lacks_count(exchange)
         if request.protection:
             request.protection.conclude(exchange)
 

@@ -100,6 +100,8 @@ class Request:
         # These point back, and a cycle would wait for the garbage collector.
         if self.protection:
             self.protection.close()
+        if self.response:
+            self.response.filters.clear()
         self.response = self.protection = self.tunnel = self._task = None
 
     def end_by_fault(self, error: Exception) -> None:

@@ -1,6 +1,7 @@
 """The client's response: one head, one observer and one verdict, fed by an attempt."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -8,7 +9,7 @@ from typing import Literal, Self
 
 import structlog
 
-from proxy.exchange import NOT_ACCEPTED, UNFINISHED, WORKER_LOST, WORKER_SILENT, EndedError, Ending
+from proxy.exchange import NOT_ACCEPTED, TOO_LONG, UNFINISHED, WORKER_LOST, WORKER_SILENT, EndedError, Ending
 from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
 from proxy.relay import notices
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
@@ -28,7 +29,7 @@ from proxy.worker.evidence import Evidence, LostTime
 
 log = structlog.get_logger()
 
-Stop = Literal["whole", "refused", "interrupted"]
+Stop = Literal["whole", "refused", "interrupted", "again"]
 """Why the task that waits in `fetch` is woken."""
 _STREAMING = ("relaying", "recovering")
 
@@ -44,6 +45,7 @@ class ResponseOptions:
     heartbeat_s: float
     idle_timeout_s: float
     stall_timeout_s: float
+    max_duration_s: float
     max_unobserved_s: float
     """How long a slow stream's events may wait for the observer."""
 
@@ -60,6 +62,7 @@ class ResponseOptions:
             settings.heartbeat_s,
             idle_s,
             settings.client_stall_timeout_s,
+            settings.max_duration_s or math.inf,
             max_unobserved_s,
         )
 
@@ -70,10 +73,12 @@ class Response:
     __slots__ = (
         "_attempt",
         "_began_at",
+        "_due_at",
         "_feed",
         "_for_worker",
         "_head",
         "_heartbeat_s",
+        "_interrupted_at",
         "_lost_before_s",
         "_options",
         "_paused_at",
@@ -82,6 +87,7 @@ class Response:
         "_stop",
         "filters",
         "is_away",
+        "keeps_body",
     )
 
     def __init__(self, request: Request, for_worker: WorkerRequest, options: ResponseOptions) -> None:
@@ -92,6 +98,10 @@ class Response:
         self.filters: list[EarlyFilter] = []
         self.is_away = False
         """Whether the attempt is at RECOVER_URL, and so says nothing about our worker."""
+        self.keeps_body = False
+        """Until the worker's head, since the request may have to be sent again."""
+        self._due_at = math.inf
+        self._interrupted_at: float | None = None
         self._heartbeat_s = options.heartbeat_s
         self._stop: asyncio.Future[Stop] | None = None
         self._began_at = self._lost_before_s = 0.0
@@ -102,8 +112,8 @@ class Response:
         self._feed: Feed | None = None
         self._rewriter: Rewriter | None = None
 
-    async def fetch(self, connect: Connect) -> None:
-        """Returns when the client has the whole answer.
+    async def fetch(self, connect: Connect) -> bool:
+        """Returns True when the client has the whole answer, and False after `send_again`.
 
         If the worker is not reached, this raises EndedError and may be called again.
         Every other way out is a call of `Request.end`.
@@ -115,13 +125,16 @@ class Response:
         await connect(self._attempt)
         if await stop == "refused":
             raise EndedError(NOT_ACCEPTED)
+        if stop.result() == "again":
+            return False
         if stop.result() == "interrupted" and (protection := self._request.protection):
             stop = self._stop = asyncio.get_running_loop().create_future()
             await protection.recover()
             if self._request.ending:
-                return
+                return True
             await stop
         await self._request.sink.flushed()
+        return True
 
     async def pass_on(self, answer: Parts) -> None:
         """As `fetch`, for an answer that has been read whole already."""
@@ -141,10 +154,27 @@ class Response:
         if self._stop and not self._stop.done():
             self._stop.set_result(why)
 
-    # What recovery does to it.
+    # What the early filters and recovery do to it.
+
+    def send_again(self) -> bool:
+        """Drops the attempt's answer. That is for a first attempt only, and else this returns False."""
+        if self._interrupted_at is not None:
+            return False
+        self.stop()
+        self._wake("again")
+        return True
+
+    def write_held(self, events: bytes) -> None:
+        """For the last filter that changes events, when it lets some go between two reads."""
+        try:
+            if not self._request.ending:
+                self._deliver(Parts(payloads=[events]))
+        except Exception as error:  # noqa: BLE001  # it is logged
+            self.on_fault(error)
 
     def interrupt(self) -> None:
         """Makes `fetch` turn to the request's protection."""
+        self._interrupted_at = monotonic()
         self._wake("interrupted")
 
     def pause_worker(self) -> None:
@@ -165,12 +195,15 @@ class Response:
     def adopt(self, attempt: Attempt, *, is_away: bool) -> None:
         """A second attempt has been sent."""
         self._attempt, self.is_away = attempt, is_away
+        now = monotonic()
+        self._due_at += now - (self._interrupted_at or now)
+        self._interrupted_at = now
         attempt.set_reading(self._paused_at is None)
         self._request.move("relaying" if self._feed else "waiting")
         if self._feed:
-            self._feed.begin_again(self._evidence_from(200), monotonic())
+            self._feed.begin_again(self._evidence_from(200), now)
         else:
-            self._began_at, self._lost_before_s = monotonic(), self._options.lost_s()
+            self._began_at, self._lost_before_s = now, self._options.lost_s()
 
     # What the attempt reports.
 
@@ -178,21 +211,25 @@ class Response:
         request, body = self._request, self._request.body
         request.move("waiting")
         self._began_at = monotonic()
+        self._due_at = self._began_at + self._options.max_duration_s
         taken = attempt.send(self._for_worker.head(request.exchange.request_id, len(body.data)), body.data)
         # Only now, so that the worker is already at work while we read what was asked.
         self._for_worker.read(request.exchange, body.data)
-        if taken:
+        if taken and not self.keeps_body:
             body.release()
 
     def on_worker_reading(self, reading: bool) -> None:
         if self._request.tunnel:
             self._request.sink.set_reading(reading)
-        elif reading:
+        elif reading and not self.keeps_body:
             self._request.body.release()
 
     def on_read(self, parts: Parts) -> None:
         for early in self.filters:
             parts = early.filter(parts)
+        self._deliver(parts)
+
+    def _deliver(self, parts: Parts) -> None:
         request, sink, body = self._request, self._request.sink, b"".join(parts.payloads)
         if request.tunnel and request.tunnel.client_has_closed:
             body = (
@@ -222,6 +259,9 @@ class Response:
         request, options, asked = self._request, self._options, self._for_worker.asked
         exchange, sink = request.exchange, request.sink
         request.move("relaying")
+        if self.keeps_body:
+            self.keeps_body = False
+            request.body.release()
         self._head, exchange.status = head, head.status
         exchange.stream = exchange.stream or head.event_stream
         has_events = head.event_stream and self._for_worker.method != "HEAD" and head.status != 204
@@ -301,6 +341,9 @@ class Response:
 
     def sweep(self, now: float) -> None:
         request, options, feed = self._request, self._options, self._feed
+        if now >= self._due_at and request.phase in AT_WORKER:
+            request.end(TOO_LONG)
+            return
         if request.phase == "connecting" and now - self._began_at > CONNECT_TIMEOUT_S:
             request.end(NOT_ACCEPTED)
         elif request.phase == "waiting" and (self.is_stream or self.is_away):
@@ -421,7 +464,12 @@ class Response:
         exchange.findings = [finding.rule.name for finding in verdict.findings] if verdict.findings else []
         exchange.finish_reasons, exchange.events = verdict.finish_reasons, verdict.events
         exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens
-        exchange.max_gap_s, exchange.per_token_s = verdict.max_gap_s, verdict.per_token_s
+        for early in self.filters:
+            early.conclude(exchange)
+        exchange.max_gap_s = verdict.max_gap_s
+        exchange.per_token_s = verdict.per_token_s or (
+            observer.timing.per_token_s((exchange.output_tokens or 0) / (self._for_worker.asked.choices or 1))
+        )
         if verdict.wait_s is not None and exchange.received_at is not None:
             exchange.ttft_s = self._began_at - exchange.received_at + verdict.wait_s
         return verdict

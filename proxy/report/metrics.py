@@ -1,7 +1,7 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import get_args
 
 import msgspec
@@ -9,10 +9,11 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
-from proxy.exchange import Exchange, Recovery
+from proxy.exchange import Exchange, Outcome, Recovery
 from proxy.observe.choice import KNOWN_REASONS
 from proxy.observe.observer import RULES
 from proxy.report.batched import BatchedHistogram, HistogramCounts, Tally, TallyCounts
+from proxy.runtime.callers import OTHER
 
 PREFIX = "tailrace"
 MAX_MODEL_LABELS = 256
@@ -53,7 +54,13 @@ class Counts(msgspec.Struct):
 
 
 class Metrics:
-    def __init__(self, listed_models: Container[str], read_log_dropped: Callable[[], int] = int) -> None:
+    def __init__(
+        self,
+        listed_models: Container[str],
+        read_log_dropped: Callable[[], int] = int,
+        callers: Sequence[str] = (OTHER,),
+    ) -> None:
+        self._callers = frozenset(callers)
         self._read_log_dropped = read_log_dropped
         self._listed_models = listed_models
         self._model_labels: set[str] = set()
@@ -75,6 +82,14 @@ class Metrics:
         self._fallbacks = counter("prefill_fallbacks", "Failed prefills that our worker then did itself.")
         self._recoveries = counter(
             "recoveries", "Requests that lost their worker, by what came of it.", "result"
+        )
+        self._client_requests = counter(
+            "client_requests", "Each caller's requests, by how they ended.", "client", "outcome"
+        )
+        self._client_input = counter("client_input_tokens", "Each caller's prompt tokens.", "client")
+        self._client_output = counter("client_output_tokens", "Each caller's generated tokens.", "client")
+        self._client_uncounted = counter(
+            "client_uncounted", "Each caller's requests whose tokens are unknown.", "client"
         )
         self._log_dropped = counter("log_dropped", "Log lines that found no reader.")
         self._own_log_dropped = 0
@@ -101,6 +116,10 @@ class Metrics:
             self._findings[name,] = 0
         for result in get_args(Recovery):
             self._recoveries[result,] = 0
+        for caller in callers:
+            self._client_input[caller,] = self._client_output[caller,] = self._client_uncounted[caller,] = 0
+            for outcome in get_args(Outcome):
+                self._client_requests[caller, outcome] = 0
 
     def watch_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace=PREFIX, registry=self._registry).set_function(read)
@@ -108,7 +127,9 @@ class Metrics:
     def watch(self, read: Callable[[], Iterable[Metric]]) -> None:
         self._registry.register(_Read(read))
 
-    def count_request(self, exchange: Exchange) -> None:
+    def count_request(self, exchange: Exchange, caller: str = OTHER) -> None:
+        """`caller` is its label."""
+        self._client_requests[caller, exchange.outcome or ""] += 1
         model = self._model_label(exchange.model)
         self._requests[exchange.route, model, exchange.outcome or "", exchange.reason or ""] += 1
         for name in exchange.findings or ():
@@ -116,8 +137,7 @@ class Metrics:
         for reason in exchange.finish_reasons or ():
             self._finish_reasons[reason if reason in _FINISH_REASONS else "other",] += 1
         if not exchange.is_counted_by_peer:
-            self._input_tokens[()] += exchange.input_tokens or 0
-            self._output_tokens[()] += exchange.output_tokens or 0
+            self._count_tokens(exchange, caller)
         if exchange.recovery:
             self._recoveries[exchange.recovery,] += 1
         self._events[()] += exchange.events or 0
@@ -137,6 +157,16 @@ class Metrics:
             if seconds is not None:
                 histogram.pending.append(seconds)
 
+    def _count_tokens(self, exchange: Exchange, caller: str) -> None:
+        if given := exchange.input_tokens:
+            self._input_tokens[()] += given
+            self._client_input[caller,] += given
+        if made := exchange.output_tokens:
+            self._output_tokens[()] += made
+            self._client_output[caller,] += made
+        if exchange.is_uncounted:
+            self._client_uncounted[caller,] += 1
+
     def fold(self) -> None:
         for histogram in self._histograms.values():
             histogram.fold()
@@ -154,7 +184,11 @@ class Metrics:
 
     def add(self, counts: Counts) -> None:
         for name in counts.counters.keys() & self._tallies.keys():
-            self._tallies[name].add(counts.counters[name])
+            # The series of a caller that has left CLIENTS end. Added to `other`, they would look like use.
+            is_by_caller = name.startswith("client_")
+            self._tallies[name].add(
+                [row for row in counts.counters[name] if not is_by_caller or row[0][0] in self._callers]
+            )
         for name in counts.histograms.keys() & self._histograms.keys():
             self._histograms[name].add(counts.histograms[name])
         self._model_labels.update(values[1] for values, _ in counts.counters.get("requests", ()))

@@ -7,12 +7,24 @@ so of two that race for the last place at least one sees the other. No relay eve
 import mmap
 import os
 import threading
+import zlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 ROWS = 16
-_COLUMNS = 8  # more than are used, since a later release shares this layout
+_TOTALS = 16  # more than are used, since a later release shares this layout
+# Two callers that share a cell count each other's requests, which errs on the side of their caps.
+_CALLER_CELLS = 2048
+_COLUMNS = _TOTALS + _CALLER_CELLS
 _BYTES = ROWS * _COLUMNS * 8
-_INFLIGHT, _QUEUED, _FIRST_CAME_AT, _BODY_BYTES, _KEPT_BYTES = range(5)
+_INFLIGHT, _QUEUED, _NEXT_PRIORITY, _NEXT_CAME_AT, _BODY_BYTES, _KEPT_BYTES = range(6)
+
+Turn = tuple[float, float]
+"""The priority of the request that is next, and when it came. `time.monotonic` is the same in all relays."""
+
+
+def _cell_of(caller: str) -> int:
+    return _TOTALS + zlib.crc32(caller.encode()) % _CALLER_CELLS
 
 
 class Holding(NamedTuple):
@@ -20,8 +32,7 @@ class Holding(NamedTuple):
 
     inflight: int
     queued: int
-    first_came_at: float
-    """When the first in its queue came. `time.monotonic` is the same in every process."""
+    next_turn: Turn
 
 
 class Ledger:
@@ -45,8 +56,24 @@ class Ledger:
         os.pwrite(descriptor, bytes(_COLUMNS * 8), row * _COLUMNS * 8)
 
     def write_slots(self, holding: Holding) -> None:
-        for column, value in zip((_INFLIGHT, _QUEUED, _FIRST_CAME_AT), holding, strict=True):
+        values = (holding.inflight, holding.queued, *holding.next_turn)
+        for column, value in zip((_INFLIGHT, _QUEUED, _NEXT_PRIORITY, _NEXT_CAME_AT), values, strict=True):
             self._cells[self._own + column] = value
+
+    def write_callers(self, inflight: Mapping[str, int]) -> None:
+        cells = [0] * _COLUMNS
+        for caller, count in inflight.items():
+            cells[_cell_of(caller)] += count
+        for column in range(_TOTALS, _COLUMNS):
+            self._cells[self._own + column] = cells[column]
+
+    def count_caller(self, caller: str, change: int) -> None:
+        self._cells[self._own + _cell_of(caller)] += change
+
+    def others_inflight_of(self, caller: str) -> int:
+        self._order_accesses()
+        cell = _cell_of(caller)
+        return int(sum(self._cells[row + cell] for row in self._others))
 
     def write_body_bytes(self, count: int, kept: int = 0) -> None:
         self._cells[self._own + _BODY_BYTES], self._cells[self._own + _KEPT_BYTES] = count, kept
@@ -55,7 +82,11 @@ class Ledger:
         self._order_accesses()
         cells = self._cells
         return [
-            Holding(int(cells[row + _INFLIGHT]), int(cells[row + _QUEUED]), cells[row + _FIRST_CAME_AT])
+            Holding(
+                int(cells[row + _INFLIGHT]),
+                int(cells[row + _QUEUED]),
+                (cells[row + _NEXT_PRIORITY], cells[row + _NEXT_CAME_AT]),
+            )
             for row in self._others
             if cells[row + _INFLIGHT] or cells[row + _QUEUED]
         ]

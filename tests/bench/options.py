@@ -30,3 +30,7 @@ def _beside_default(rig: Rig, report: Report, setting: str, plan: Plan) -> None:
 
 def recover(rig: Rig, report: Report) -> None:
     _beside_default(rig, report, "RECOVER", loads.steady(shapes.chat, rig.window_s))
+
+
+def count_tokens(rig: Rig, report: Report) -> None:
+    _beside_default(rig, report, "COUNT_TOKENS", loads.steady(shapes.counted_chat, rig.window_s))

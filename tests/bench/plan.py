@@ -21,12 +21,15 @@ class Piece:
     event: bytes = b""
     after: bytes = b""
     tick: int = 0
+    # What the worker sends in place of `event`, where the proxy is meant to change it.
+    sent: bytes | None = None
 
     def encode(self) -> bytes:
-        wire = self.before + self.event + self.after
-        id_offsets = [match.start() for match in re.finditer(REQUEST_ID.encode(), wire)]
-        sizes = _numbers(len(wire), len(self.before), len(self.event), self.tick, len(id_offsets))
-        return sizes + _numbers(*id_offsets) + wire
+        wire = self.before + (self.event if self.sent is None else self.sent) + self.after
+        stored, event_at = (wire, len(self.before)) if self.sent is None else (wire + self.event, len(wire))
+        id_offsets = [match.start() for match in re.finditer(REQUEST_ID.encode(), stored)]
+        sizes = _numbers(len(stored), len(wire), event_at, len(self.event), self.tick, len(id_offsets))
+        return sizes + _numbers(*id_offsets) + stored
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ SCENARIOS = {
     "short": comparisons.short,
     "saturated": comparisons.saturated,
     "recover": options.recover,
+    "count": options.count_tokens,
     "image": comparisons.image,
     "grpc": protocols.grpc_beside_http,
     "open": strains.open_streams,

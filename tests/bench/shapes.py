@@ -1,6 +1,7 @@
 """Requests and responses in the shape that vLLM 0.35 puts on the wire."""
 
 import base64
+import dataclasses
 import json
 import random
 import secrets
@@ -111,6 +112,28 @@ def _text(rng: random.Random, tokens: int) -> str:
 
 def chat(rng: random.Random, tokens: int, per_event: int = 1, **options: object) -> Script:
     return _chat_script([{"delta": {"content": _text(rng, per_event)}} for _ in range(tokens)], **options)
+
+
+def counted_chat(rng: random.Random, tokens: int) -> Script:
+    """The client gets the events of `chat`. The worker sends them as it does when it is asked for usage."""
+    script = chat(rng, tokens)
+    head, *events, done, end = script.response
+    fingerprint = b',"system_fingerprint":"vllm-0.35.0-4420436d"'
+
+    def usage(made: int, **details: object) -> bytes:
+        counts = {"prompt_tokens": 33, "total_tokens": 33 + made, "completion_tokens": made}
+        return b'],"usage":' + _json(counts | details)
+
+    def as_sent(piece: Piece, sent: bytes) -> Piece:
+        return dataclasses.replace(piece, before=b"%x\r\n" % len(sent), sent=sent)
+
+    counted = []
+    for made, piece in enumerate(events):
+        before, _, after = piece.event.replace(fingerprint, b"").rpartition(b"]")
+        counted.append(as_sent(piece, before + usage(made, completion_tokens_details=None) + after))
+    last = events[-1].event.partition(b"[")[0] + b"[" + usage(tokens) + fingerprint + b"}\n\n"
+    hidden = as_sent(dataclasses.replace(done, event=b""), last)
+    return dataclasses.replace(script, response=[head, *counted, hidden, done, end])
 
 
 def token_texts(rng: random.Random, tokens: int) -> list[str]:

@@ -25,9 +25,17 @@ def edited(old, new, text=SHIPPED):
     return text.replace(old, new)
 
 
-def with_cors():
-    block = re.search(r"# CORS,.*?\n(.*?) *# End of CORS", SHIPPED, re.DOTALL)[1]
+def _uncommented(name):
+    block = re.search(rf"(?is)# {name},.*?\n( *# set .*?) *# End of {name}", SHIPPED)[1]
     return edited(block, block.replace("# ", ""))
+
+
+def with_cors():
+    return _uncommented("CORS")
+
+
+def with_callers():
+    return _uncommented("callers")
 
 
 def at_most_once():

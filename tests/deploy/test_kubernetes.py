@@ -20,7 +20,8 @@ from tests.support.stub_worker import COMMAND
 from tests.worker.managed_rig import admin, eventually, send
 
 FOLDER = ROOT / "deploy/kubernetes"
-RESOURCES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
+KUSTOMIZATION = (FOLDER / "kustomization.yaml").read_text()
+RESOURCES = yaml.safe_load(KUSTOMIZATION.replace("# - ", "- "))["resources"]
 MANIFESTS = {doc["kind"]: doc for doc in (yaml.safe_load((FOLDER / name).read_text()) for name in RESOURCES)}
 DEPLOYMENT = MANIFESTS["Deployment"]["spec"]
 POD = DEPLOYMENT["template"]["spec"]
@@ -38,13 +39,25 @@ def vllm_is_live(address, timeout_s=PROBE_TIMEOUT_S):
     return done.returncode == 0
 
 
-@pytest.mark.parametrize("kind", ["Deployment", "Service", "PodDisruptionBudget"])
+@pytest.mark.parametrize("kind", ["Deployment", "Service", "PodDisruptionBudget", "HorizontalPodAutoscaler"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the validator's own
 def test_the_manifest_fits_the_strict_schema(kind):
     version = kubernetes_validate.utils.latest_version()
     kubernetes_validate.validate(MANIFESTS[kind], version, strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(MANIFESTS[kind] | {"spec": {"misspelt": 1}}, version, strict=True)
+
+
+async def test_the_autoscaler_is_optional_and_scales_the_deployment_on_a_metric_that_exists(tailrace):
+    assert "autoscaler.yaml" not in yaml.safe_load(KUSTOMIZATION)["resources"]
+    scaler, deployment = MANIFESTS["HorizontalPodAutoscaler"]["spec"], MANIFESTS["Deployment"]
+    assert scaler["scaleTargetRef"] == {key: deployment[key] for key in ("apiVersion", "kind")} | {
+        "name": deployment["metadata"]["name"]
+    }
+    assert scaler["minReplicas"] == DEPLOYMENT["replicas"]
+    [name] = [metric["pods"]["metric"]["name"] for metric in scaler["metrics"]]
+    assert [sample.name for sample in await tailrace.samples(name)] == [name]
+    assert name in (ROOT / "docs/kubernetes.md").read_text()
 
 
 def test_the_manifests_refer_to_each_other():

@@ -115,6 +115,7 @@ def queries():
     panels = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
     [instance] = [variable for variable in DASHBOARD["templating"]["list"] if variable["name"] == "instance"]
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", instance["query"]).groups()
+    panels += re.findall(r"```promql\n(.*?)```", (ROOT / "docs/callers.md").read_text(), re.DOTALL)
     for query in (*panels, *(rule["expr"] for rule in GROUP["rules"]), f'{metric}{{{label}!=""}}'):
         filled = query.replace("$instance", instance["allValue"]).replace("$__rate_interval", "1m")
         yield re.sub(r"(>|==) [\d.]+", ">= 0", filled)

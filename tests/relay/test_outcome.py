@@ -74,9 +74,10 @@ async def test_only_the_listed_moves_are_made(start, goal):
             request.move(goal)
 
 
-def test_only_an_unseen_or_recovering_request_moves_back_and_every_phase_can_finish():
+def test_only_a_request_that_is_unseen_or_sent_again_moves_back_and_every_phase_can_finish():
     for phase in PHASES[:-1]:
         assert "finished" in MOVES[phase]
         back = {goal for goal in MOVES[phase] if PHASES.index(goal) <= PHASES.index(phase)}
-        assert back <= ({"queued"} if phase in UNSEEN else AT_WORKER if phase == "recovering" else set())
+        again = {"recovering": AT_WORKER, "waiting": {"connecting"}}
+        assert back <= ({"queued"} if phase in UNSEEN else again.get(phase, set()))
     assert AT_WORKER <= ADMITTED - UNSEEN

@@ -8,13 +8,22 @@ from time import monotonic
 
 import msgspec
 
-from proxy.exchange import NOT_ACCEPTED, WORKER_LOST, EndedError, Ending, Exchange, Recovery
+from proxy.exchange import (
+    NOT_ACCEPTED,
+    OPERATOR,
+    TOO_LONG,
+    WORKER_LOST,
+    EndedError,
+    Ending,
+    Exchange,
+    Recovery,
+)
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget, Kept
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, connect_to
-from proxy.relay.events import DONE, event_of
+from proxy.relay.events import DONE, MAX_HELD_BYTES, event_of
 from proxy.relay.recovery import mark
-from proxy.relay.recovery.guard import MAX_HELD_BYTES, Guard
+from proxy.relay.recovery.guard import Guard
 from proxy.relay.recovery.original import Original, UnsupportedError, may_repeat
 from proxy.relay.recovery.peer import Peers
 from proxy.relay.recovery.proof import Questions, RefusedError, Seam
@@ -118,7 +127,7 @@ class Protection:
         if self._lost_at is not None and exchange.recovery_s is None:
             exchange.recovery_s = monotonic() - self._lost_at
         is_workers_fault = exchange.outcome != "completed" and exchange.reason != "worker_4xx"
-        if ending and (ending.side == "client" or ending.reason == "operator"):
+        if ending and (ending.side == "client" or ending in (OPERATOR, TOO_LONG)):
             is_workers_fault = False
         if self._lost_at is not None and is_workers_fault and not exchange.recovery_reason:
             exchange.recovery = "failed"
@@ -209,7 +218,7 @@ class Protection:
         options.admission.distrust()
         if request.holds_slot:
             request.holds_slot = False
-            options.admission.release()
+            options.admission.release(request.exchange.caller)
 
     def _plan(self) -> Recovery:
         """Raises UnsupportedError, before any waiting, for all that the request and the transcript show."""
@@ -229,7 +238,7 @@ class Protection:
         original = self._original = Original(asked, self._body)
         original.check_one_choice()
         if transcript.is_finished:
-            if original.wants_usage and not transcript.has_last_usage:
+            if asked.include_usage and not transcript.has_last_usage:
                 raise UnsupportedError("The answer was whole, but its usage was lost.")
         elif text := transcript.text.decode():
             original.check_can_go_on()
@@ -283,7 +292,7 @@ class Protection:
         return False
 
     async def _take_slot(self) -> None:
-        await self._options.admission.enter_ahead()
+        await self._options.admission.enter_ahead(self._request.exchange.caller)
         self._request.holds_slot = True
 
     async def _prepare(self, address: Address, for_worker: WorkerRequest) -> tuple[Seam, bytes | bytearray]:

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from proxy.relay.attempt import Attempt
-from proxy.relay.events import WholeEvents
+from proxy.relay.events import MAX_HELD_BYTES, WholeEvents
 from proxy.relay.recovery import mark
-from proxy.relay.recovery.guard import MAX_HELD_BYTES
 from proxy.relay.recovery.proof import Seam
 from proxy.relay.recovery.splice import MismatchError, Splice
 from proxy.relay.response import Response

@@ -50,6 +50,7 @@ class Transcript:
         self._kept = kept
         self._unread: list[bytes] = []
         self._unread_bytes = 0
+        self._has_running_usage = False
         self.text = bytearray()
         self.identity: Identity | None = None
         self.has_events = self.has_role = self.is_finished = self.has_last_usage = False
@@ -106,8 +107,10 @@ class Transcript:
                     self.give_up("The answer has several choices.")
                 if choice.finish_reason:
                     self.is_finished = True
-            if self.is_finished and chunk.usage != _NO_USAGE:
-                self.has_last_usage = True
+            if chunk.usage != _NO_USAGE:
+                # A running usage is followed by a chunk of its own, with no choices.
+                self._has_running_usage |= not self.is_finished
+                self.has_last_usage |= self.is_finished and not (chunk.choices and self._has_running_usage)
         if not all(type(piece) is str for piece in pieces):
             self.give_up("The answer's content is not plain text.")
         if not self.obstacle and self._kept.add(len(text := "".join(pieces).encode())):

@@ -19,6 +19,7 @@ static int64_t read_number(FILE *file) {
 
 static Piece read_piece(FILE *file) {
     Piece piece;
+    size_t stored_length = read_number(file);
     piece.length = read_number(file);
     piece.event_start = read_number(file);
     piece.event_length = read_number(file);
@@ -26,8 +27,8 @@ static Piece read_piece(FILE *file) {
     piece.id_count = read_number(file);
     piece.id_offsets = allocate(piece.id_count, sizeof(size_t));
     for (size_t i = 0; i < piece.id_count; i++) piece.id_offsets[i] = read_number(file);
-    piece.bytes = allocate(piece.length, 1);
-    read_exactly(file, piece.bytes, piece.length);
+    piece.bytes = allocate(stored_length, 1);
+    read_exactly(file, piece.bytes, stored_length);
     return piece;
 }
 

@@ -10,7 +10,7 @@
 typedef struct {
     char *bytes;
     size_t length;
-    size_t event_start, event_length; /* the part that is body, not HTTP framing; may be empty */
+    size_t event_start, event_length; /* what the client must get; may be empty, or lie past `length` */
     int64_t tick;
     size_t *id_offsets, id_count;
 } Piece;

@@ -1,0 +1,130 @@
+"""Takes the usage out of a stream's events, and adds it up. No I/O."""
+
+import re
+
+import msgspec
+from msgspec import Raw
+
+from proxy.observe.asked import Asked
+from proxy.observe.budget import MAX_ENTRIES
+from proxy.observe.decoding import NULL, Shape, decode_or_none
+from proxy.observe.reader import Envelope
+from proxy.relay.counting.asking import Change
+from proxy.relay.events import blocks_of, fields_of
+
+# As vLLM writes it, just after the choices. The details are objects one level down.
+_USUAL_START = b'],"usage":{'
+_USUAL = re.compile(rb'\],"usage":(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})')
+# Inside a string its quotes would be escaped, so this can only be a key.
+_KEY = re.compile(rb'"usage"\s*:\s*')
+_UNFINISHED = b'"finish_reason":null'
+
+
+class _Choice(Shape):
+    index: int = 0
+    finish_reason: str | None = None
+
+
+class _Chunk(Envelope):
+    choices: list[_Choice] | None = None
+    usage: Raw = NULL
+    # A server puts these on whichever chunk is its last.
+    system_fingerprint: Raw = NULL
+    timings: Raw = NULL
+
+
+class _Usage(Shape):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+_USAGE = msgspec.json.Decoder(_Usage)
+
+
+def _around_usage(block: bytes, usage: bytes) -> tuple[bytes, bytes]:
+    """The event before and after its usage, so that all else keeps its bytes."""
+    keys = [key for key in _KEY.finditer(block) if block.startswith(usage, key.end())]
+    if not keys:
+        return block, b""  # it is spread over several lines
+    before, after = block[: keys[-1].start()], block[keys[-1].end() + len(usage) :]
+    if before.rstrip().endswith(b","):
+        return before.rstrip()[:-1], after
+    return before, after.lstrip(b", ")
+
+
+class Meter:
+    """vLLM's running usage is that of one choice. Only its last chunk has the sums."""
+
+    def __init__(self, asked: Asked, change: Change) -> None:
+        self._change = change
+        self._choices, self._per_prompt = asked.choices or 0, asked.n
+        self._is_simple = asked.choices == 1
+        self._running: dict[int, bytes] = {}
+        self._last: bytes | None = None
+        self._finished: set[int] = set()
+        self._held: tuple[bytes, bytes] | None = None
+
+    @property
+    def is_holding(self) -> bool:
+        """The answer's last event waits for the usage chunk, which has taken some of its fields."""
+        return self._held is not None
+
+    def take(self, events: bytes) -> bytes:
+        at = events.rfind(_USUAL_START)
+        is_usual = at > 0 and self._is_simple and not self._held and events.find(b"\n") == len(events) - 2
+        if is_usual and _UNFINISHED in events and (usage := _USUAL.match(events, at)):
+            self._running[0] = usage[1]
+            return events[: at + 1] + events[usage.end() :] if self._change.hides_running_usage else events
+        return b"".join(map(self._take_block, blocks_of(events)))
+
+    def release(self, moved: bytes = b"") -> bytes:
+        held, self._held = self._held, None
+        return moved.join(held) if held else b""
+
+    def totals(self) -> tuple[int, int] | None:
+        """The prompt's tokens and the generated ones, as far as the worker had told them."""
+        if self._last and (last := decode_or_none(_USAGE, self._last)):
+            return last.prompt_tokens, last.completion_tokens
+        running = {
+            index: usage for index, raw in self._running.items() if (usage := decode_or_none(_USAGE, raw))
+        }
+        prompts = {index // self._per_prompt: usage.prompt_tokens for index, usage in running.items()}
+        made = sum(usage.completion_tokens for usage in running.values())
+        return (sum(prompts.values()), made) if running else None
+
+    def _take_block(self, block: bytes) -> bytes:
+        chunk = decode_or_none(_CHUNK, fields_of(block).get(b"data", b""))
+        if chunk is None or chunk.error != NULL:
+            return self.release() + block
+        usage, change = bytes(chunk.usage), self._change
+        if not chunk.choices:
+            if usage == b"null":
+                return self.release() + block
+            self._last = usage
+            return self.release(self._moved_from(chunk)) if change.hides_last_chunk else block
+        for choice in chunk.choices:
+            if usage != b"null" and len(self._running) < MAX_ENTRIES:
+                self._running[chunk.choices[0].index] = usage
+            if choice.finish_reason and len(self._finished) < MAX_ENTRIES:
+                self._finished.add(choice.index)
+        earlier = self.release()
+        # A client that asked for the last chunk would have got the nulls too.
+        hides = change.hides_last_chunk if usage == b"null" else change.hides_running_usage
+        if hides and chunk.usage is not NULL:
+            parts = _around_usage(block, usage)
+        else:
+            end = block.rfind(b"}")
+            parts = block[:end], block[end:]
+        has_place = parts[1] and not parts[0].endswith(b"{")
+        if change.hides_last_chunk and len(self._finished) == self._choices and has_place:
+            self._held = parts
+            return earlier
+        return earlier + b"".join(parts)
+
+    def _moved_from(self, chunk: _Chunk) -> bytes:
+        held = b"".join(self._held or ())
+        fields = ((b'"system_fingerprint"', chunk.system_fingerprint), (b'"timings"', chunk.timings))
+        return b"".join(
+            b",%b:%b" % (key, value) for key, value in fields if value != NULL and key not in held
+        )

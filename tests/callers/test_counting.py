@@ -1,0 +1,204 @@
+"""COUNT_TOKENS: exact counts, and the events that the client would have got without it."""
+
+import json
+import random
+import re
+
+import pytest
+
+from tests.recovery.rig import COMPLETIONS, USAGE, ask, begin, hear
+from tests.recovery.test_any_cut import pieces_of
+from tests.support import wire
+from tests.support.engine import Engine, json_response
+from tests.support.process import ROOT
+from tests.support.streams import CHAT, DONE, event, messages_events, responses_events
+
+BOTH = {"include_usage": True, "continuous_usage_stats": True}
+REFUSED = json_response({"error": {"message": "Unknown field"}}, "400 Bad Request")
+
+
+@pytest.fixture
+def engine(worker):
+    return Engine(worker)
+
+
+@pytest.fixture
+async def tailrace(start):
+    return await start(COUNT_TOKENS="true", CLIENT_HEADER="X-Caller", CLIENTS="chat")
+
+
+def anonymous(body):
+    return re.sub(rb'"(id|created)": ?("[^"]*"|\d+)', b"", body)
+
+
+def captured(server, name):
+    text = (ROOT / "tests/captures" / server / f"{name}.response").read_bytes()
+    return b"".join(re.findall(rb"data: .*\n\n", text))
+
+
+async def counts(tailrace, count=1):
+    line = await tailrace.request_line(count)
+    return line["input_tokens"], line["output_tokens"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ...,
+        None,
+        {},
+        {"include_usage": False},
+        {"include_usage": "true"},
+        {"continuous_usage_stats": True},
+        BOTH,
+    ],
+)
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+async def test_the_client_gets_the_bytes_that_it_would_without_it(tailrace, engine, path, options):
+    request = ask(path, [("X-Caller", "chat")], stream_options=options, user='{"stream_options": null}')
+    response, call = await begin(tailrace, engine, request, 0)
+    sent, asked = json.loads(call.body), json.loads(request.partition(b"\r\n\r\n")[2])
+    assert sent == asked | {"stream_options": sent["stream_options"]}
+    call.send(engine.answer_to(call).removeprefix(wire.STREAM_HEAD))
+    await response.read_to_end()
+
+    call.body = json.dumps(asked)
+    assert anonymous(response.body) == anonymous(b"".join(engine.events_for(call)))
+    usage = engine.generate(asked)[2]
+    assert await counts(tailrace) == (usage["prompt_tokens"], usage["completion_tokens"])
+    assert (await tailrace.request_line())["findings"] == []
+    assert (
+        await tailrace.metric("tailrace_client_output_tokens_total", client="chat")
+        == usage["completion_tokens"]
+    )
+    assert (
+        await tailrace.metric("tailrace_client_input_tokens_total", client="chat") == usage["prompt_tokens"]
+    )
+    assert await tailrace.metric("tailrace_client_uncounted_total") == 0
+
+
+@pytest.mark.parametrize(("fields", "would_get"), [({}, "chat_stream"), (USAGE, "chat_stream_usage")])
+async def test_a_real_vllms_stream_comes_out_as_if_unasked_however_it_is_split(tailrace, fields, would_get):
+    sent, chance = captured("vllm-0.35.0", "chat_stream_continuous_usage"), random.Random(0)
+    last_events = sent.rindex(b"data: ", 0, sent.index(b'"length"'))
+    for count in range(1, 16):
+        client, call = await tailrace.begin(ask(**fields))
+        early = (
+            pieces_of(sent[:last_events], chance) if count > 1 else re.findall(rb".*\n\n", sent[:last_events])
+        )
+        await call.send_apart(
+            [wire.STREAM_HEAD, *map(wire.chunk, [*early, sent[last_events:]]), wire.LAST_CHUNK]
+        )
+        assert anonymous((await client.read_response()).body) == anonymous(captured("vllm-0.35.0", would_get))
+        assert await counts(tailrace, count) == (33, 8)
+
+
+async def test_a_cancelled_stream_counts_as_far_as_it_came(tailrace, engine):
+    client, call = await begin(tailrace, engine, ask())
+    call.send(wire.STREAM_HEAD, *map(wire.chunk, engine.events_for(call)[:6]))
+    await (await client.read_head()).read_body(1)
+    client.close()
+    assert await counts(tailrace) == (4, 5)
+    assert await tailrace.metric("tailrace_client_uncounted_total") == 0
+
+
+async def test_a_cut_stream_of_several_prompts_and_choices_adds_them_up(tailrace):
+    def made(index, given, so_far):
+        usage = {"prompt_tokens": given, "completion_tokens": so_far}
+        return event({"usage": usage, "id": "1", "choices": [{"index": index, "text": "usage"}]})
+
+    _, call, response = await tailrace.begin_stream(ask(COMPLETIONS, prompt=["a", "b"], n=2))
+    call.send(*map(wire.chunk, [made(0, 10, 1), made(1, 10, 1), made(2, 7, 1), made(0, 10, 3)]))
+    call.close()
+    assert (await response.read_to_end()).body.startswith(
+        event({"id": "1", "choices": [{"index": 0, "text": "usage"}]})
+    )
+    assert await counts(tailrace) == (17, 5)
+
+
+async def test_the_last_event_is_not_kept_for_a_usage_that_does_not_come(tailrace, engine):
+    client, call = await begin(tailrace, engine, ask(max_tokens=1))
+    call.send(wire.STREAM_HEAD, *map(wire.chunk, engine.events_for(call)[:2]))
+    response = await client.read_head()
+    while b'"length"' not in response.body:
+        await response.read_body(len(response.body) + 1)
+    call.send(wire.chunk(DONE), wire.LAST_CHUNK)
+    assert hear(await response.read_to_end()).text == "Water"
+
+
+@pytest.mark.parametrize(
+    ("refused", "sends", "uncounted"), [(b"continuous", 4, 1), (b"stream_options", 5, 3)]
+)
+async def test_a_worker_that_refuses_an_option_fails_no_request(
+    tailrace, engine, worker, refused, sends, uncounted
+):
+    async def strict(call):
+        if refused in call.body:
+            call.send(REFUSED)
+        else:
+            await engine.serve(call)
+
+    worker.script = strict
+    for _ in range(3):
+        assert hear(await tailrace.fetch(ask())).usage is None
+    assert (len(worker.calls), worker.calls[1].body) == (sends, ask().partition(b"\r\n\r\n")[2])
+    await tailrace.request_line(3)
+    assert await tailrace.metric("tailrace_client_uncounted_total", client="other") == uncounted
+    await tailrace.wait_log(event="usage_refused")
+
+
+async def test_one_odd_request_does_not_turn_the_counting_off(tailrace, engine, worker):
+    await tailrace.fetch(ask())
+    worker.script = None
+    worker.skip_calls()
+    client, call = await tailrace.begin(ask(stream_options={"include_usage": False}))
+    worker.script = engine.serve
+    call.send(REFUSED)
+    assert (await client.read_response()).status == 200
+    assert json.loads(worker.calls[-1].body)["stream_options"] == {"include_usage": False}
+    await tailrace.fetch(ask())
+    assert json.loads(worker.calls[-1].body)["stream_options"] == BOTH
+
+
+async def test_a_clients_own_mistake_gets_the_workers_error(tailrace, worker):
+    worker.script = REFUSED
+    response = await tailrace.fetch(ask())
+    assert (response.status, response.json()["error"]["message"], len(worker.calls)) == (
+        400,
+        "Unknown field",
+        2,
+    )
+    assert await tailrace.metric("tailrace_client_uncounted_total") == 0
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [ask(stream=False), ask(stream_options="no"), ask("/v1/responses"), wire.post(f"{CHAT}?stream=true")],
+)
+async def test_other_requests_are_untouched(tailrace, request_):
+    _, call = await tailrace.begin(request_)
+    assert call.body == request_.partition(b"\r\n\r\n")[2]
+
+
+@pytest.mark.parametrize(
+    ("path", "events"), [("/v1/messages", messages_events), ("/v1/responses", responses_events)]
+)
+async def test_a_cancelled_messages_or_responses_stream_shows_as_uncounted(tailrace, engine, path, events):
+    response, _ = await begin(tailrace, engine, ask(path), events()[:4])
+    response.client.close()
+    await tailrace.request_line()
+    assert await tailrace.metric("tailrace_client_uncounted_total", client="other") == 1
+
+
+@pytest.mark.parametrize("fields", [{}, USAGE])
+async def test_a_recovered_stream_is_counted_whole_and_once(start, engine, fields):
+    tailrace = await start(COUNT_TOKENS="true", RECOVER="true")
+    undisturbed = hear(await tailrace.fetch(ask(**fields)))
+    client, call = await begin(tailrace, engine, ask(**fields))
+    call.send(wire.STREAM_HEAD, *map(wire.chunk, engine.events_for(call)[:6]))
+    engine.die()
+    call.close()
+    await tailrace.wait_log(event="worker_state", state="suspect")
+    engine.come_back()
+    assert hear(await client.read_response()) == undisturbed
+    assert await counts(tailrace, 2) == await counts(tailrace, 1)

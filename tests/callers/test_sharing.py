@@ -1,0 +1,98 @@
+"""Priorities, caps and their metrics, through real sockets."""
+
+import json
+
+import pytest
+
+from tests.gate.test_admission import enqueue
+from tests.support import wire
+from tests.support.refusals import refusal_message
+from tests.support.streams import CHAT, chat_events, only_event, request_body
+
+OK = wire.response()
+CLIENTS = "chat:priority=0 evals:priority=10,max_inflight=2 *:priority=5"
+
+
+def by(caller, headers=(), path="/v1/other", body=b"{}"):
+    return wire.post(path, body, [("X-Caller", caller), *headers])
+
+
+@pytest.fixture
+async def tailrace(start):
+    return await start(CLIENT_HEADER="X-Caller", CLIENTS=CLIENTS, MAX_INFLIGHT=3, MAX_QUEUE=3)
+
+
+async def test_chat_passes_a_capped_flood_that_fills_the_queue(tailrace, worker):
+    flood = [await tailrace.begin(by("evals")) for _ in range(2)]
+    waiting = [await enqueue(tailrace, by("evals")) for _ in range(3)]
+    await tailrace.begin(by("chat"))
+    assert await tailrace.metric("tailrace_saturation") == 2
+    assert await tailrace.metric("tailrace_max_inflight") == 3
+
+    await tailrace.send(by("someone"))
+    await refusal_message(tailrace, await waiting[2].read_response(), 503, "overloaded")
+    await tailrace.send(by("chat"))
+    assert (await waiting[1].read_response()).status == 503
+    assert (await tailrace.fetch(by("evals"))).status == 503
+    for name, counts in (("inflight", [1, 2, 0]), ("queued", [1, 1, 1])):
+        samples = await tailrace.samples(f"tailrace_client_requests_{name}")
+        assert {s.labels["client"]: s.value for s in samples} == dict(
+            zip(["chat", "evals", "other"], counts, strict=True)
+        )
+
+    call = flood[0][1]
+    for caller in ("chat", "someone", "evals"):
+        call.send(OK)
+        call = await worker.next_call()
+        assert call.header("X-Caller") == caller
+    assert await tailrace.metric("tailrace_client_requests_total", client="evals", outcome="rejected") == 3
+
+
+@pytest.mark.parametrize(
+    ("caller", "header", "in_body", "told", "left_in_body"),
+    [
+        ("chat", None, None, "0", None),
+        ("nobody", None, None, "5", None),
+        ("evals", "-100", None, "10", None),
+        ("evals", "soon", 3, "10", 3),
+        ("evals", None, -100, "10", None),
+        ("evals", None, "-1", "10", None),
+        ("evals", "20", 30, "20", 30),
+        ("evals", None, 30, "30", 30),
+        ("evals", "9" * 30, None, str(2**31 - 1), None),
+    ],
+)
+async def test_a_client_can_worsen_its_priority_but_never_better_it(
+    tailrace, caller, header, in_body, told, left_in_body
+):
+    body = json.dumps({"input": "x"} | ({} if in_body is None else {"priority": in_body})).encode()
+    headers = [("x-vllm-priority", header)] if header else []
+    _, call = await tailrace.begin(by(caller, headers, "/v1/embeddings", body))
+    assert call.values("X-Vllm-Priority") == [told]
+    assert json.loads(call.body).get("priority") == left_in_body
+    assert call.body == body or in_body != left_in_body
+
+
+@pytest.mark.parametrize("clients", ["", "evals:max_inflight=2"])
+async def test_without_a_configured_priority_the_request_is_untouched(start, clients):
+    tailrace = await start(CLIENT_HEADER="X-Caller", CLIENTS=clients)
+    _, call = await tailrace.begin(by("evals", [("X-Vllm-Priority", "-1")], CHAT, b'{"priority": -1}'))
+    assert (call.header("X-Vllm-Priority"), call.body) == ("-1", b'{"priority": -1}')
+
+
+async def test_max_duration_ends_a_runaway_request_and_names_itself(start, worker):
+    tailrace = await start(MAX_DURATION="1s", MAX_INFLIGHT=1)
+    _, call, stream = await tailrace.begin_stream(wire.post(CHAT, request_body()))
+    call.send(wire.chunk(chat_events()[0]))
+    plain = await tailrace.send(wire.post(CHAT, request_body(stream=False)))
+
+    await stream.read_to_end()
+    _, error = only_event(stream.body.removeprefix(chat_events()[0]))
+    assert (stream.ending, error["error"]["code"]) == ("closed", "max_duration")
+    assert "TAILRACE_MAX_DURATION" in error["error"]["message"]
+    await call.wait_closed()
+    response = await plain.read_response()
+    assert (response.status, response.header("x-should-retry")) == (504, "false")
+    line = await tailrace.request_line(2)
+    assert (line["outcome"], line["reason"]) == ("timed_out", "max_duration")
+    assert line["duration_s"] - line["queue_s"] >= 1
