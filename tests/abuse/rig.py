@@ -70,8 +70,9 @@ def _follow(response):
 
 
 class Rig:
-    def __init__(self, tailrace):
+    def __init__(self, tailrace, patience_s):
         tailrace.wait_ready(PATIENCE_S)
+        self._patience_s = patience_s
         self.tailrace = tailrace
         self.process = tailrace.relay
         self._address, self._admin_address = tailrace.address, tailrace.admin_address
@@ -80,7 +81,7 @@ class Rig:
     def connect(self, data=b"", admin=False):
         """A connection that lasts until the load ends."""
         _, where = wire.socket_address(self._admin_address if admin else self._address)
-        client = self._clients.enter_context(socket.create_connection(where, PATIENCE_S))
+        client = self._clients.enter_context(socket.create_connection(where, self._patience_s))
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.sendall(data)
         return client
@@ -131,7 +132,7 @@ class Rig:
         )
         assert grown_mib <= growth_mib
         until(lambda: self.process.num_fds() <= descriptors, "descriptors to be closed")
-        assert self.metric("body_bytes") == 0
+        until(lambda: self.metric("body_bytes") == 0, "every body to be released")
         log = self.tailrace.log
         assert not log.find(level="error", event="internal_error") + log.find(event="not_json")
         assert not [line for line in log.lines if "exception" in line]
@@ -140,7 +141,7 @@ class Rig:
 
 
 @contextlib.contextmanager
-def running(**settings):
+def running(patience_s=PATIENCE_S, **settings):
     command = [sys.executable, "-m", "tests.abuse.unruly_worker", "{socket}"]
     with TailraceProcess("serve", "--", *command, DRAIN_TIMEOUT=1, **settings) as tailrace:
-        yield Rig(tailrace)
+        yield Rig(tailrace, patience_s)

@@ -11,7 +11,7 @@ import pytest
 from tests.abuse.rig import MIB, SMALL, STREAM, heavy, read_answer, read_refusal, running, until, upload_head
 from tests.support import wire
 
-pytestmark = pytest.mark.xdist_group("abuse")
+pytestmark = [pytest.mark.xdist_group("abuse"), pytest.mark.timeout(300)]
 
 
 def test_requests_sent_a_byte_at_a_time_are_served(rig):
@@ -76,7 +76,12 @@ def test_200_uploads_of_60_mb_stay_near_the_budget():
                 client.sendall(body)
             return read_refusal(client)
 
-    with running() as rig, rig.under_load(growth_mib=512 + 192), ThreadPoolExecutor(200) as pool:
+    # The last client waits while gigabytes of the others' are read, and `sendall` times the whole upload.
+    with (
+        running(patience_s=180) as rig,
+        rig.under_load(growth_mib=512 + 192),
+        ThreadPoolExecutor(200) as pool,
+    ):
         answers = pool.map(upload, [rig.connect(upload_head(len(body))) for _ in range(200)])
         rig.check_serves()
         answers = list(answers)

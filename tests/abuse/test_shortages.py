@@ -7,7 +7,7 @@ import pytest
 from tests.abuse.rig import SMALL, STREAM, heavy, read_answer, read_head, read_refusal, running, until
 from tests.support import wire
 
-pytestmark = pytest.mark.xdist_group("abuse")
+pytestmark = [pytest.mark.xdist_group("abuse"), pytest.mark.timeout(300)]
 
 DESCRIPTORS = 200
 ROOM = 52

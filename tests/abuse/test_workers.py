@@ -9,7 +9,7 @@ from tests.abuse.rig import MIB, heavy, read_head
 from tests.abuse.unruly_worker import ANSWERS, BLOCK_BYTES
 from tests.support import wire
 
-pytestmark = pytest.mark.xdist_group("abuse")
+pytestmark = [pytest.mark.xdist_group("abuse"), pytest.mark.timeout(300)]
 
 
 def ask_for(rig, name):
