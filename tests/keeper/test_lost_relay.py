@@ -1,18 +1,20 @@
 """A relay or the keeper dies."""
 
+import errno
 import os
 import resource
 import signal
+import socket
 import subprocess
 from http.client import IncompleteRead
 
 import psutil
 import pytest
 
+from tests.support import wire
 from tests.support.process import is_alive
 from tests.worker.managed_rig import (
     STUB,
-    admin,
     complete,
     eventually,
     launched,
@@ -34,11 +36,17 @@ if any(word.endswith("relay_process.py") for word in sys.orig_argv):
 """
 
 
+def refuses(address):
+    family, where = wire.socket_address(address)
+    with socket.socket(family) as client:
+        return client.connect_ex(where) == errno.ECONNREFUSED
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_relay_is_replaced_while_connections_wait_and_the_worker_lives_on(socket_dir, number):
     with managed(socket_dir, env={"WATCHDOG_USEC": "4000000"}) as tailrace:
         tailrace.wait_ready()
-        lost = tailrace.relay
+        lost = tailrace.settled_relay()
         with send(tailrace.address, "POST", "/v1/completions", LONG) as stream:
             assert b"t0" in stream.readline()
             lost.send_signal(number)
@@ -46,7 +54,9 @@ def test_a_lost_relay_is_replaced_while_connections_wait_and_the_worker_lives_on
             assert complete(tailrace) == " t0 t1"
             with pytest.raises(IncompleteRead):
                 stream.read()
-        assert tailrace.wait_log(event="relay_restarted")["pid"] == lost.pid
+        restarted = tailrace.wait_log(event="relay_restarted")
+        assert restarted["pid"] == lost.pid
+        assert ("frozen for 2 s" in restarted["message"]) == (number == signal.SIGSTOP)
         assert (launches(tailrace), is_alive(launched(tailrace)), is_alive(lost)) == (1, True, False)
         assert samples(tailrace, "tailrace_relay_restarts_total") == {("",): 1}
         launched(tailrace).kill()
@@ -57,9 +67,9 @@ def test_a_worker_that_dies_with_no_relay_up_is_still_explained_and_replaced(soc
     script = f'trap "echo ValueError: bad luck; exit 3" USR1; {STUB} --uds "$0" & wait'
     with managed(socket_dir, script) as tailrace:
         tailrace.wait_ready()
-        tailrace.relay.kill()
+        tailrace.settled_relay().kill()
         launched(tailrace).send_signal(signal.SIGUSR1)
-        evidence = tailrace.wait_log(20, event="worker_state", state="stopping")["evidence"]
+        evidence = tailrace.wait_log(event="worker_state", state="stopping")["evidence"]
         assert evidence == "The worker exited with status 3. Its last error: ValueError: bad luck"
         tailrace.wait_ready(count=2)
 
@@ -68,7 +78,7 @@ def test_a_relay_that_keeps_failing_ends_the_service_with_70_and_no_worker_is_le
     with managed(socket_dir, prelude=CRASHES_ON_DEMAND) as tailrace:
         tailrace.wait_ready()
         (socket_dir / "crash").touch()
-        tailrace.relay.kill()
+        tailrace.settled_relay().kill()
         assert tailrace.wait(50) == os.EX_SOFTWARE
         assert tailrace.wait_log(event="internal_error")["error"] == "KeyError"
         assert "5 failures in a row" in tailrace.wait_log(event="not_json")["text"]
@@ -82,7 +92,7 @@ def test_sigterm_to_a_relay_replaces_it_and_cuts_nothing(socket_dir):
         with send(tailrace.address, "POST", "/v1/completions", LONG) as stream:
             old = tailrace.relay
             old.terminate()
-            assert tailrace.wait_log(20, event="reloaded")["pid"] != old.pid
+            assert tailrace.wait_log(event="reloaded")["pid"] != old.pid
             assert all(stream.readline() for _ in range(20))
             assert is_alive(old)
 
@@ -102,7 +112,7 @@ def test_a_signal_to_every_process_counts_once(socket_dir):
 def test_a_shortage_in_the_keeper_puts_the_replacement_off_and_does_not_end_the_service(socket_dir):
     with managed(socket_dir) as tailrace:
         tailrace.wait_ready()
-        keeper, relay = psutil.Process(tailrace.pid), tailrace.relay
+        keeper, relay = psutil.Process(tailrace.pid), tailrace.settled_relay()
         limits = keeper.rlimit(resource.RLIMIT_NOFILE)
         keeper.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         relay.kill()
@@ -115,7 +125,7 @@ def test_a_shortage_in_the_keeper_puts_the_replacement_off_and_does_not_end_the_
 def test_a_reload_that_finds_the_relay_frozen_says_that_requests_were_cut(socket_dir):
     with managed(socket_dir) as tailrace:
         tailrace.wait_ready()
-        tailrace.relay.suspend()
+        tailrace.settled_relay().suspend()
         assert "its open requests were cut" in tailrace.reload().stdout
         assert (complete(tailrace), launches(tailrace)) == (" t0 t1", 1)
 
@@ -126,7 +136,7 @@ def test_a_relay_killed_during_the_drain_is_replaced_so_that_the_worker_is_stopp
         with send(tailrace.address, "POST", "/v1/completions", LONG):
             tailrace.send_signal(signal.SIGTERM)
             tailrace.wait_log(event="draining")
-            tailrace.relay.kill()
+            tailrace.settled_relay().kill()
             assert tailrace.wait(30) == 0
         assert launches(tailrace) == 1
 
@@ -142,8 +152,8 @@ def test_a_relay_whose_keeper_has_gone_ends_its_streams_stops_the_worker_and_exi
         assert b'"shutdown"' in cut.value.partial
         eventually(lambda: not tailrace.descendants())
         tailrace.wait_log(event="keeper_lost")
-        with pytest.raises(ConnectionRefusedError):
-            admin(tailrace, "/livez")
+        # A process shows as a zombie before its last thread has closed its sockets.
+        eventually(lambda: refuses(tailrace.admin_address))
     assert not list(socket_dir.glob("tailrace-*/*"))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -11,11 +12,14 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import wire
 from tests.support.logs import LogReader
 
 ROOT = Path(__file__).resolve().parents[2]
 # Descendants inherit this variable, so they can be found after their parent has gone.
 MARK = "TEST_PROCESS_TREE"
+# For whatever may have to wait for a process to start or end, on a busy machine.
+PROCESS_S = 30
 
 
 def settings_environ(settings):
@@ -106,7 +110,7 @@ class TailraceProcess:
             with contextlib.suppress(psutil.NoSuchProcess):
                 faults.append(f"process {survivor.pid} survived: {survivor.cmdline()}")
                 survivor.kill()
-        self.log.join()
+        self.log.join(PROCESS_S)
         assert not faults, "\n".join([*faults, self.log.tail()])
 
     def descendants(self):
@@ -133,28 +137,42 @@ class TailraceProcess:
         """The newest relay's process. `pid` is the keeper's."""
         return relays_of(self.pid)[-1]
 
+    def settled_relay(self):
+        """The relay, once the keeper has been sent every change of state that the log has shown.
+
+        A change is logged at once and saved on the loop's next turn. If the relay is killed or frozen in
+        between, its successor makes the change again. An answer comes from a later turn than that.
+        """
+        family, address = wire.socket_address(self.admin_address)
+        with socket.socket(family) as client:
+            client.settimeout(PROCESS_S)
+            client.connect(address)
+            client.sendall(wire.get("/livez"))
+            assert client.recv(1)
+        return self.relay
+
     def reload(self, *args, env=None, python=sys.executable, cwd=ROOT):
         """Runs `tailrace reload ARGS` to its end."""
         command = [python, "-m", "proxy", "reload", "--admin", self.admin_address, *map(str, args)]
         environ = self._env | (env or {})
         return subprocess.run(command, cwd=cwd, env=environ, capture_output=True, text=True, timeout=50)
 
-    def wait_log(self, timeout=10, count=1, **fields):
+    def wait_log(self, timeout=PROCESS_S, count=1, **fields):
         """The `count`th log line with these fields, earlier lines included."""
         return self.log.wait(timeout, count, **fields)
 
-    def wait_ready(self, timeout=15, count=1):
+    def wait_ready(self, timeout=PROCESS_S, count=1):
         """Waits until tailrace listens and its worker has become ready `count` times."""
         self.wait_log(timeout, event="listening")
         return self.wait_log(timeout, count, event="worker_state", state="ready")
 
     @property
     def address(self):
-        return self.wait_log(15, event="listening")["address"]
+        return self.wait_log(event="listening")["address"]
 
     @property
     def admin_address(self):
-        return self.wait_log(15, event="listening")["admin_address"]
+        return self.wait_log(event="listening")["admin_address"]
 
     @property
     def url(self):
@@ -174,8 +192,9 @@ class TailraceProcess:
             self.descendants()
             self._popen.send_signal(number)
 
-    def wait(self, timeout=15):
+    def wait(self, timeout=PROCESS_S):
         """The exit status, once the last log line has been read."""
         status = self._popen.wait(timeout)
-        self.log.join(2)
+        # A killed keeper's relay may hold the pipe open for as long as the test likes.
+        self.log.join(PROCESS_S if status >= 0 else 2)
         return status

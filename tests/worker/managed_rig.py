@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.process import ROOT, TailraceProcess
+from tests.support.process import PROCESS_S, ROOT, TailraceProcess
 from tests.support.stub_worker import COMMAND
 
 STUB = shlex.join(COMMAND)
@@ -25,7 +25,7 @@ def managed(folder, script=SERVE, where="{socket}", *, prelude=None, env=None, *
     return TailraceProcess("serve", "--", "sh", "-c", script, where, env=env, **settings)
 
 
-def eventually(condition, timeout=10):
+def eventually(condition, timeout=PROCESS_S):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s"
@@ -34,7 +34,7 @@ def eventually(condition, timeout=10):
 
 
 def send(address, method, path, body=None):
-    connection = HTTPConnection(address, timeout=10)
+    connection = HTTPConnection(address, timeout=PROCESS_S)
     headers = {"Content-Type": "application/json", "Connection": "close"}
     connection.request(method, path, body and json.dumps(body), headers)
     answer = connection.getresponse()

@@ -13,6 +13,7 @@ from tests.worker.managed_rig import (
     launched,
     launches,
     managed,
+    reload,
     samples,
     send,
     state,
@@ -74,7 +75,7 @@ def test_an_open_stream_keeps_the_worker_awake_even_in_an_old_relay(socket_dir):
                 assert stream.readline()
             assert not tailrace.log.find(state="stopping")
         state(tailrace, "idle")
-        tailrace.relay.kill()
+        tailrace.settled_relay().kill()
         assert json.loads(admin(tailrace, "/readyz")[1]) == {"status": "ready", "worker": "idle"}
         assert tailrace.reload("IDLE_STOP=0").returncode == 0
         tailrace.wait_ready(count=2)
@@ -95,8 +96,9 @@ def test_a_request_waits_through_a_failed_start_during_which_tailrace_is_not_rea
 
 
 def test_the_wait_for_a_waking_worker_ends_at_the_start_timeout(socket_dir):
-    with managed(socket_dir, gated(socket_dir), IDLE_STOP="100ms", START_TIMEOUT=2) as tailrace:
+    with managed(socket_dir, gated(socket_dir), IDLE_STOP="100ms") as tailrace:
         state(tailrace, "idle")
+        reload(tailrace, "START_TIMEOUT=2")  # the first start may take longer
         with send(tailrace.address, "POST", "/v1/completions", {"prompt": "Hi"}) as answer:
             assert (answer.status, json.load(answer)["error"]["code"]) == (503, "not_ready")
         assert tailrace.wait_log(event="request")["queue_s"] >= 2
