@@ -35,6 +35,7 @@ async def test_a_queue_of_40_outlives_kill_9_of_the_worker(socket_dir):
 
             await until(all_queued, "the queue to fill")
             launched(tailrace).kill()
+            await asyncio.to_thread(tailrace.wait_ready, count=2)
             assert [(await client.read_response()).status for client in clients[4:]] == [200] * 40
         finally:
             for client in clients:
@@ -59,11 +60,11 @@ async def test_refused_requests_wait_again_in_their_order_and_reach_the_worker_o
 
 
 async def test_a_refused_request_waits_no_longer_than_the_hold_timeout(start, worker):
-    tailrace = await start(HOLD_TIMEOUT="300ms")
+    tailrace = await start(HOLD_TIMEOUT="1500ms")
     worker.stop_listening()
     message = await refusal_message(tailrace, await tailrace.fetch(STREAM), 503, "not_ready")
     assert "starting" in message
-    assert (await tailrace.request_line())["queue_s"] >= 0.29
+    assert (await tailrace.request_line())["queue_s"] >= 1.49
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,13 @@
 import signal
 import socket
 
-from tests.support.process import TailraceProcess
+from tests.support.process import PROCESS_S, TailraceProcess
 
 
 def test_an_idle_stop_is_announced_before_the_last_status(socket_dir):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(socket_dir / "notify"))
-        systemd.settimeout(15)
+        systemd.settimeout(PROCESS_S)
         env = {"NOTIFY_SOCKET": systemd.getsockname()}
         with TailraceProcess(env=env, WORKER_URL=f"unix:{socket_dir}/w") as tailrace:
             # The first message comes from a tick, so the next tick is as far off as it can be.

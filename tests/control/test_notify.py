@@ -3,14 +3,14 @@
 import signal
 import socket
 
-from tests.support import stub_worker
-from tests.support.process import TailraceProcess
+from tests.support.process import PROCESS_S
+from tests.worker.managed_rig import SERVE, managed
 
 
 def test_systemd_hears_of_the_load_readiness_and_the_stop_in_order(socket_dir):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(socket_dir / "notify"))
-        systemd.settimeout(15)
+        systemd.settimeout(PROCESS_S)
 
         def hear_until(wanted):
             heard = [systemd.recv(4096).decode()]
@@ -18,11 +18,12 @@ def test_systemd_hears_of_the_load_readiness_and_the_stop_in_order(socket_dir):
                 heard.append(systemd.recv(4096).decode())
             return heard
 
-        command = [*stub_worker.COMMAND, "--uds", "{socket}", "--start-delay", "0.3"]
+        script = f"until test -e {socket_dir}/loaded; do sleep 0.02; done; {SERVE}"
         env = {"NOTIFY_SOCKET": str(socket_dir / "notify"), "WATCHDOG_USEC": "400000"}
-        with TailraceProcess("serve", "--", *command, env=env) as tailrace:
-            *loading, ready = hear_until("READY=1")
-            assert any("STATUS=Worker starting" in message for message in loading)
+        with managed(socket_dir, script, env=env) as tailrace:
+            early = hear_until("STATUS=Worker starting")
+            (socket_dir / "loaded").touch()
+            *loading, ready = early + hear_until("READY=1")
             assert all("EXTEND_TIMEOUT_USEC=" in message and "WATCHDOG=1" in message for message in loading)
             assert "STATUS=Ready." in ready
             assert systemd.recv(4096) == b"WATCHDOG=1\nSTATUS=Ready. Open requests: 0."

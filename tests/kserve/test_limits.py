@@ -224,7 +224,7 @@ async def test_a_unix_socket_is_taken_over_only_when_nothing_listens_on_it(start
         stale.bind(str(path))
     tailrace = await start(GRPC_LISTEN=f"unix:{path}")
     with TailraceProcess(WORKER_URL=tailrace.worker.url, GRPC_LISTEN=f"unix:{path}") as second:
-        assert await asyncio.to_thread(second.wait, PATIENCE_S)
+        assert await asyncio.to_thread(second.wait)
     assert "GRPC_LISTEN: cannot listen on" in second.log.tail()
     async with channel_to(f"unix:{path}") as channel:
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)

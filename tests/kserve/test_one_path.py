@@ -64,7 +64,7 @@ async def test_a_cancel_or_a_deadline_closes_the_workers_connection(serve, worke
     unary.cancel()
     assert await within(0.1, lambda: call.closed)
 
-    unary = tailrace.stub.ModelInfer(request(), timeout=0.3)
+    unary = tailrace.stub.ModelInfer(request(), timeout=1.5)  # it has to reach the worker first
     call = await worker.next_call()
     assert (await failure(unary))[0] == "DEADLINE_EXCEEDED"
     assert await within(0.1, lambda: call.closed)

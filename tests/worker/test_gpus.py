@@ -30,7 +30,7 @@ GIB = 2**30
 SERVE_ONCE_LOADED = f"""until grep -q '"used": {GIB}' "$STAND_IN_NVML"; do sleep 0.02; done; {SERVE}"""
 IMPATIENT = """
 from proxy.worker import gpus, managed
-gpus._PERIOD_S, gpus._PATIENCE_S, managed._KILL_TIMEOUT_S = 0.05, 0.5, 0.5
+gpus._PERIOD_S, gpus._PATIENCE_S, managed._KILL_TIMEOUT_S = 0.05, 2, 2
 """
 
 

@@ -88,8 +88,10 @@ def test_with_no_free_descriptor_a_stop_reaches_a_process_younger_than_the_last_
 
 
 def test_a_shortage_that_outlasts_the_start_timeout_is_a_failed_start(socket_dir):
-    with managed(socket_dir, START_TIMEOUT=2, START_ATTEMPTS=1) as tailrace:
+    with managed(socket_dir, START_ATTEMPTS=1) as tailrace:
         tailrace.wait_ready()
+        assert tailrace.reload("START_TIMEOUT=2").returncode == 0  # the first start may take longer
+        tailrace.wait_log(event="old_relay_finished")
         with no_free_descriptor(tailrace):
             launched(tailrace).kill()
             assert tailrace.wait() == 1

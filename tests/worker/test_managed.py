@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-import socket
 import subprocess
 from contextlib import contextmanager, suppress
 from http.client import IncompleteRead
@@ -15,11 +14,13 @@ from proxy.keeper.output import MAX_LINE_CHARACTERS
 from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND
 from tests.support.process import TailraceProcess
 from tests.support.stub_worker import COMMAND
+from tests.support.wire import reserved_address
 from tests.worker.managed_rig import STUB, admin, complete, launched, launches, managed, samples, send, state
 
 
 def test_a_crash_ends_open_streams_and_only_the_first_restart_is_immediate(socket_dir):
-    script = f'trap "exit 0" USR1; {STUB} --port "$0" & wait'
+    hold = socket_dir / "hold"
+    script = f'while test -e {hold}; do sleep 0.02; done; trap "exit 0" USR1; {STUB} --port "$0" & wait'
     with managed(socket_dir, script, "{port}") as tailrace:
         tailrace.wait_ready()
         assert os.getpgid(launched(tailrace).pid) == launched(tailrace).pid
@@ -38,9 +39,11 @@ def test_a_crash_ends_open_streams_and_only_the_first_restart_is_immediate(socke
         assert "in 0 s" in state(tailrace, "backoff")["evidence"]
 
         tailrace.wait_ready(count=2)
+        hold.touch()
         launched(tailrace, 2).kill()
         assert "signal 9. The next start is in 1 s" in state(tailrace, "backoff", 2)["evidence"]
         assert admin(tailrace, "/readyz")[0] == 503
+        hold.unlink()
         tailrace.wait_ready(count=3)
         assert complete(tailrace) == " t0 t1"
         metrics = samples(tailrace, "tailrace_worker_")
@@ -88,10 +91,15 @@ def stranger(flags):
             process.kill()
 
 
+@pytest.fixture
+def port():
+    with reserved_address() as address:
+        yield address.rpartition(":")[2]
+
+
 @pytest.mark.parametrize("kind", ["unix", "tcp"])
-def test_a_stranger_at_the_address_is_neither_trusted_nor_harmed(socket_dir, kind):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port, path = str(free.getsockname()[1]), socket_dir / "w.sock"
+def test_a_stranger_at_the_address_is_neither_trusted_nor_harmed(socket_dir, port, kind):
+    path = socket_dir / "w.sock"
     flags, url = (["--uds", path], f"unix:{path}") if kind == "unix" else (["--port", port], port)
     with managed(socket_dir, "exec sleep 60", "sh", WORKER_URL=url, START_ATTEMPTS=2) as tailrace:
         launched(tailrace)
