@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -78,7 +79,8 @@ class AllRequests:
         return bool(self._admission.queued or self.in_old(lambda report: report.queued))
 
     def used_at(self) -> float:
-        return self.own.used_at()
+        """A slot in an old relay is in use until we hear otherwise, however late its next report is."""
+        return monotonic() if self.in_old(lambda report: report.inflight) else self.own.used_at()
 
     def is_waiting(self) -> bool:
         return self.own.is_waiting() or any(report and report.silences for report in self.old.values())

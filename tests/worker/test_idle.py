@@ -17,6 +17,7 @@ from tests.worker.managed_rig import (
     samples,
     send,
     state,
+    status,
 )
 
 
@@ -79,6 +80,22 @@ def test_an_open_stream_keeps_the_worker_awake_even_in_an_old_relay(socket_dir):
         assert json.loads(admin(tailrace, "/readyz")[1]) == {"status": "ready", "worker": "idle"}
         assert tailrace.reload("IDLE_STOP=0").returncode == 0
         tailrace.wait_ready(count=2)
+
+
+def test_an_old_relay_that_is_late_with_its_reports_keeps_the_worker_awake_too(socket_dir):
+    asked = {"prompt": "Hi", "max_tokens": 9999, "stream": True, "pace": 0.02}
+    with managed(socket_dir) as tailrace:
+        tailrace.wait_ready()
+        with send(tailrace.address, "POST", "/v1/completions", asked):
+            old = tailrace.relay
+            reload(tailrace, "IDLE_STOP=300ms")
+            old.suspend()
+            try:
+                time.sleep(1)  # longer than IDLE_STOP
+                assert status(tailrace)["worker"]["state"] == "ready"
+            finally:
+                old.resume()
+        state(tailrace, "idle")
 
 
 def test_a_request_waits_through_a_failed_start_during_which_tailrace_is_not_ready(socket_dir):
