@@ -47,6 +47,11 @@ def no_free_descriptor(tailrace):
         process.rlimit(resource.RLIMIT_NOFILE, limits)
 
 
+def delete(folder, by_way_of):
+    """In one step, since the keeper writes its record again as soon as that has gone."""
+    shutil.rmtree(folder.rename(by_way_of / "deleted"))
+
+
 def recorded(folder):
     return {
         pid
@@ -104,7 +109,7 @@ def test_a_deleted_run_folder_is_made_again(socket_dir, deleted):
     with managed(socket_dir / "tmp", START_ATTEMPTS=1) as tailrace:
         tailrace.wait_ready()
         [folder] = socket_dir.glob(deleted)
-        shutil.rmtree(folder)
+        delete(folder, socket_dir)
         launched(tailrace).kill()
         tailrace.wait_ready(count=2)
         assert complete(tailrace) == " t0 t1"
@@ -115,7 +120,7 @@ def test_a_deleted_run_folder_is_made_again(socket_dir, deleted):
 def test_a_deleted_record_comes_back_in_a_folder_that_another_tailrace_leaves_alone(socket_dir):
     with managed(socket_dir, f'exec {STUB} --port "$0"', "{port}") as tailrace:
         tailrace.wait_ready()
-        shutil.rmtree(next(socket_dir.glob("tailrace-*")))
+        delete(next(socket_dir.glob("tailrace-*")), socket_dir)
         eventually(lambda: launched(tailrace).pid in recorded(socket_dir))
         with managed(socket_dir) as neighbour:
             neighbour.wait_ready()
@@ -127,7 +132,7 @@ def test_a_run_folder_that_came_back_open_to_others_is_not_used(socket_dir):
         tailrace.wait_ready()
         [shared] = socket_dir.glob("tailrace-*")
         shared.chmod(0o777)
-        shutil.rmtree(next(shared.iterdir()))
+        delete(next(shared.iterdir()), socket_dir)
         launched(tailrace).kill()
         assert tailrace.wait() == 1
         assert "open to other users" in tailrace.wait_log(event="cannot_start")["evidence"]
