@@ -69,14 +69,20 @@ def serve_command(model, port, *flags):
 
 
 @contextlib.contextmanager
-def real_vllm(*flags, port=None, **settings):
-    """Takes about a minute and 2.5 GB, so prefer the shared `vllm` fixture."""
-    port = port or free_ports(1)[0]
+def launched_vllm(port, *flags, **settings):
+    """Yields tailrace and its worker's URL at once, so that several can load side by side."""
     worker_url = f"http://127.0.0.1:{port}"
     command = shlex.join(serve_command("{model}", port, *flags))
     with TailraceProcess(
         MODEL=MODEL, WORKER_COMMAND=command, WORKER_URL=worker_url, stop_timeout=60, **settings
     ) as tailrace:
+        yield tailrace, worker_url
+
+
+@contextlib.contextmanager
+def real_vllm(*flags, port=None, **settings):
+    """Takes about a minute and 2.5 GB, so prefer the shared `vllm` fixture."""
+    with launched_vllm(port or free_ports(1)[0], *flags, **settings) as (tailrace, worker_url):
         tailrace.wait_ready(START_TIMEOUT_S)
         with connected(tailrace, worker_url) as vllm:
             yield vllm
