@@ -22,6 +22,7 @@ _COMPLETIONS_DEFAULT_TOKENS = 16
 _MAX_STOP_BYTES = 16 * 1024
 _NEUTRAL = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}')
 _LAST_WORD = re.compile(r"(?:\s+|\A)\S{0,32}\Z")
+_LAST_BLANKS = re.compile(r"\s{2,}\Z")
 # The first attempt's share of these would be lost, repeated, or left out of account.
 _CANNOT_GO_ON_WITH = (
     *("echo", "logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids", "return_prompt_text"),
@@ -130,14 +131,17 @@ class Original:
             raise UnsupportedError("The request turns `add_generation_prompt` off.")
 
     def point_to_go_on_from(self, text: str) -> str:
-        """With stop strings, vLLM sends its text some characters late, so the text may end inside a token.
+        """Leaves out an end that would not read back as the tokens that made it.
 
-        A greedy model makes the last word again, and then goes on exactly as it would have.
+        With stop strings, vLLM sends its text some characters late, so the text may end inside a token. And
+        a tokenizer splits a run of white space by what follows it: two newlines may be one token at the end.
+        A greedy model makes that end again, and then goes on exactly as it would have.
         """
         is_greedy = bool(re.fullmatch(rb'"?0(?:\.0*)?"?', self.fields.get("temperature", NULL)))
         is_late = any(len(stop) > 1 for stop in self.stops) and not self.flag("include_stop_str_in_output")
-        last_word = _LAST_WORD.search(text, max(0, len(text) - 256)) if is_greedy and is_late else None
-        return text[: last_word.start()] if last_word else text
+        unsure = _LAST_WORD if is_late else _LAST_BLANKS
+        end = unsure.search(text, max(0, len(text) - 256)) if is_greedy else None
+        return text[: end.start()] if end else text
 
     def with_text(self, text: str) -> Fields:
         """The request, with this text as the start of its answer."""
