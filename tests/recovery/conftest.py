@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.engine import Engine
+from tests.support.fake_worker import FakeWorker
 
 pytest.register_assert_rewrite("tests.recovery.rig")
 
@@ -11,5 +12,12 @@ def engine(worker):
 
 
 @pytest.fixture
+async def other_engine():
+    async with FakeWorker() as other:
+        yield Engine(other)
+
+
+@pytest.fixture
 async def tailrace(start):
-    return await start(RECOVER="true")
+    # Heartbeats keep a client patient, so a test that fails would otherwise wait for ten minutes.
+    return await start(RECOVER="true", RECOVER_TIMEOUT=30)

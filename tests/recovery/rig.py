@@ -92,6 +92,20 @@ async def until_waiting(tailrace, count=1):
     await until(are_waiting, "the requests to wait for a second attempt")
 
 
+async def hold_proof(engine):
+    """Returns the first /detokenize from now on, which is left for `engine.serve`."""
+    held = []
+
+    async def serve(call):
+        if call.target == "/detokenize" and not held:
+            held.append(call)
+        else:
+            await engine.serve(call)
+
+    engine.worker.script = serve
+    return (await until(lambda: held, "a proof to begin"))[0]
+
+
 async def cut_and_recover(tailrace, engine, request, events):
     response, call = await begin(tailrace, engine, request, events)
     crash(engine, call)

@@ -120,6 +120,10 @@ UNSUPPORTED = {
     "several choices": (ask(n="2"), TEXT),
     "asks for several": (ask(COMPLETIONS, prompt=["a", "b"]), [choice_event("text_completion", text="a")]),
     "`logprobs`": (ask(COMPLETIONS, logprobs=0), [choice_event("text_completion", text="a")]),
+    "`return_token_ids`": (
+        ask(COMPLETIONS, return_token_ids=True, stop=["held back"]),
+        [choice_event("text_completion", text="", token_ids=[7])],
+    ),
     "`echo`": (ask(echo=True), TEXT),
     "hides the reasoning": (ask(include_reasoning=False), TEXT),
     "Only chat and completions": (ask("/v1/messages"), [event({"type": "message_start"}, "message_start")]),
@@ -209,3 +213,23 @@ async def test_a_request_that_kills_the_second_worker_too_gets_no_third(tailrace
     assert (await response.read_to_end()).body.endswith(event(ERROR) + DONE)
     line = await tailrace.request_line()
     assert (line["outcome"], line["recovery"], len(engine.generations)) == ("failed", "failed", 2)
+
+
+async def test_a_second_attempt_that_is_aborted_repeats_no_text(tailrace, engine):
+    engine.template = "trims"
+    response, call = await begin(tailrace, engine, ask(), 7)
+    crash(engine, call)
+    await call.wait_closed()
+    engine.come_back()
+    engine.holds = True
+    aborted = choice_event("chat.completion.chunk", "abort", delta={"content": "\n\nDie"})
+    (await next_generation(engine, 2)).send(stream_of(aborted, DONE))
+
+    heard = hear(await response.read_to_end())
+    assert (heard.text, heard.reasons) == ("Water flows downhill.\n\nDie", ["abort"])
+    assert (await tailrace.request_line())["recovery"] == "failed"
+
+
+async def test_an_http_1_0_client_gets_the_whole_answer_and_a_clean_close(tailrace, engine):
+    request = ask().replace(b" HTTP/1.1", b" HTTP/1.0", 1)
+    assert hear(await cut_and_recover(tailrace, engine, request, 5)).text == ANSWER

@@ -3,7 +3,7 @@
 import json
 
 from tests.control.admin_port import post, wait_status
-from tests.recovery.rig import ask, begin, crash, events_in, hear, next_generation, until_waiting
+from tests.recovery.rig import ask, begin, crash, events_in, hear, hold_proof, next_generation, until_waiting
 from tests.support import wire
 from tests.support.engine import ANSWER, ERROR
 from tests.support.streams import DONE, event
@@ -88,6 +88,23 @@ async def test_a_stream_on_a_hung_worker_goes_on_when_that_works_again(start, en
     engine.come_back()
     assert hear(await response.read_to_end()).text == ANSWER
     assert await tailrace.metric("tailrace_worker_restarts_total", reason="hung") == 1
+
+
+async def test_the_second_attempt_is_not_spent_on_a_worker_that_was_given_up_during_its_proof(start, engine):
+    tailrace = await start(RECOVER="true", WORKER_STALL_TIMEOUT="500ms")
+    response, call = await begin(tailrace, engine, ask(), 4)
+    crash(engine, call)
+    await call.wait_closed()
+    engine.come_back()
+    question = await hold_proof(engine)
+    engine.die()
+    await until(lambda: not tailrace.service._parts.life.serving, "the worker to be given up")
+    await engine.serve(question)
+
+    await until_waiting(tailrace)
+    assert len(engine.generations) == 1
+    engine.come_back()
+    assert hear(await response.read_to_end()).text == ANSWER
 
 
 async def test_a_restart_recovers_what_is_open_at_its_drain_timeout(start, engine, tmp_path):

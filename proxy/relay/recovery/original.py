@@ -23,9 +23,10 @@ _MAX_STOP_BYTES = 16 * 1024
 _NEUTRAL = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}')
 _LAST_WORD = re.compile(r"(?:\s+|\A)\S{0,32}\Z")
 _LAST_BLANKS = re.compile(r"\s{2,}\Z")
+_PER_TOKEN = ("logprobs", "logprob_token_ids", "return_token_ids")
 # The first attempt's share of these would be lost, repeated, or left out of account.
 _CANNOT_GO_ON_WITH = (
-    *("echo", "logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids", "return_prompt_text"),
+    *("echo", *_PER_TOKEN, "prompt_logprobs", "return_prompt_text"),
     *("use_beam_search", "truncate_prompt_tokens", "prompt_embeds", "suffix", "kv_transfer_params"),
 )
 # A grammar starts afresh in the second attempt. The last four are other servers' names.
@@ -123,12 +124,15 @@ class Original:
             raise UnsupportedError("The request asks for structured output.")
         if self._asked.forces_tool:
             raise UnsupportedError("The request requires a tool call.")
-        if name := next(filter(self._is_set, _CANNOT_GO_ON_WITH), None):
-            raise UnsupportedError(f"The request has `{name}`.")
+        self._check_lacks(_CANNOT_GO_ON_WITH)
         if self._is_off("include_reasoning"):
             raise UnsupportedError("The request hides the reasoning, so the text is not all that was made.")
         if self._is_off("add_generation_prompt") and not self.flag("continue_final_message"):
             raise UnsupportedError("The request turns `add_generation_prompt` off.")
+
+    def check_asks_for_text_alone(self) -> None:
+        """An answer with no text yet starts afresh, which would repeat what else its tokens came with."""
+        self._check_lacks(_PER_TOKEN)
 
     def point_to_go_on_from(self, text: str) -> str:
         """Leaves out an end that would not read back as the tokens that made it.
@@ -182,6 +186,10 @@ class Original:
         if len(prompt) == 1 and not isinstance(prompt[0], int):
             return prompt[0]
         return self.read("prompt", list[int])
+
+    def _check_lacks(self, names: tuple[str, ...]) -> None:
+        if name := next(filter(self._is_set, names), None):
+            raise UnsupportedError(f"The request has `{name}`.")
 
     def _is_set(self, name: str) -> bool:
         return not _NEUTRAL.fullmatch(self.fields.get(name, NULL))

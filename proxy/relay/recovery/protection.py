@@ -245,6 +245,8 @@ class Protection:
             if "\ufffd" in text:
                 raise UnsupportedError("The text has a broken character, whose bytes are unknown.")
             self._given = original.point_to_go_on_from(text)
+        elif transcript.has_tokens:
+            original.check_asks_for_text_alone()
         return "continued"
 
     async def _try_url(self, url: Address) -> int | None:
@@ -276,14 +278,17 @@ class Protection:
         async with self._time_left():
             if not await within(wait_s, self._take_slot()):
                 return False
+            admitted_at = monotonic()
             # A dead engine's server lives on for a moment, and would waste the one attempt that is left.
             is_healthy = await options.witness.is_healthy()
         try:
             if is_healthy:
                 address, for_worker = options.peers.worker_address(), self._for_second_attempt()
                 seam, body = await self._prepare(address, for_worker)
-                await self._send(address, for_worker, body, seam, is_away=False)
-                return True
+                # Nothing would end an attempt at a worker that the supervisor has given up meanwhile.
+                if options.admission.worker_is_ready and options.admission.worker_lost_at < admitted_at:
+                    await self._send(address, for_worker, body, seam, is_away=False)
+                    return True
         except EndedError as ended:
             if ended.ending.status != 503:
                 raise
@@ -317,11 +322,13 @@ class Protection:
         outgoing = Outgoing(for_worker.method, for_worker.head(exchange.request_id, len(body)), body, is_away)
         begin = functools.partial(self._begin_answer, seam)
         second = self._second = SecondAttempt(self._response, outgoing, begin)
-        async with self._time_left():
-            is_connected = await within(CONNECT_TIMEOUT_S, connect_to(address, second.attempt))
-        if not is_connected:
+        try:
+            async with self._time_left():
+                if not await within(CONNECT_TIMEOUT_S, connect_to(address, second.attempt)):
+                    raise EndedError(NOT_ACCEPTED)
+        except EndedError:
             second.close()
-            raise EndedError(NOT_ACCEPTED)
+            raise
         exchange.recovery_s = monotonic() - (self._lost_at or 0)
         exchange.recovery_via = "url" if is_away else "worker"
         return second

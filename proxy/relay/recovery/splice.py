@@ -49,7 +49,8 @@ class Splice:
             data = fields_of(block).get(b"data")
             if self.has_ended:
                 break
-            if data is None or data.strip() == DONE or reports_failure(block):
+            # An aborted choice can carry text, so it is rewritten like any other.
+            if data is None or data.strip() == DONE or (b'"choices"' not in data and reports_failure(block)):
                 rewritten.append(block)
                 continue
             try:

@@ -54,8 +54,14 @@ class Transcript:
         self.text = bytearray()
         self.identity: Identity | None = None
         self.has_events = self.has_role = self.is_finished = self.has_last_usage = False
+        self._chunk_count = 0
         self.obstacle: str | None = None
         """Why the answer cannot go on from its text."""
+
+    @property
+    def has_tokens(self) -> bool:
+        """More than a role has come. With stop strings, the first tokens come with no text."""
+        return self._chunk_count > self.has_role
 
     def add(self, events: bytes) -> None:
         self._unread.append(events)
@@ -95,6 +101,7 @@ class Transcript:
 
     def _read(self, chunks: list[_Chunk]) -> None:
         pieces = []
+        self._chunk_count += len(chunks)
         for chunk in chunks:
             for choice in chunk.choices:
                 if delta := choice.delta:
