@@ -133,6 +133,8 @@ class Relay:
     ) -> None:
         exchange, body = request.exchange, request.body
         for_peer = None if for_worker.recovery_mark is None else await self.peers.prepare(request, for_worker)
+        if for_peer:
+            self._admission.check_trusted()  # the worker may have been given up during the proof
         if self._tells_priority and for_worker.generates:
             set_priority(request, for_worker, self._admission.priority_of(exchange.caller))
         change = None

@@ -9,21 +9,24 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.control.admin_port import post
-from tests.recovery.rig import USAGE, ask, begin, crash, hear, next_generation, shows_error, until_waiting
+from tests.recovery.rig import (
+    USAGE,
+    ask,
+    begin,
+    crash,
+    hear,
+    hold_proof,
+    next_generation,
+    shows_error,
+    until_waiting,
+)
 from tests.support import wire
 from tests.support.client import fetch
-from tests.support.engine import ANSWER, Engine
-from tests.support.fake_worker import FakeWorker
+from tests.support.engine import ANSWER
 from tests.support.process import TailraceProcess
 
 KEY = [("Authorization", "Bearer k")]
 MARK = [("X-Tailrace-Recovery", "someone; continue")]
-
-
-@pytest.fixture
-async def other_engine():
-    async with FakeWorker() as other:
-        yield Engine(other)
 
 
 @pytest.fixture
@@ -173,3 +176,14 @@ async def test_the_mark_opens_the_tokenizer_to_no_client(tailrace, engine, worke
     assert (await fetch(tailrace.address, wire.post("/tokenize", headers=MARK))).status == 404
     assert (await fetch(tailrace.address, ask(headers=MARK, tailrace_continue_from="Water"))).status == 409
     assert worker.calls == []
+
+
+async def test_a_peer_that_gives_its_worker_up_during_the_proof_turns_the_request_down(start, engine):
+    tailrace = await start(WORKER_STALL_TIMEOUT="500ms")
+    proof = asyncio.create_task(hold_proof(engine))
+    client = await tailrace.send(ask(headers=MARK, tailrace_continue_from="Water"))
+    question = await proof
+    engine.die()
+    await tailrace.wait_log(event="worker_state", state="stopping")
+    await engine.serve(question)
+    assert ((await client.read_response()).status, engine.generations) == (503, [])
