@@ -1,0 +1,120 @@
+"""Recovery with real processes: a managed worker that is killed, and relays that are replaced."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+import sys
+
+import psutil
+
+from tests.control.admin_port import post
+from tests.keeper.rig import START_S, Instance, attached, until_gone
+from tests.recovery.rig import USAGE, ask, begin, crash, hear, next_generation, until_waiting
+from tests.support.engine import ANSWER
+from tests.support.waiting import until
+from tests.traces.receiver import Receiver, attributes
+from tests.worker.managed_rig import managed
+
+
+def named(request_id, **fields):
+    return ask(headers=[("X-Request-Id", request_id)], **fields)
+
+
+async def test_the_requests_of_a_killed_worker_finish_on_the_next_one(socket_dir, tmp_path):
+    engine = shlex.join([sys.executable, "-m", "tests.recovery.engine_process"])
+    script = f'exec {engine} "$0" {shlex.quote(str(tmp_path))}'
+    with (
+        managed(socket_dir, script, RECOVER="true", DRAIN_TIMEOUT=1) as process,
+        contextlib.ExitStack() as stack,
+    ):
+        await asyncio.to_thread(process.wait_ready, START_S)
+        tailrace = Instance(process, None)
+        tailrace.address, tailrace.admin_address = process.address, process.admin_address
+        stack.callback(tailrace.close_clients)
+        stream = await (await tailrace.send(named("stream", **USAGE))).read_head()
+        await stream.read_body(1)
+        plain = await tailrace.send(named("plain", stream=False))
+        await until((tmp_path / "plain").exists, "the plain request to reach the worker")
+
+        psutil.Process((await tailrace.wait_log(event="worker_launched"))["pid"]).kill()
+        await tailrace.request_line(2)
+
+        assert hear(await stream.read_to_end()).text == ANSWER
+        assert (await plain.read_response()).json()["choices"][0]["message"]["content"] == ANSWER
+        lines = tailrace.log.find(event="request", outcome="completed")
+        results = {line["request_id"]: line["recovery"] for line in lines}
+        assert results == {"stream": "continued", "plain": "retried"}
+        assert await tailrace.metric("tailrace_worker_restarts_total", reason="exit") == 1
+
+
+async def test_a_request_that_waits_through_a_reload_goes_ahead_of_the_new_relays_queue(worker, engine):
+    async with attached(worker, RECOVER="true", MAX_INFLIGHT=1, HOLD_TIMEOUT=60) as tailrace:
+        response, call = await begin(tailrace, engine, named("cut"), 4)
+        worker.stop_listening()
+        call.reset()
+        await until_waiting(tailrace)
+        old = await tailrace.reload()
+        queued = await tailrace.send(named("queued"))
+        await tailrace.wait_metric("tailrace_requests_queued", 2)
+        engine.come_back()
+        await worker.listen()
+        await tailrace.request_line(2)
+
+        assert hear(await response.read_to_end()).text == hear(await queued.read_response()).text == ANSWER
+        assert [call.header("X-Request-Id") for call in engine.generations] == ["cut", "cut", "queued"]
+        tailrace.close_clients()
+        await until_gone(old)
+        assert await tailrace.metric("tailrace_recoveries_total", result="continued") == 1
+        await tailrace.wait_idle()
+
+
+async def test_an_old_relay_recovers_from_an_error_that_only_it_has_seen(worker, engine):
+    async with attached(worker, RECOVER="true") as tailrace:
+        response, call = await begin(tailrace, engine, ask(), 4)
+        await tailrace.reload("TAILRACE_RECOVER=false")
+        crash(engine, call)
+        await until_waiting(tailrace)
+        engine.come_back()
+        assert (await tailrace.request_line())["recovery"] == "continued"
+        assert hear(await response.read_to_end()).text == ANSWER
+
+
+async def test_a_restart_recovers_what_an_old_relay_has_open(worker, engine, tmp_path):
+    restarted = tmp_path / "restarted"
+    settings = {"RECOVER": "true", "DRAIN_TIMEOUT": "100ms", "WORKER_RESTART_COMMAND": f"touch {restarted}"}
+    async with attached(worker, **settings) as tailrace:
+        response, _ = await begin(tailrace, engine, ask(), 4)
+        await tailrace.reload()
+        await post(tailrace, "/restart")
+        await tailrace.wait_log(2, event="worker_state", state="ready")
+
+        second = await next_generation(engine, 2)
+        assert restarted.exists()
+        second.send(engine.answer_to(second))
+        assert hear(await response.read_to_end()).text == ANSWER
+
+
+async def test_one_span_covers_both_attempts_and_tells_of_the_recovery(worker, engine):
+    with Receiver() as receiver:
+        async with attached(
+            worker, RECOVER="true", env={"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
+        ) as tailrace:
+            await tailrace.fetch(named("undisturbed"))
+            response, first = await begin(tailrace, engine, named("continued"), 4)
+            _, other = await begin(tailrace, engine, named("unsupported", echo=True), 4)
+            crash(engine, first, other)
+            await until_waiting(tailrace)
+            engine.come_back()
+            await tailrace.request_line(3)
+            assert hear(await response.read_to_end()).text == ANSWER
+
+    spans = {attributes(span)["tailrace.request_id"]: attributes(span) for span in receiver.spans}
+    assert len(spans) == len(receiver.spans) == 3
+    assert "tailrace.recovery" not in json.dumps(spans["undisturbed"])
+    continued, unsupported = spans["continued"], spans["unsupported"]
+    assert (continued["tailrace.recovery"], continued["tailrace.recovery_via"]) == ("continued", "worker")
+    assert continued["tailrace.recovery_s"] > 0
+    assert unsupported["tailrace.recovery"] == "unsupported"
+    assert "`echo`" in unsupported["tailrace.recovery_reason"]
+    assert engine.generations[-1].header("traceparent") == first.header("traceparent") is not None
