@@ -214,6 +214,8 @@ class Parts:
 
     def _on_worker_change(self) -> None:
         self.admission.set_ready(self.life.serving, self.life.advice, on_demand=self.life.on_demand)
+        if not self.life.serving:
+            self.relay.turn_peers_away()
         self.changes.announce()
 
     def _on_waiting(self) -> None:

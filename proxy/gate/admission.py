@@ -167,7 +167,8 @@ class Admission:
             self._ledger.count_caller(caller, change)
 
     def _publish(self, ledger: Ledger) -> None:
-        waiter = self._next()
+        # Another relay may hear a moment before we do that the worker is back.
+        waiter = self._next(once_ready=True)
         ledger.write_slots(Holding(self.inflight, self.queued, self._turn_of(waiter) if waiter else _NOBODY))
 
     def _turn_of(self, waiter: Waiter[Ticket]) -> Turn:
@@ -309,12 +310,12 @@ class Admission:
         if self._ledger:
             self._publish(self._ledger)
 
-    def _next(self) -> Waiter[Ticket] | None:
-        if self._second_attempts and self._takes_second_attempts:
+    def _next(self, *, once_ready: bool = False) -> Waiter[Ticket] | None:
+        if self._second_attempts and (self._takes_second_attempts or once_ready):
             for waiter in self._second_attempts:
                 if self._has_room(waiter.caller):
                     return waiter
-        if not self._ready or not self._waiters:
+        if not (self._ready or once_ready) or not self._waiters:
             return None
         return self._waiters.next(self._has_room if self._ledger else None)
 

@@ -119,6 +119,9 @@ class HttpSink:
                 await self._connection.linger()
         return self.keep_alive
 
+    def take_back(self) -> bool:
+        return False
+
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
         self._connection.divert(to_worker)
 

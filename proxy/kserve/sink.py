@@ -197,6 +197,16 @@ class GrpcSink:
             self.request.exchange.status = None if ending.reason == "client_closed" else ending.status
         self._problem = self._problem or Problem.of_ending(ending)
 
+    def take_back(self) -> bool:
+        if self._streams or self._problem:
+            return False
+        self._folded.give_back(sum(map(len, self._texts)))
+        self._texts, self._reasons = [bytearray() for _ in self._texts], [""] * len(self._reasons)
+        self._status = self._folded_characters = 0
+        self._allowance.close()
+        self._splitter = Splitter(self._findings, self._allowance)
+        return True
+
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None:
         self._give_up(_UNREADABLE)
 

@@ -326,6 +326,16 @@ class Relay:
             if request.admitted:
                 request.end(ending)
 
+    def turn_peers_away(self) -> None:
+        """For when the worker is out of service. The senders of these have other places to try."""
+        for request in self:
+            if (
+                request.phase == "queued"
+                and request.for_worker
+                and request.for_worker.recovery_mark is not None
+            ):
+                request.end(self._admission.not_ready)
+
     def clear_for_restart(self) -> None:
         for request in self:
             if request.admitted and not request.is_away:

@@ -10,7 +10,7 @@ from typing import Literal, Self
 import structlog
 
 from proxy.exchange import NOT_ACCEPTED, TOO_LONG, UNFINISHED, WORKER_LOST, WORKER_SILENT, EndedError, Ending
-from proxy.observe.observer import Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
 from proxy.relay import notices
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
 from proxy.relay.chunks import frame
@@ -176,6 +176,14 @@ class Response:
         """Makes `fetch` turn to the request's protection."""
         self._interrupted_at = monotonic()
         self._wake("interrupted")
+
+    def start_over(self) -> bool:
+        """Forgets the answer so far, if its sink has only been collecting it."""
+        if not self._feed or not self._request.sink.take_back():
+            return False
+        self._feed.observer.verdict(BROKEN)  # which frees what it holds
+        self._head = self._feed = self._rewriter = self._request.exchange.status = None
+        return True
 
     def pause_worker(self) -> None:
         if self._attempt:

@@ -35,6 +35,9 @@ class Sink(Protocol):
     def fail(self, ending: Ending, *, between_events: bool) -> None:
         """Tells the client, in whatever way is still open, that there is no whole answer."""
 
+    def take_back(self) -> bool:
+        """Forgets the head and all that was written, if the client has had none of it yet."""
+
     def open_tunnel(self, to_worker: Callable[[bytes], object]) -> None: ...
 
     def set_reading(self, reading: bool) -> None:

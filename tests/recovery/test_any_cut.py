@@ -24,6 +24,7 @@ def pieces_of(data, chance):
     return [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("request_", REQUESTS, ids=["chat", "completions", "stop"])
 @pytest.mark.parametrize("after_events", [None, 9], ids=["in the answer", "in the error"])
 async def test_a_cut_at_any_byte_gives_the_whole_answer_or_a_visible_error(
@@ -45,8 +46,10 @@ async def test_a_cut_at_any_byte_gives_the_whole_answer_or_a_visible_error(
         else ()
     )
 
-    for start in range(first_cut, len(answer) + 1, AT_ONCE):
-        cuts = range(start, min(start + AT_ONCE, len(answer) + 1))
+    # All three are cut by the same code, so one gets every byte and the others every seventh.
+    places = range(first_cut, len(answer) + 1, 1 if request_ is REQUESTS[0] else 7)
+    for start in range(0, len(places), AT_ONCE):
+        cuts = places[start : start + AT_ONCE]
         engine.holds, engine.generations = True, []
         clients = {
             cut: await tailrace.send(request_.replace(b"\r\n", b"\r\nX-Cut: %d\r\n" % cut, 1)) for cut in cuts

@@ -56,6 +56,17 @@ async def test_the_client_gets_the_answer_of_an_undisturbed_run(tailrace, engine
     assert await tailrace.metric("tailrace_recoveries_total", result="continued") == 1
 
 
+async def test_a_greedy_answer_goes_back_over_a_run_of_white_space(tailrace, engine):
+    assert hear(await cut_and_recover(tailrace, engine, ask(temperature=0), 7)).text == ANSWER
+    assert json.loads(engine.generations[1].body)["messages"][-1]["content"] == "Water flows downhill."
+
+
+async def test_a_long_prompt_is_counted_exactly(tailrace, engine):
+    request = ask(messages=[{"role": "user", "content": " word" * 5000}], **USAGE)
+    undisturbed = hear(await tailrace.fetch(request))
+    assert hear(await cut_and_recover(tailrace, engine, request, 5)) == undisturbed
+
+
 async def test_it_works_under_strict(start, engine):
     tailrace = await start(RECOVER="true", STRICT="true")
     assert hear(await cut_and_recover(tailrace, engine, ask(), 5)).text == ANSWER

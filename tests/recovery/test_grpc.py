@@ -36,13 +36,15 @@ async def lose_worker(engine, events):
 CUTS = pytest.mark.parametrize(("events", "recovery"), [(None, "retried"), (0, "retried"), (5, "continued")])
 
 
-@CUTS
-async def test_a_unary_call_gets_the_whole_answer(tailrace, engine, events, recovery):
-    call = tailrace.stub.ModelInfer(inference(), timeout=TIMEOUT_S)
+@pytest.mark.parametrize("sampling", [{}, {"structured_outputs": {"regex": ".*"}}])
+@pytest.mark.parametrize("events", [None, 0, 5, -1])
+async def test_a_unary_call_is_retried_at_any_point(tailrace, engine, events, sampling):
+    call = tailrace.stub.ModelInfer(inference(**sampling), timeout=TIMEOUT_S)
     await lose_worker(engine, events)
     assert output(await call) == [ANSWER]
     line = await tailrace.request_line()
-    assert (line["protocol"], line["outcome"], line["recovery"]) == ("grpc", "completed", recovery)
+    assert (line["protocol"], line["outcome"], line["recovery"]) == ("grpc", "completed", "retried")
+    assert (line["findings"], engine.generations[1].body) == ([], engine.generations[0].body)
 
 
 @CUTS
@@ -56,11 +58,16 @@ async def test_a_streaming_call_gets_each_piece_once_and_one_final_reply(tailrac
     assert (line["outcome"], line["recovery"], len(engine.generations)) == ("completed", recovery, 2)
 
 
-async def test_a_unary_call_that_cannot_be_continued_fails_without_its_text(tailrace, engine):
-    call = tailrace.stub.ModelInfer(inference(n=2), timeout=TIMEOUT_S)
-    await lose_worker(engine, 5)
+async def test_a_unary_call_that_gets_no_worker_in_time_fails_without_its_text(serve, engine):  # noqa: F811
+    engine.holds = True
+    tailrace = await serve(RECOVER="true", RECOVER_TIMEOUT="300ms")
+    call = tailrace.stub.ModelInfer(inference(), timeout=TIMEOUT_S)
+    first = await next_generation(engine, 1)
+    engine.die()
+    first.send(wire.STREAM_HEAD, *map(wire.chunk, engine.events_for(first)[:5]), DYING_WORDS)
     assert (await failure(call))[0] == "INTERNAL"
-    assert ((await tailrace.request_line())["recovery"], len(engine.generations)) == ("unsupported", 1)
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["recovery"]) == ("failed", "failed")
 
 
 async def test_a_cancelled_call_ends_its_wait(tailrace, engine):

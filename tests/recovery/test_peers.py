@@ -187,3 +187,12 @@ async def test_a_peer_that_gives_its_worker_up_during_the_proof_turns_the_reques
     await tailrace.wait_log(event="worker_state", state="stopping")
     await engine.serve(question)
     assert ((await client.read_response()).status, engine.generations) == (503, [])
+
+
+async def test_a_peers_request_in_the_queue_is_not_held_for_a_lost_worker(start, engine, worker):
+    tailrace = await start(MAX_INFLIGHT=1, HOLD_TIMEOUT=60)
+    await begin(tailrace, engine, ask())
+    client = await tailrace.send(ask(headers=[("X-Tailrace-Recovery", "someone")]))
+    await tailrace.wait_metric("tailrace_requests_queued", 1)
+    worker.stop_listening()
+    assert (await client.read_response()).status == 503

@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 
-PATIENCE_S = 5
+# Below the 10 s of several of tailrace's own limits, so that a test does not pass by waiting one out.
+PATIENCE_S = 9
 
 
 async def until(condition, what, timeout=PATIENCE_S):

@@ -20,6 +20,8 @@ _REPEATABLE_POSTS = frozenset(
 _REPEATABLE_GETS = frozenset({"/v1/models", "/version"})
 _COMPLETIONS_DEFAULT_TOKENS = 16
 _MAX_STOP_BYTES = 16 * 1024
+# Such a prompt is decoded and written again, and no stream moves meanwhile.
+_MAX_PROMPT_BYTES = 8 * 1024 * 1024
 _NEUTRAL = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}')
 _LAST_WORD = re.compile(r"(?:\s+|\A)\S{0,32}\Z")
 _LAST_BLANKS = re.compile(r"\s{2,}\Z")
@@ -119,6 +121,8 @@ class Original:
         if self._asked.dialect not in TEXT_DIALECTS:
             raise UnsupportedError(OTHER_DIALECT)
         self.check_one_choice()
+        if len(self.fields.get("prompt", NULL)) > _MAX_PROMPT_BYTES:
+            raise UnsupportedError("The prompt is too long to add the text to.")
         response_format: _Format | None = self.read("response_format", _Format | None)
         if any(map(self._is_set, _STRUCTURED)) or (response_format and response_format.type != "text"):
             raise UnsupportedError("The request asks for structured output.")
@@ -159,8 +163,8 @@ class Original:
         ours = {"messages": [*messages, last], "continue_final_message": True, "add_generation_prompt": False}
         return self.fields | {name: _raw(value) for name, value in ours.items()}
 
-    def with_token_ids(self, token_ids: list[int]) -> Fields:
-        return self.fields | {"prompt": _raw(token_ids)}
+    def with_token_ids(self, token_ids: Raw) -> Fields:
+        return self.fields | {"prompt": token_ids}
 
     def to_tokenize(self, fields: Fields) -> bytes:
         other = "prompt" if self.is_chat else "messages"

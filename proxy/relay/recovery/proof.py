@@ -45,11 +45,22 @@ class RefusedError(UnsupportedError):
 
 
 class _Tokens(msgspec.Struct):
-    tokens: list[int]
+    tokens: msgspec.Raw
 
 
 class _Text(msgspec.Struct):
     prompt: str
+
+
+def _listed(ids: bytes) -> bytes:
+    listed = ids.translate(None, b"[] \t\r\n")
+    if listed.translate(None, b"0123456789,"):
+        raise UnsupportedError("The worker's /tokenize does not answer as vLLM's does.")
+    return listed and listed + b","
+
+
+def _as_json(tokens: bytes) -> msgspec.Raw:
+    return msgspec.Raw(b"[%b]" % tokens[:-1])
 
 
 class Questions:
@@ -79,11 +90,12 @@ class Questions:
             raise EndedError(WORKER_LOST)
         return reply.heads[0].status, b"".join(reply.payloads)
 
-    async def tokenize(self, body: bytes) -> list[int]:
-        return (await self._post("/tokenize", body, _Tokens)).tokens
+    async def tokenize(self, body: bytes) -> bytes:
+        """The ids, each followed by a comma. A million of them as numbers would hold the loop up."""
+        return _listed(bytes((await self._post("/tokenize", body, _Tokens)).tokens))
 
-    async def detokenize(self, model: object, tokens: list[int]) -> str:
-        body = msgspec.json.encode({"model": model, "tokens": tokens})
+    async def detokenize(self, model: object, tokens: bytes) -> str:
+        body = msgspec.json.encode({"model": model, "tokens": _as_json(tokens)})
         return (await self._post("/detokenize", body, _Text)).prompt
 
     async def _post(self, path: str, body: bytes, kind: type[T]) -> T:
@@ -104,20 +116,23 @@ class Prover:
         """Returns the body that asks for the rest. Raises UnsupportedError without a proof."""
         async with self._places:
             model = original.fields.get("model")
-            if before := original.prompt_token_ids:
+            if token_ids := original.prompt_token_ids:
+                before = _listed(msgspec.json.encode(token_ids))
                 alone = {"model": model, "prompt": text, "add_special_tokens": False}
                 after = before + await worker.tokenize(msgspec.json.encode(alone))
-                fields = original.with_token_ids(after)
+                fields = original.with_token_ids(_as_json(after))
             else:
                 before = await worker.tokenize(original.to_tokenize(original.fields))
                 fields = original.with_text(text)
                 after = await worker.tokenize(original.to_tokenize(fields))
-            start = max(0, len(before) - _MERGING_TOKENS)
+            earlier, *last = before.rsplit(b",", _MERGING_TOKENS + 1)
+            start = len(earlier) + 1 if len(last) > _MERGING_TOKENS else 0
             prompt_end = await worker.detokenize(model, before[start:])
             rendered_end = await worker.detokenize(model, after[start:])
             is_whole = rendered_end in (prompt_end + text, prompt_end + text.rstrip())
             if not is_whole or after[:start] != before[:start] or not before:
                 raise UnsupportedError("The worker's chat template does not leave the text open and whole.")
             trimmed = len(prompt_end) + len(text) - len(rendered_end)
-            seam = Seam(len(before), max(0, len(after) - len(before)), trimmed)
+            prompt_tokens = before.count(b",")
+            seam = Seam(prompt_tokens, max(0, after.count(b",") - prompt_tokens), trimmed)
             return seam, original.for_the_rest(fields, seam.generated_tokens)

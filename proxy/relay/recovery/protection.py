@@ -3,15 +3,14 @@
 import asyncio
 import copy
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 import msgspec
 
 from proxy.exchange import (
     NOT_ACCEPTED,
-    OPERATOR,
-    TOO_LONG,
+    SHUTDOWN,
     WORKER_LOST,
     EndedError,
     Ending,
@@ -26,7 +25,7 @@ from proxy.relay.recovery import mark
 from proxy.relay.recovery.guard import Guard
 from proxy.relay.recovery.original import Original, UnsupportedError, may_repeat
 from proxy.relay.recovery.peer import Peers
-from proxy.relay.recovery.proof import Questions, RefusedError, Seam
+from proxy.relay.recovery.proof import Prover, Questions, RefusedError, Seam
 from proxy.relay.recovery.second import Outgoing, SecondAttempt
 from proxy.relay.recovery.splice import MismatchError, Splice
 from proxy.relay.recovery.transcript import Transcript
@@ -58,6 +57,8 @@ class RecoveryOptions:
     evidence: Evidence
     witness: Witness
     peers: Peers
+    url_prover: Prover = field(default_factory=Prover)
+    """Apart from our own worker's, so that a URL that hangs holds up no proof there."""
 
 
 class Protection:
@@ -99,7 +100,7 @@ class Protection:
     async def recover(self) -> None:
         """For an interrupted response. It returns with an attempt under way, or with the response ended."""
         request = self._request
-        phase, began_at = request.phase, monotonic()
+        began_at = monotonic()
         self._due_at = began_at + self._options.timeout_s
         request.move("recovering")
         try:
@@ -115,7 +116,7 @@ class Protection:
             self._give_up("failed", "The next worker broke off while it was asked whether it can continue.")
         self._stand_down()
         if request.phase == "recovering":
-            request.move(phase)
+            request.move("relaying" if self._response.has_head else "waiting")
         self._response.resume(self._withheld)
         self._release()
         if self._loss or self._lost_at is not None:
@@ -127,7 +128,7 @@ class Protection:
         if self._lost_at is not None and exchange.recovery_s is None:
             exchange.recovery_s = monotonic() - self._lost_at
         is_workers_fault = exchange.outcome != "completed" and exchange.reason != "worker_4xx"
-        if ending and (ending.side == "client" or ending in (OPERATOR, TOO_LONG)):
+        if ending and (ending.side == "client" or (ending.side == "operator" and ending is not SHUTDOWN)):
             is_workers_fault = False
         if self._lost_at is not None and is_workers_fault and not exchange.recovery_reason:
             exchange.recovery = "failed"
@@ -188,7 +189,7 @@ class Protection:
         self._stand_down()
         self._leave_worker()
         result = self._plan()
-        if self._transcript.is_finished:
+        if result == "continued" and self._transcript.is_finished:
             request.exchange.recovery = result
             request.move("relaying")
             self._response.resume(Parts(payloads=[event_of(DONE)], trailers=()))
@@ -228,6 +229,8 @@ class Protection:
         transcript.catch_up()
         if self._kept.is_evicted:
             raise UnsupportedError(_NO_ROOM)
+        if self._response.start_over():
+            return "retried"
         if obstacle := self._guard.obstacle or transcript.obstacle:
             raise UnsupportedError(obstacle)
         asked = for_worker.asked
@@ -254,7 +257,7 @@ class Protection:
         for_peer, seam = self._for_peer(url, has_text=False), None
         try:
             try:
-                seam, body = await self._prepare(url, for_peer)
+                seam, body = await self._prepare(url, for_peer, self._options.url_prover)
             except RefusedError as refused:
                 if not self._original or (refused.status, b'"route"' in refused.body) != (404, True):
                     return refused.status
@@ -284,7 +287,7 @@ class Protection:
         try:
             if is_healthy:
                 address, for_worker = options.peers.worker_address(), self._for_second_attempt()
-                seam, body = await self._prepare(address, for_worker)
+                seam, body = await self._prepare(address, for_worker, options.peers.prover)
                 # Nothing would end an attempt at a worker that the supervisor has given up meanwhile.
                 if options.admission.worker_is_ready and options.admission.worker_lost_at < admitted_at:
                     await self._send(address, for_worker, body, seam, is_away=False)
@@ -300,13 +303,14 @@ class Protection:
         await self._options.admission.enter_ahead(self._request.exchange.caller)
         self._request.holds_slot = True
 
-    async def _prepare(self, address: Address, for_worker: WorkerRequest) -> tuple[Seam, bytes | bytearray]:
+    async def _prepare(
+        self, address: Address, for_worker: WorkerRequest, prover: Prover
+    ) -> tuple[Seam, bytes | bytearray]:
         if not self._original or not self._given:
             return Seam(), self._body
-        peers = self._options.peers
-        worker = Questions(address, for_worker, self._request.exchange.request_id, peers.lost_s)
+        worker = Questions(address, for_worker, self._request.exchange.request_id, self._options.peers.lost_s)
         async with self._time_left():
-            return await peers.prover.prove(self._original, self._given, worker)
+            return await prover.prove(self._original, self._given, worker)
 
     async def _send(
         self,
