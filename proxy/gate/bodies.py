@@ -201,6 +201,15 @@ class Body:
         self._budget.held_bytes += len(data) - len(self.data)
         self.data = bytearray(data)
 
+    def splice(self, start: int, end: int, piece: bytes) -> None:
+        """For a change of a few bytes, which is charged but never refused. A copy would stall the loop."""
+        self._budget.held_bytes += len(piece) - (end - start)
+        try:
+            self.data[start:end] = piece
+        except BufferError:  # something still has a view of it, such as an aborted write
+            self.data = self.data.copy()
+            self.data[start:end] = piece
+
     def release(self) -> None:
         self._budget.held_bytes -= len(self.data)
         if self._budget.ledger:

@@ -173,7 +173,9 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
         if len(options := fields.stream_options) <= _MAX_FIELD_BYTES:
             asked.stream_options = b"" if options is NULL else bytes(options)
     if fields.priority is not NULL:
-        asked.priority = read_number(fields.priority)
+        # One that is too long to read may be the best there is.
+        is_long = len(fields.priority) > _MAX_FIELD_BYTES
+        asked.priority = -(2**31) if is_long else read_number(fields.priority)
     if extensions := _read(_EXTENSIONS, fields.nvext):
         asked.wants_id_annotation = any(
             _read(_SCALAR, name) == "request_id" for name in extensions.annotations or ()
