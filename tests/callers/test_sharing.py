@@ -73,6 +73,37 @@ async def test_a_client_can_worsen_its_priority_but_never_better_it(
     assert call.body == body or in_body != left_in_body
 
 
+async def test_a_client_cannot_have_its_priority_dropped_as_a_hop_by_hop_header(tailrace):
+    headers = [("Connection", "X-Vllm-Priority, X-Mine"), ("X-Mine", "1")]
+    _, call = await tailrace.begin(by("evals", headers, CHAT))
+    assert (call.values("X-Vllm-Priority"), call.values("X-Mine")) == (["10"], [])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"priority": -9, "user": NaN}',
+        b'{"priority": -9, "user": "\\ud800"}',
+        json.dumps({"priority": -9} | dict.fromkeys(map(str, range(2000)))).encode(),
+        b'{"priority": -9.%b}' % (b"0" * 20_000),
+        b'{"priority": -9, "user": NaN, "input": "%b"}\n' % (b"a b " * 300_000),
+        *('{"priority": -9} '.encode(codec) for codec in ("utf-16", "utf-16-be", "utf-32-le")),
+    ],
+    ids=["nan", "surrogate", "many_fields", "long_number", "large", "utf16", "utf16be", "utf32le"],
+)
+async def test_a_body_that_only_python_reads_gets_no_better_priority(tailrace, body):
+    _, call = await tailrace.begin(by("evals", (), "/v1/embeddings", body))
+    sent, asked = json.loads(call.body), json.loads(body)
+    assert sent.pop("priority", 0) == 0
+    assert list(sent) == [name for name in asked if name != "priority"]
+
+
+@pytest.mark.parametrize("path", ["/v1/other", "/v1/audio/transcriptions"])
+async def test_an_upload_that_is_not_json_keeps_its_bytes(tailrace, path):
+    _, call = await tailrace.begin(by("evals", (), path, b"{\xff}"))
+    assert call.body == b"{\xff}"
+
+
 @pytest.mark.parametrize("clients", ["", "evals:max_inflight=2"])
 async def test_without_a_configured_priority_the_request_is_untouched(start, clients):
     tailrace = await start(CLIENT_HEADER="X-Caller", CLIENTS=clients)
@@ -80,19 +111,23 @@ async def test_without_a_configured_priority_the_request_is_untouched(start, cli
     assert (call.header("X-Vllm-Priority"), call.body) == ("-1", b'{"priority": -1}')
 
 
-async def test_max_duration_ends_a_runaway_request_and_names_itself(start, worker):
-    tailrace = await start(MAX_DURATION="1s", MAX_INFLIGHT=1)
-    _, call, stream = await tailrace.begin_stream(wire.post(CHAT, request_body()))
-    call.send(wire.chunk(chat_events()[0]))
-    plain = await tailrace.send(wire.post(CHAT, request_body(stream=False)))
-
-    await stream.read_to_end()
+async def test_max_duration_ends_a_runaway_stream_and_names_itself(start):
+    tailrace, stream = await start(MAX_DURATION="1s"), None
+    while not stream or stream.status == 504:  # on a busy machine, time can be up before the head
+        client, call = await tailrace.begin(wire.post(CHAT, request_body()))
+        call.send(wire.STREAM_HEAD + wire.chunk(chat_events()[0]))
+        stream = await client.read_response()
     _, error = only_event(stream.body.removeprefix(chat_events()[0]))
     assert (stream.ending, error["error"]["code"]) == ("closed", "max_duration")
     assert "TAILRACE_MAX_DURATION" in error["error"]["message"]
     await call.wait_closed()
-    response = await plain.read_response()
-    assert (response.status, response.header("x-should-retry")) == (504, "false")
+
+
+async def test_max_duration_is_a_504_that_leaves_out_the_time_in_the_queue(start):
+    tailrace = await start(MAX_DURATION="1s", MAX_INFLIGHT=1)
+    for client in [await tailrace.send(wire.post(CHAT, request_body(stream=False))) for _ in range(2)]:
+        response = await client.read_response()
+        assert (response.status, response.header("x-should-retry")) == (504, "false")
     line = await tailrace.request_line(2)
     assert (line["outcome"], line["reason"]) == ("timed_out", "max_duration")
-    assert line["duration_s"] - line["queue_s"] >= 1
+    assert line["duration_s"] - line["queue_s"] >= 0.99  # both are rounded
