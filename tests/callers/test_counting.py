@@ -93,6 +93,97 @@ async def test_a_real_vllms_stream_comes_out_as_if_unasked_however_it_is_split(t
         assert await counts(tailrace, count) == (33, 8)
 
 
+@pytest.mark.parametrize(
+    ("server", "path", "fields", "sent", "would_get", "counted"),
+    [
+        ("llama.cpp-b9222", COMPLETIONS, {}, "completions_stream", "completions_stream", (5, 8)),
+        (
+            "llama.cpp-b9222",
+            COMPLETIONS,
+            USAGE,
+            "completions_stream_usage",
+            "completions_stream_usage",
+            (5, 8),
+        ),
+        ("llama.cpp-b9222", CHAT, USAGE, "chat_stream_usage", "chat_stream_usage", (33, 8)),
+        (
+            "ollama-0.24.0",
+            COMPLETIONS,
+            USAGE,
+            "completions_stream_usage",
+            "completions_stream_usage",
+            (14, 8),
+        ),
+    ],
+)
+async def test_usage_that_other_servers_send_anyway_reaches_the_client(
+    tailrace, server, path, fields, sent, would_get, counted
+):
+    client, call = await tailrace.begin(ask(path, **fields))
+    call.send(wire.STREAM_HEAD, wire.chunk(captured(server, sent)), wire.LAST_CHUNK)
+    assert (await client.read_response()).body == captured(server, would_get)
+    assert await counts(tailrace) == counted
+
+
+@pytest.mark.parametrize("fields", [{}, USAGE])
+@pytest.mark.parametrize("has_usage_chunk", [False, True])
+async def test_usage_on_an_only_event_is_hidden_if_a_usage_chunk_follows(tailrace, fields, has_usage_chunk):
+    only = {"id": "1", "choices": [{"index": 0, "text": "a", "finish_reason": "length"}]}
+    usage = {"usage": {"prompt_tokens": 3, "completion_tokens": 1}}
+    usage_chunk = event({"id": "1", "choices": []} | usage) * has_usage_chunk
+    client, call = await tailrace.begin(ask(COMPLETIONS, **fields))
+    call.send(wire.STREAM_HEAD, wire.chunk(event(only | usage) + usage_chunk + DONE), wire.LAST_CHUNK)
+    would_get = event(only | usage if fields and not has_usage_chunk else only) + usage_chunk * bool(fields)
+    assert (await client.read_response()).body == would_get + DONE
+    assert await counts(tailrace) == (3, 1)
+
+
+@pytest.mark.parametrize("fields", [{}, USAGE])
+async def test_ollamas_running_zeros_are_no_count(tailrace, fields):
+    first = captured("ollama-0.24.0", "completions_stream_usage").partition(b"\n\n")[0] + b"\n\n"
+    client, call = await tailrace.begin(ask(COMPLETIONS, **fields))
+    call.send(wire.STREAM_HEAD, wire.chunk(first))
+    await (await client.read_head()).read_body(1)
+    client.close()
+    assert await counts(tailrace) == (None, None)
+    assert await tailrace.metric("tailrace_client_uncounted_total", client="other") == 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"STRICT": "true"}, {"RECOVER": "true"}], ids=str)
+@pytest.mark.parametrize("version", [b"HTTP/1.1", b"HTTP/1.0"])
+@pytest.mark.parametrize("has_length", [False, True])
+async def test_usage_is_hidden_whatever_the_framing(start, settings, version, has_length):
+    tailrace = await start(COUNT_TOKENS="true", **settings)
+    sent = captured("vllm-0.35.0", "chat_stream_continuous_usage")
+    client, call = await tailrace.begin(ask().replace(b"HTTP/1.1", version, 1))
+    if has_length:
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\ncontent-length: %d\r\n\r\n"
+        await call.send_apart([head % len(sent), sent[:500], sent[500:]])
+    else:
+        call.send(wire.STREAM_HEAD, wire.chunk(sent), wire.LAST_CHUNK)
+    assert anonymous((await client.read_response()).body) == anonymous(captured("vllm-0.35.0", "chat_stream"))
+    assert await counts(tailrace) == (33, 8)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        b'"stream_options":{},"tools":[{"properties":{"stream_options":{}}}]',
+        b'"stream_options":null,"a\\"stream_options":null',
+        b'"stream\\u005foptions":null',
+        b'"stream_options":{"other":NaN}',
+    ],
+)
+async def test_only_the_requests_own_options_change(tailrace, worker, fields):
+    body = b'{"stream":true,%b}' % fields
+    _, call = await tailrace.begin(wire.post(CHAT, body))
+    sent, asked = json.loads(call.body), json.loads(body)
+    assert sent.pop("stream_options").items() >= BOTH.items()
+    assert sent == {name: value for name, value in asked.items() if name != "stream_options"}
+    call.send(REFUSED)
+    assert (await worker.next_call()).body == body
+
+
 async def test_a_cancelled_stream_counts_as_far_as_it_came(tailrace, engine):
     client, call = await begin(tailrace, engine, ask())
     call.send(wire.STREAM_HEAD, *map(wire.chunk, engine.events_for(call)[:6]))
@@ -158,6 +249,27 @@ async def test_one_odd_request_does_not_turn_the_counting_off(tailrace, engine, 
     assert json.loads(worker.calls[-1].body)["stream_options"] == {"include_usage": False}
     await tailrace.fetch(ask())
     assert json.loads(worker.calls[-1].body)["stream_options"] == BOTH
+
+
+async def test_a_passing_error_lowers_the_options_only_until_they_are_taken(tailrace, engine, worker):
+    worker.script = None
+    (slow_client, slow), (client, call) = [await tailrace.begin(ask()) for _ in range(2)]
+    worker.script = engine.serve
+    call.send(REFUSED)
+    await client.read_response()
+    await tailrace.wait_log(event="usage_refused")
+    slow.send(engine.answer_to(slow))
+    await slow_client.read_response()
+    await tailrace.fetch(ask())
+    assert json.loads(worker.calls[-1].body)["stream_options"] == BOTH
+
+
+async def test_a_large_body_goes_again_as_it_came(start, worker):
+    tailrace = await start(COUNT_TOKENS="true")
+    body = b'{"stream":true,"user":"%b"}' % (b"a" * 2**23)
+    _, call = await tailrace.begin(wire.post(CHAT, body))
+    call.send(REFUSED)
+    assert (await worker.next_call()).body == body
 
 
 async def test_a_clients_own_mistake_gets_the_workers_error(tailrace, worker):

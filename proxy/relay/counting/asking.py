@@ -14,6 +14,8 @@ from proxy.relay.fields import read_fields
 # From the most that can be asked to nothing. Only the first also counts a stream that is cut short.
 _LEVELS = (("include_usage", "continuous_usage_stats"), ("include_usage",), ())
 _RETRY_S = 300
+_KEY = b'"stream_options"'
+_COLON = re.compile(rb"\s{0,64}:\s{0,64}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +29,20 @@ class Change:
     hides_last_chunk: bool
 
     def undo(self, body: Body) -> None:
-        before, _, after = body.data.rpartition(self.ours)
-        body.swap(before + self.theirs + after)
+        if (start := body.data.rfind(self.ours)) >= 0:
+            body.splice(start, start + len(self.ours), self.theirs)
 
 
 NO_CHANGE = Change(0, b"", b"", hides_running_usage=False, hides_last_chunk=False)
+
+
+def _span_of(options: bytes, data: bytearray) -> tuple[int, int] | None:
+    """Where the client's options are, with their key. None if it takes a parser to tell."""
+    start = data.find(_KEY)
+    if start < 0 or data.find(_KEY, start + 1) >= 0:
+        return None
+    colon = _COLON.match(data, start + len(_KEY))
+    return (start, colon.end() + len(options)) if colon and data.startswith(options, colon.end()) else None
 
 
 class Asking:
@@ -53,23 +64,22 @@ class Asking:
         self._forget_if_old(now)
         if all(read_flag(options.get(name, NULL)) for name in _LEVELS[self._level]):
             return NO_CHANGE
-        ours = b'"stream_options":' + msgspec.json.encode(options | dict.fromkeys(_LEVELS[self._level], True))
+        ours = _KEY + b":" + msgspec.json.encode(options | dict.fromkeys(_LEVELS[self._level], True))
         data = body.data
-        if not asked.stream_options:
+        if asked.stream_options and (span := _span_of(asked.stream_options, data)):
+            start, end = span
+        else:
+            # Of two fields with one name, the last counts.
             start = end = data.rfind(b"}")
             ours = b"," + ours
-        # Inside a string its quotes would be escaped, so this can only be a key.
-        elif found := list(re.finditer(rb'"stream_options"\s*:\s*' + re.escape(asked.stream_options), data)):
-            start, end = found[-1].span()
-        else:
-            return None
-        view = memoryview(data)
-        body.swap(b"".join((view[:start], ours, view[end:])))
-        return Change(self._level, bytes(view[start:end]), ours, not wants_running, not wants_last)
+        theirs = bytes(data[start:end])
+        body.splice(start, end, ours)
+        return Change(self._level, theirs, ours, not wants_running, not wants_last)
 
     def note_taken(self, change: Change, now: float) -> None:
-        if change.level == self._level and not self._is_proven:
-            self._is_proven, self._learned_at = True, now
+        """If it is more than is being asked, what looked like a refusal was a passing error."""
+        if change.level < self._level or (change.level == self._level and not self._is_proven):
+            self._level, self._is_proven, self._learned_at = change.level, True, now
 
     def note_refused(self, change: Change, now: float) -> bool:
         """The worker refused a request with the change, and took it without. Returns whether that is news.

@@ -1,8 +1,10 @@
 """The filter on one counted request."""
 
 import asyncio
+import re
 from time import monotonic
 
+import msgspec
 import structlog
 
 from proxy.exchange import Exchange
@@ -18,8 +20,16 @@ from proxy.settings import PREFIX
 log = structlog.get_logger()
 
 _REFUSALS = (400, 422)
-# The usage chunk follows the last event at once. This only bounds a worker for which that is untrue.
-_HOLD_S = 0.05
+# The usage chunk or the end follows the last event at once, unless the worker is very busy or hangs.
+_HOLD_S = 0.5
+_LENGTH_LINE = re.compile(rb"(?im)^content-length:.*\n")
+
+
+def _without_length(head: Head) -> Head:
+    """Something in front of the worker has buffered the stream, which gets shorter here."""
+    if head.length is None:
+        return head
+    return msgspec.structs.replace(head, length=None, chunked=True, lines=_LENGTH_LINE.sub(b"", head.lines))
 
 
 class Counting:
@@ -55,13 +65,16 @@ class Counting:
         payloads = list(map(self.filter_payload, parts.payloads))
         if parts.broken or parts.trailers is not None:
             payloads += self._meter.release(), self._events.take_rest()
-        return Parts(parts.heads, list(filter(None, payloads)), parts.trailers, parts.broken)
+        heads = tuple(map(_without_length, parts.heads))
+        return Parts(heads, list(filter(None, payloads)), parts.trailers, parts.broken)
 
     def conclude(self, exchange: Exchange) -> None:
         if self._timer:
             self._timer.cancel()
         if totals := self._meter.totals():
             exchange.input_tokens, exchange.output_tokens = totals
+        elif exchange.input_tokens == 0:
+            exchange.input_tokens = exchange.output_tokens = None  # the observer saw only blanks
 
     def _begin(self, head: Head) -> bool:
         """Returns False if the request is sent again."""
@@ -75,7 +88,7 @@ class Counting:
         elif self._refused and self._asking.note_refused(self._refused, monotonic()):
             message = f"The worker refuses an option that {PREFIX}COUNT_TOKENS adds, so less is counted."
             log.warning("usage_refused", message=message)
-        if head.event_stream and head.length is None and not head.compressed:
+        if head.event_stream and not head.compressed:
             self._events = WholeEvents()
         return True
 

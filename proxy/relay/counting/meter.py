@@ -18,6 +18,8 @@ _USUAL = re.compile(rb'\],"usage":(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})')
 # Inside a string its quotes would be escaped, so this can only be a key.
 _KEY = re.compile(rb'"usage"\s*:\s*')
 _UNFINISHED = b'"finish_reason":null'
+# Ollama's completions have these in each event until the last, once usage is asked for.
+_BLANKS = (b"null", b'{"prompt_tokens":0,"completion_tokens":0,"total_tokens":0}')
 
 
 class _Choice(Shape):
@@ -64,6 +66,8 @@ class Meter:
         self._last: bytes | None = None
         self._finished: set[int] = set()
         self._held: tuple[bytes, bytes] | None = None
+        self._unchanged: bytes | None = None
+        """The held event with its usage, while that may be the only one that a client who asked gets."""
 
     @property
     def is_holding(self) -> bool:
@@ -73,14 +77,15 @@ class Meter:
     def take(self, events: bytes) -> bytes:
         at = events.rfind(_USUAL_START)
         is_usual = at > 0 and self._is_simple and not self._held and events.find(b"\n") == len(events) - 2
-        if is_usual and _UNFINISHED in events and (usage := _USUAL.match(events, at)):
+        usage = _USUAL.match(events, at) if is_usual and _UNFINISHED in events else None
+        if usage and usage[1] not in _BLANKS:
             self._running[0] = usage[1]
             return events[: at + 1] + events[usage.end() :] if self._change.hides_running_usage else events
         return b"".join(map(self._take_block, blocks_of(events)))
 
     def release(self, moved: bytes = b"") -> bytes:
-        held, self._held = self._held, None
-        return moved.join(held) if held else b""
+        held, unchanged, self._held, self._unchanged = self._held, self._unchanged, None, None
+        return unchanged or (moved.join(held) if held else b"")
 
     def totals(self) -> tuple[int, int] | None:
         """The prompt's tokens and the generated ones, as far as the worker had told them."""
@@ -101,24 +106,36 @@ class Meter:
         if not chunk.choices:
             if usage == b"null":
                 return self.release() + block
-            self._last = usage
-            return self.release(self._moved_from(chunk)) if change.hides_last_chunk else block
-        for choice in chunk.choices:
-            if usage != b"null" and len(self._running) < MAX_ENTRIES:
-                self._running[chunk.choices[0].index] = usage
+            self._last, self._unchanged = usage, None
+            if change.hides_last_chunk:
+                return self.release(self._moved_from(chunk))
+            return self.release() + block
+        return self._take_choices(block, chunk, chunk.choices)
+
+    def _take_choices(self, block: bytes, chunk: _Chunk, choices: list[_Choice]) -> bytes:
+        usage, change = bytes(chunk.usage), self._change
+        is_blank, is_first = usage in _BLANKS, not self._running
+        if not is_blank and len(self._running) < MAX_ENTRIES:
+            self._running[choices[0].index] = usage
+        for choice in choices:
             if choice.finish_reason and len(self._finished) < MAX_ENTRIES:
                 self._finished.add(choice.index)
         earlier = self.release()
-        # A client that asked for the last chunk would have got the nulls too.
-        hides = change.hides_last_chunk if usage == b"null" else change.hides_running_usage
+        # llama.cpp ends each choice of a completion with its usage and timings, asked or not.
+        if not is_blank and chunk.timings != NULL and choices[0].finish_reason:
+            return earlier + block
+        # A client that asked for the last chunk would have got the blanks too.
+        hides = change.hides_last_chunk if is_blank else change.hides_running_usage
         if hides and chunk.usage is not NULL:
             parts = _around_usage(block, usage)
         else:
             end = block.rfind(b"}")
             parts = block[:end], block[end:]
         has_place = parts[1] and not parts[0].endswith(b"{")
-        if change.hides_last_chunk and len(self._finished) == self._choices and has_place:
-            self._held = parts
+        # Only what follows shows whether this is a running usage, or the one that the client asked for.
+        may_be_sum = hides and is_first and not change.hides_last_chunk
+        if (change.hides_last_chunk or may_be_sum) and len(self._finished) == self._choices and has_place:
+            self._held, self._unchanged = parts, block if may_be_sum else None
             return earlier
         return earlier + b"".join(parts)
 
