@@ -136,9 +136,11 @@ class Admission:
 
     def _is_queue_full(self, caller: str) -> bool:
         queued = len(self._waiters)
-        # We cannot shed another relay's requests, so those must not lock out a caller with none waiting.
+        # We cannot shed another relay's requests, so those must not lock out a caller that is better placed.
         if self._ledger and (not self.callers or self._waiters.is_waiting(caller)):
-            queued += sum(holding.queued for holding in self._ledger.others_slots())
+            priority = self.priority_of(caller)
+            others = self._ledger.others_slots()
+            queued += sum(holding.queued for holding in others if holding.worst_priority <= priority)
         # Those that would have had a slot, if the worker were awake, wait as well.
         return queued >= self.max_queue + (self.max_inflight if self.on_demand else 0)
 
@@ -169,7 +171,8 @@ class Admission:
     def _publish(self, ledger: Ledger) -> None:
         # Another relay may hear a moment before we do that the worker is back.
         waiter = self._next(once_ready=True)
-        ledger.write_slots(Holding(self.inflight, self.queued, self._turn_of(waiter) if waiter else _NOBODY))
+        turn = self._turn_of(waiter) if waiter else _NOBODY
+        ledger.write_slots(Holding(self.inflight, self.queued, turn, self._waiters.worst_priority))
 
     def _turn_of(self, waiter: Waiter[Ticket]) -> Turn:
         return (

@@ -87,6 +87,10 @@ class Queue(Generic[T]):
     def priority_of(self, caller: str) -> int:
         return self.callers.terms_of(caller).priority or 0
 
+    @property
+    def worst_priority(self) -> int:
+        return self._places[-1][0] if self._places else 0
+
     def has_room(self, caller: str, elsewhere: int = 0) -> bool:
         """Whether it is under its cap, with that many more of its requests in other relays."""
         cap = self.callers.terms_of(caller).max_inflight if self.callers.entries else None

@@ -17,7 +17,7 @@ _TOTALS = 16  # more than are used, since a later release shares this layout
 _CALLER_CELLS = 2048
 _COLUMNS = _TOTALS + _CALLER_CELLS
 _BYTES = ROWS * _COLUMNS * 8
-_INFLIGHT, _QUEUED, _NEXT_PRIORITY, _NEXT_CAME_AT, _BODY_BYTES, _KEPT_BYTES = range(6)
+_INFLIGHT, _QUEUED, _NEXT_PRIORITY, _NEXT_CAME_AT, _BODY_BYTES, _KEPT_BYTES, _WORST_PRIORITY = range(7)
 
 Turn = tuple[float, float]
 """The priority of the request that is next, and when it came. `time.monotonic` is the same in all relays."""
@@ -33,6 +33,8 @@ class Holding(NamedTuple):
     inflight: int
     queued: int
     next_turn: Turn
+    worst_priority: float = 0
+    """Among those that wait."""
 
 
 class Ledger:
@@ -59,6 +61,7 @@ class Ledger:
         values = (holding.inflight, holding.queued, *holding.next_turn)
         for column, value in zip((_INFLIGHT, _QUEUED, _NEXT_PRIORITY, _NEXT_CAME_AT), values, strict=True):
             self._cells[self._own + column] = value
+        self._cells[self._own + _WORST_PRIORITY] = holding.worst_priority
 
     def write_callers(self, inflight: Mapping[str, int]) -> None:
         cells = [0] * _COLUMNS
@@ -73,7 +76,7 @@ class Ledger:
     def others_inflight_of(self, caller: str) -> int:
         self._order_accesses()
         cell = _cell_of(caller)
-        return int(sum(self._cells[row + cell] for row in self._others))
+        return int(sum(self._cells[cell::_COLUMNS].tolist()) - self._cells[self._own + cell])
 
     def write_body_bytes(self, count: int, kept: int = 0) -> None:
         self._cells[self._own + _BODY_BYTES], self._cells[self._own + _KEPT_BYTES] = count, kept
@@ -86,6 +89,7 @@ class Ledger:
                 int(cells[row + _INFLIGHT]),
                 int(cells[row + _QUEUED]),
                 (cells[row + _NEXT_PRIORITY], cells[row + _NEXT_CAME_AT]),
+                cells[row + _WORST_PRIORITY],
             )
             for row in self._others
             if cells[row + _INFLIGHT] or cells[row + _QUEUED]

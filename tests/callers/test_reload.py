@@ -34,3 +34,16 @@ async def test_a_reload_caps_a_flood_that_is_already_waiting(worker):
             "evals",
             "other",
         }
+
+
+async def test_a_flood_that_waits_in_the_old_relay_does_not_lock_chat_out(worker):
+    settings = {"CLIENT_HEADER": "X-Caller", "CLIENTS": "chat evals:priority=10"}
+    async with attached(worker, MAX_INFLIGHT=1, MAX_QUEUE=3, **settings) as tailrace:
+        await tailrace.begin(by("evals"))
+        for _ in range(3):
+            await enqueue(tailrace, by("evals"))
+        await tailrace.reload()
+        await enqueue(tailrace, by("evals"))
+        assert (await tailrace.fetch(by("evals"))).status == 503
+        for _ in range(2):
+            await enqueue(tailrace, by("chat"))
