@@ -196,11 +196,6 @@ class Body:
         self._budget.charge(self, len(data), min(len(data), self._budget.max_body_bytes))
         self.data = bytearray(data)
 
-    def swap(self, data: bytes | bytearray) -> None:
-        """For a change of a few bytes, which is charged but never refused."""
-        self._budget.held_bytes += len(data) - len(self.data)
-        self.data = bytearray(data)
-
     def splice(self, start: int, end: int, piece: bytes) -> None:
         """For a change of a few bytes, which is charged but never refused. A copy would stall the loop."""
         self._budget.held_bytes += len(piece) - (end - start)
