@@ -5,6 +5,7 @@ import itertools
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 import pytest
 
@@ -14,6 +15,9 @@ from tests.support.process import TailraceProcess
 from tests.worker.managed_rig import samples
 
 STORY = [{"role": "user", "content": "Tell me a story about a mill."}]
+# The fingerprint is left out if vLLM pauses before its usage chunk.
+VARIES = re.compile(rb',?"(?:id|created|system_fingerprint)":(?:"[^"]*"|\d+)')
+TEXT = re.compile(rb'"(?:content|text)":"((?:[^"\\]|\\.)*)"')
 
 
 @pytest.fixture
@@ -65,7 +69,7 @@ def test_chat_gets_its_answer_without_waiting_for_any_batch_request_to_end(vllm,
                 60,
             )
             vllm.wait_running(2)
-            assert "".join(chunk.choices[0].delta.content for chunk in stream(api, "chat", 4))
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in stream(api, "chat", 4))
             tailrace.wait_log(event="request", client="chat", outcome="completed")
             assert not tailrace.log.find(event="request", client="batch")
         finally:
@@ -86,12 +90,9 @@ def test_the_callers_sums_are_vllms_own(vllm, shared):
     before = counted_by_vllm()
     for options in ({}, {"stream_options": {"include_usage": True}}):
         list(stream(api, "chat", 9, **options))
-    list(
-        api.completions.create(
-            model=MODEL, prompt=["A", "B b"], max_tokens=5, stream=True, extra_headers={"X-Caller": "chat"}
-        )
-    )
-    api.chat.completions.create(model=MODEL, messages=STORY, max_tokens=3, extra_headers={"X-Caller": "chat"})
+    asked = {"model": MODEL, "max_tokens": 5, "temperature": 0, "extra_headers": {"X-Caller": "chat"}}
+    list(api.completions.create(prompt=["A", "B b"], stream=True, **asked))
+    api.chat.completions.create(messages=STORY, **asked)
     tailrace.wait_log(count=4, event="request")
     whole = counted_by_vllm()
     assert counted_for("chat") == [now - then for now, then in zip(whole, before, strict=True)]
@@ -106,14 +107,18 @@ def test_the_callers_sums_are_vllms_own(vllm, shared):
 
 
 @pytest.mark.parametrize("options", [{}, {"stream_options": {"include_usage": True}}])
-def test_a_counted_stream_has_the_bytes_of_one_that_is_not(vllm, shared, options):
-    def bodies(api):
-        asked = {"model": MODEL, "max_tokens": 6, "temperature": 0, "stream": True, **options}
-        for route, prompt in (
-            (api.chat.completions, {"messages": STORY}),
-            (api.completions, {"prompt": "A mill"}),
-        ):
-            with route.with_streaming_response.create(**asked, **prompt) as response:
-                yield re.sub(rb'"(id|created)":("[^"]*"|\d+)', b"", response.read())
+def test_a_counted_stream_has_the_events_of_one_that_is_not(vllm, shared, options):
+    """A busy vLLM merges tokens into one event, so the text is compared apart from the bytes around it."""
 
-    assert list(bodies(shared[1])) == list(bodies(vllm.direct))
+    def read(route, prompt):
+        asked = {"model": MODEL, "max_tokens": 6, "temperature": 0, "stream": True, **options, **prompt}
+        with route.with_streaming_response.create(**asked) as response:
+            body = VARIES.sub(b"", response.read())
+        events = TEXT.sub(b"", body).split(b"\n\n")
+        middle = {event for event in events if b'"finish_reason":null' in event and b'"role"' not in event}
+        return middle, b"".join(TEXT.findall(body)), [event for event in events if event not in middle]
+
+    for route, prompt in (("chat.completions", {"messages": STORY}), ("completions", {"prompt": "A mill"})):
+        counted, direct = (read(attrgetter(route)(api), prompt) for api in (shared[1], vllm.direct))
+        assert len(counted[0] | direct[0]) <= 1
+        assert counted[1:] == direct[1:]
