@@ -22,12 +22,13 @@ from proxy.http.server import HttpServer
 from proxy.observe.observer import Policy
 from proxy.relay.attempt import connect_to
 from proxy.relay.counting.asking import Asking
+from proxy.relay.extras import Extras
 from proxy.relay.prefill import Handoff
 from proxy.relay.recovery.peer import Peers
 from proxy.relay.recovery.protection import RecoveryOptions
 from proxy.relay.recovery.witness import Witness
-from proxy.relay.relay import Extras, Relay
-from proxy.relay.response import ResponseOptions
+from proxy.relay.relay import Relay
+from proxy.relay.response_options import ResponseOptions
 from proxy.report.history import History
 from proxy.report.load_metrics import load_metrics
 from proxy.report.log import Log

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass
 from time import monotonic
 
 import structlog
@@ -23,20 +22,15 @@ from proxy.exchange import (
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.routes import ENGINE_ROUTES
-from proxy.observe.asked import DIALECT_BY_ROUTE
-from proxy.relay import headers
 from proxy.relay.attempt import Connect
-from proxy.relay.counting.asking import NO_CHANGE, Asking, Change
-from proxy.relay.counting.filter import Counting
+from proxy.relay.counting.asking import NO_CHANGE
+from proxy.relay.counting.uncounted import lacks_count
+from proxy.relay.extras import Extras
 from proxy.relay.outcome import decide
 from proxy.relay.phases import AT_WORKER, UNSEEN
-from proxy.relay.prefill import Handoff
-from proxy.relay.priority import set_priority
-from proxy.relay.recovery.peer import Peers
-from proxy.relay.recovery.protection import Protection, RecoveryOptions
 from proxy.relay.request import Request
-from proxy.relay.response import Response, ResponseOptions
-from proxy.relay.rewriting import EarlyFilter
+from proxy.relay.response import Response
+from proxy.relay.response_options import ResponseOptions
 from proxy.relay.sink import Sink
 from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import TcpAddress
@@ -48,33 +42,9 @@ log = structlog.get_logger()
 
 Receive = Callable[[Request], Awaitable[WorkerRequest]]
 """A front end's part: it screens the request and fills `request.body`."""
-BeginSpan = Callable[[Exchange, Mapping[str, str]], headers.Headers]
 
 _FINAL_BYTES_WAIT_S = 0.25
-_COUNTED_ROUTES = frozenset({*ENGINE_ROUTES, *DIALECT_BY_ROUTE, "/invocations"})
 _ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": SHUTDOWN}
-
-
-def _lacks_count(exchange: Exchange) -> bool:
-    if exchange.method != "POST" or exchange.route not in _COUNTED_ROUTES:
-        return False
-    if exchange.outcome == "http_error" and exchange.reason != "worker_5xx":
-        return False
-    # A Messages stream opens with a usage, which says nothing of what was made before a cut.
-    is_partial = exchange.route == "/v1/messages" and exchange.outcome != "completed"
-    return exchange.input_tokens is None or exchange.output_tokens is None or is_partial
-
-
-@dataclass(frozen=True, slots=True)
-class Extras:
-    """The steps that only some requests take. Those that a setting turns on are None while it is off."""
-
-    peers: Peers
-    recovery: RecoveryOptions | None = None
-    handoff: Handoff | None = None
-    begin_span: BeginSpan | None = None
-    asking: Asking | None = None
-    tells_priority: bool = False
 
 
 class Relay:
@@ -94,9 +64,8 @@ class Relay:
         self._admission = admission
         self._budget = budget
         self._report = report
-        self.peers, self._recovery = extras.peers, extras.recovery
+        self._extras, self.peers = extras, extras.peers
         self._handoff, self._begin_span = extras.handoff, extras.begin_span
-        self._asking, self._tells_priority = extras.asking, extras.tells_priority
         self._live: dict[Request, None] = {}
         self._finishes = Changes()
         self.evidence = options.evidence
@@ -131,16 +100,13 @@ class Relay:
     async def _answer(
         self, request: Request, for_worker: WorkerRequest, prefiller: TcpAddress | None
     ) -> None:
-        exchange, body = request.exchange, request.body
+        extras, options = self._extras, self._options
         for_peer = None if for_worker.recovery_mark is None else await self.peers.prepare(request, for_worker)
         if for_peer:
             self._admission.check_trusted()  # the worker may have been given up during the proof
-        if self._tells_priority and for_worker.generates:
-            set_priority(request, for_worker, self._admission.priority_of(exchange.caller))
-        change = None
-        if self._asking:
-            change = self._asking.change(for_worker.read(exchange, body.data), body, monotonic())
-        response = self._respond(request, for_worker, for_peer, change)
+        change = extras.edit(request, for_worker, self._admission)
+        response = request.begin_response(Response(request, for_worker, options))
+        extras.add_filters(request, for_worker, response, for_peer, change)
         if self._handoff and prefiller:
             request.move("prefill")
             if refusal := await self._handoff.run(prefiller, request, for_worker):
@@ -149,33 +115,10 @@ class Relay:
             if not self._admission.worker_is_ready:
                 await self._wait_again(request, self._admission.not_ready)
         if not await self._fetch(request, response) and change:
-            change.undo(body)
-            await self._fetch(request, self._respond(request, for_worker, for_peer, NO_CHANGE, change))
-
-    def _respond(
-        self,
-        request: Request,
-        for_worker: WorkerRequest,
-        for_peer: EarlyFilter | None,
-        change: Change | None,
-        refused: Change | None = None,
-    ) -> Response:
-        """A response with the filters that this request needs, in their order."""
-        if request.response:
-            request.response.filters.clear()
-        response = request.response = Response(request, for_worker, self._options)
-        if request.protection:
-            request.protection.close()
-            request.protection = None
-        is_own = request.exchange.reported and not for_peer and not for_worker.websocket
-        if self._recovery and is_own and request.exchange.prefill != "handed_off":
-            request.protection = Protection(request, for_worker, response, self._recovery)
-        if change and self._asking:
-            for_worker.replace_headers((), b"accept-encoding")  # we must read this answer
-            response.filters.append(Counting(response, self._asking, for_worker.asked, change, refused))
-        if for_peer:
-            response.filters.append(for_peer)
-        return response
+            change.undo(request.body)
+            response = request.begin_response(Response(request, for_worker, options))
+            extras.add_filters(request, for_worker, response, for_peer, NO_CHANGE, refused=change)
+            await self._fetch(request, response)
 
     async def _admit(self, request: Request, for_worker: WorkerRequest) -> None:
         exchange, began_at = request.exchange, monotonic()
@@ -259,7 +202,7 @@ class Relay:
         if error and not (response and response.end_if_whole()):
             exchange.message = error.message
             request.sink.fail(error, between_events=bool(response and response.between_events))
-        exchange.is_uncounted = request.phase not in UNSEEN and _lacks_count(exchange)
+        exchange.is_uncounted = request.phase not in UNSEEN and lacks_count(exchange)
         if request.protection:
             request.protection.conclude(exchange)
 

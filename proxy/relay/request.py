@@ -95,14 +95,25 @@ class Request:
         """Returns whether `end` alone cancelled the task. Any other cancellation is for its caller too."""
         return self._cancelled_task and self._task is not None and not self._task.uncancel()
 
+    def begin_response(self, response: "Response") -> "Response":
+        """In place of one that the client has had nothing of, if there is one."""
+        if self.response:
+            self._drop_response()
+        self.response = response
+        return response
+
     def finish(self) -> None:
         self.move("finished")
-        # These point back, and a cycle would wait for the garbage collector.
+        self._drop_response()
+        self.tunnel = self._task = None
+
+    def _drop_response(self) -> None:
+        """These point back, and a cycle would wait for the garbage collector."""
         if self.protection:
             self.protection.close()
         if self.response:
             self.response.filters.clear()
-        self.response = self.protection = self.tunnel = self._task = None
+        self.response = self.protection = None
 
     def end_by_fault(self, error: Exception) -> None:
         """A bug of ours costs this request alone."""

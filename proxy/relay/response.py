@@ -2,15 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from time import monotonic
-from typing import Literal, Self
+from typing import Literal
 
 import structlog
 
 from proxy.exchange import NOT_ACCEPTED, TOO_LONG, UNFINISHED, WORKER_LOST, WORKER_SILENT, EndedError, Ending
-from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Verdict
 from proxy.relay import notices
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
 from proxy.relay.chunks import frame
@@ -20,51 +18,18 @@ from proxy.relay.outcome import cut_by
 from proxy.relay.phases import AT_WORKER
 from proxy.relay.request import Request
 from proxy.relay.response_head import Head
+from proxy.relay.response_options import ResponseOptions
 from proxy.relay.response_reader import Parts, ResponseReader
-from proxy.relay.rewriting import EarlyFilter, MakeFilter, Rewriter, filters_for
+from proxy.relay.rewriting import EarlyFilter, Rewriter
 from proxy.relay.tunnel import Tunnel
 from proxy.relay.worker_request import WorkerRequest
-from proxy.settings import Settings
-from proxy.worker.evidence import Evidence, LostTime
+from proxy.worker.evidence import Evidence
 
 log = structlog.get_logger()
 
 Stop = Literal["whole", "refused", "interrupted", "again"]
 """Why the task that waits in `fetch` is woken."""
 _STREAMING = ("relaying", "recovering")
-
-
-@dataclass(frozen=True, slots=True)
-class ResponseOptions:
-    """What every response of one process shares."""
-
-    policy: Policy
-    evidence: Evidence
-    lost_s: LostTime
-    filters: Sequence[MakeFilter]
-    heartbeat_s: float
-    idle_timeout_s: float
-    stall_timeout_s: float
-    max_duration_s: float
-    max_unobserved_s: float
-    """How long a slow stream's events may wait for the observer."""
-
-    @classmethod
-    def of(cls, settings: Settings, policy: Policy, lost_s: LostTime) -> Self:
-        idle_s = settings.idle_timeout_s
-        max_unobserved_s = min(1, idle_s / 4, settings.worker_stall_timeout_s / 8)
-        filters = filters_for(settings)
-        return cls(
-            policy,
-            Evidence(),
-            lost_s,
-            filters,
-            settings.heartbeat_s,
-            idle_s,
-            settings.client_stall_timeout_s,
-            settings.max_duration_s or math.inf,
-            max_unobserved_s,
-        )
 
 
 class Response:

@@ -9,9 +9,10 @@ from proxy.exchange import CLIENT_CLOSED, OPERATOR, Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
 from proxy.observe.observer import Policy
+from proxy.relay.extras import Extras
 from proxy.relay.recovery.peer import Peers
-from proxy.relay.relay import Extras, Relay
-from proxy.relay.response import ResponseOptions
+from proxy.relay.relay import Relay
+from proxy.relay.response_options import ResponseOptions
 from proxy.relay.worker_request import WorkerRequest
 from proxy.settings import load_settings
 from proxy.worker.lifecycle import Failure
