@@ -59,6 +59,12 @@ UNFINISHED = Ending(
     "worker", "unfinished", 502, "The worker ended the stream before the answer was complete."
 )
 
+IN_A_LOOP = Ending(
+    "operator",
+    "output_loop",
+    502,
+    "The answer kept repeating itself, so TAILRACE_STOP_LOOPS ended it. Raise the temperature or a penalty.",
+)
 TOO_LONG = Ending(
     "operator",
     "max_duration",
@@ -118,6 +124,7 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
     error_type: str | None = None
     error_code: str | int | None = None
     findings: list[str] | None = None
+    read_whole: bool | None = None
     finish_reasons: list[str] | None = None
     events: int | None = None
     input_tokens: int | None = None

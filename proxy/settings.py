@@ -216,6 +216,9 @@ class Settings(BaseModel):
         "in place of its `[DONE]`, and no final chunk.",
         "true",
     )
+    stop_loops: bool = _setting(
+        "false", "Ends a stream with an error event once it has repeated itself for 4,096 characters.", "true"
+    )
     ignore_findings: Annotated[Words, AfterValidator(_check_findings)] = _setting(
         "",
         "Findings to leave out. An ignored `finish_missing` or `choice_missing` no longer truncates.",

@@ -483,3 +483,28 @@ tests:
             exp_annotations:
               summary: A GPU has memory errors that it could not correct.
               runbook: docs/runbook.md#tailracegpuecc
+
+  - name: "TailraceGarbageShare: one worker goes bad, one always loops a little, and one is nearly idle"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_requests_total{job="tailrace", instance="a", outcome="completed", route="/v1/chat/completions"}'
+        values: 0+100x330
+      - series: 'tailrace_findings_total{job="tailrace", instance="a", finding="text_garbled"}'
+        values: 0+1x299 330+30x30
+      - series: 'tailrace_requests_total{job="tailrace", instance="b", outcome="completed", route="/v1/chat/completions"}'
+        values: 0+100x330
+      - series: 'tailrace_findings_total{job="tailrace", instance="b", finding="output_loop"}'
+        values: 0+10x330
+      - series: 'tailrace_requests_total{job="tailrace", instance="c", outcome="completed", route="/v1/chat/completions"}'
+        values: 0+1x330
+      - series: 'tailrace_findings_total{job="tailrace", instance="c", finding="output_loop"}'
+        values: 0x310 2x20
+    alert_rule_test:
+      - {alertname: TailraceGarbageShare, eval_time: 295m, exp_alerts: []}
+      - alertname: TailraceGarbageShare
+        eval_time: 320m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: critical}
+            exp_annotations:
+              summary: A rising share of answers loop or are garbled.
+              runbook: docs/runbook.md#tailracegarbageshare

@@ -24,6 +24,15 @@ groups:
           tailrace:relayed_requests:increase5m{outcome="failed", reason!="inband_4xx"}
           or tailrace:relayed_requests:increase5m{reason=~"worker_5xx|worker_silent|worker_hung"}
 
+      - record: tailrace:garbage:increase15m
+        expr: |
+          sum by (job, instance) (increase(tailrace_findings_total{finding=~"output_loop|text_garbled"}[15m]))
+
+      - record: tailrace:answers:increase15m
+        expr: |
+          sum by (job, instance) (increase(tailrace_requests_total{
+            outcome!="rejected", route=~"/v1/(chat/completions|completions|responses|messages)|/invocations"}[15m]))
+
       # A request that waited for the model to load is slow for that reason, and is counted only when it ends.
       # `starting` is included because a short `idle` can fall between two scrapes.
       - record: tailrace:worker_loading:max10m
@@ -65,6 +74,19 @@ groups:
           runbook: docs/runbook.md#tailracetruncatedshare
 
       # A quick restart can fall between two scrapes of the gauge.
+      # Some prompts always loop, so the share must also have tripled since the day before.
+      - alert: TailraceGarbageShare
+        expr: |
+          (tailrace:garbage:increase15m > 2.5) / tailrace:answers:increase15m > 0.05
+          unless tailrace:garbage:increase15m / tailrace:answers:increase15m
+            < 3 * sum_over_time(tailrace:garbage:increase15m[1d] offset 3h)
+                / sum_over_time(tailrace:answers:increase15m[1d] offset 3h)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A rising share of answers loop or are garbled.
+          runbook: docs/runbook.md#tailracegarbageshare
+
       - alert: TailraceWorkerHung
         expr: |
           max by (job, instance) (tailrace_worker_hung) > 0

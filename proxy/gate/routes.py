@@ -30,19 +30,29 @@ JSON_ROUTES = frozenset(
     }
 )
 KNOWN_ROUTES = JSON_ROUTES | {
+    "/cohere/v2/chat",
+    "/generative_scoring",
+    "/inference/v1/generate",
     "/v1/audio/transcriptions",
     "/v1/audio/translations",
     "/v1/chat/completions/batch",
+    "/v1/chat/completions/derender",
+    "/v1/chat/completions/render",
+    "/v1/completions/derender",
+    "/v1/completions/render",
     "/v1/decisions",
+    "/v1/messages/render",
     "/v1/models",
     "/v1/realtime",
+    "/v1/responses/render",
+    "/v1/systemone",
     "/version",
 }
 # A plain answer on one of these has been through the engine, though it has no finish reason.
 ENGINE_ROUTES = frozenset(
     route
     for route in KNOWN_ROUTES
-    if re.search("embed|score|rerank|pooling|classify|audio|batch|decisions", route)
+    if re.search("embed|scor|rerank|pooling|classify|audio|batch|decisions|systemone|cohere|generate", route)
 )
 
 # Starlette's patterns end in `$`, so a path with a newline after it reaches the same handler.

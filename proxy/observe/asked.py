@@ -9,6 +9,7 @@ from urllib.parse import parse_qs
 import msgspec
 from msgspec import Raw
 
+from proxy.observe import offered
 from proxy.observe.decoding import NULL, OversizedError, Shape, is_null, repair
 from proxy.observe.skim import skim
 
@@ -32,6 +33,7 @@ _MAX_REPAIR_BYTES = 1024 * 1024
 _ANY_LIST = re.compile(rb"\[")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
 _EMPTY_LIST = re.compile(rb"\[\s*\]")
+_ESCAPED_REPLACEMENT = re.compile(rb"\\u(?:fffd|FFFD)")
 # The spellings that pydantic, and so vLLM, takes for true.
 _TRUE = {"1", "1.0", "on", "t", "true", "y", "yes"}
 
@@ -64,6 +66,17 @@ class Asked:
     """How each of those ends."""
     offers_tools: bool = False
     forces_tool: bool = False
+    requires_call: bool = False
+    """It forces a call, and has tools to call."""
+    has_server_tool: bool = False
+    tool_names: frozenset[int] = frozenset()
+    """Their hashes. It is empty if a call might rightly have another name."""
+    wants_json: bool = False
+    wants_vectors: bool = False
+    ignores_eos: bool = False
+    has_replacement: bool = False
+    has_bpe_space: bool = False
+    has_think_tag: bool = False
     wants_id_annotation: bool = False
 
 
@@ -86,6 +99,15 @@ class _Body(Shape):
     min_tokens: Raw = NULL
     tools: Raw = NULL
     tool_choice: Raw = NULL
+    mcp_servers: Raw = NULL
+    stop_sequences: Raw = NULL
+    ignore_eos: Raw = NULL
+    continue_final_message: Raw = NULL
+    response_format: Raw = NULL
+    structured_outputs: Raw = NULL
+    text: Raw = NULL
+    output_format: Raw = NULL
+    output_config: Raw = NULL
     nvext: Raw = NULL
 
 
@@ -160,6 +182,7 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     """`route` is None when only the body is known."""
     # vLLM's /invocations picks its API from the body.
     asked = Asked(DIALECT_BY_ROUTE.get(route or ""), any_dialect=route in (None, "/invocations"))
+    asked.wants_vectors = route == "/v1/embeddings"
     if query and parse_qs(query).get("stream", [""])[-1].lower() in _TRUE:
         asked.stream = True
     skimmed = skim(body)
@@ -183,6 +206,8 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     if asked.dialect or asked.any_dialect:
         asked.stream = bool(asked.stream)
         _read_sampling(asked, fields)
+        _read_tools(asked, fields)
+        _read_output(asked, fields, skimmed)
     if skimmed is not body:
         asked.echoes = ()  # a prompt may have lost some of its length
     return asked
@@ -205,13 +230,48 @@ def _read_sampling(asked: Asked, body: _Body) -> None:
     stop = _read(_STOPS, body.stop) or []
     stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
     asked.may_stop_at_once = (
-        bool(stops) or len(body.stop) > _MAX_FIELD_BYTES or _is_given(body.stop_token_ids)
+        bool(stops)
+        or len(body.stop) > _MAX_FIELD_BYTES
+        or _is_given(body.stop_token_ids)
+        or _is_given(body.stop_sequences)
     )
     # Until min_tokens is reached, vLLM lets a stop string pass.
     if not read_flag(body.include_stop_str_in_output) and not read_number(body.min_tokens):
         asked.hidden_stops = stops[:_MAX_STOPS]
         asked.stop_ends = tuple(stop[-STOP_END_CHARACTERS:] for stop in asked.hidden_stops)
 
-    tool_choice = _read(_SCALAR, body.tool_choice)
-    asked.offers_tools = _is_given(body.tools) and tool_choice != "none"
-    asked.forces_tool = tool_choice == "required" or isinstance(tool_choice, Shape)
+
+def _read_tools(asked: Asked, body: _Body) -> None:
+    choice = _read(offered.TOOL_CHOICE, body.tool_choice)
+    asked.forces_tool = (
+        choice.is_forcing if isinstance(choice, offered.ToolChoice) else choice in ("required", "any")
+    )
+    if not _is_given(body.tools):
+        return
+    asked.offers_tools = getattr(choice, "type", choice) != "none"
+    asked.requires_call = asked.forces_tool
+    tools = _read(offered.TOOLS, body.tools, offered.MAX_TOOLS_BYTES) or []
+    asked.has_server_tool = offered.has_server_tool(tools)
+    if not _is_given(body.mcp_servers):
+        asked.tool_names = offered.names_of(tools)
+
+
+def _read_output(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
+    asked.ignores_eos = read_flag(body.ignore_eos)
+    for raw in (
+        body.response_format,
+        body.structured_outputs,
+        body.text,
+        body.output_format,
+        body.output_config,
+    ):
+        if raw is not NULL and (wanted := _read(offered.FORMAT, raw, len(raw))) and wanted.is_json:
+            # The start of such a text would be the request's own.
+            asked.wants_json = not asked.echo and not read_flag(body.continue_final_message)
+    # As UTF-8, and as JSON writers escape them.
+    has_escapes = b"\\u" in written
+    asked.has_replacement = b"\xef\xbf\xbd" in written or (
+        has_escapes and bool(_ESCAPED_REPLACEMENT.search(written))
+    )
+    asked.has_bpe_space = b"\xc4\xa0" in written or (has_escapes and b"\\u0120" in written)
+    asked.has_think_tag = b"think>" in written or (has_escapes and b"think\\u003" in written)

@@ -9,6 +9,7 @@ from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import Choice
 from proxy.observe.decoding import NULL, Loose, OversizedError, Shape, decode
 from proxy.observe.findings import Findings
+from proxy.observe.output import Output
 from proxy.observe.reader import Envelope, Piece, Reader, Usage
 from proxy.observe.rules import (
     CHOICE_INDEX,
@@ -29,6 +30,7 @@ class _Part(Shape):
     """One element of a `content` that is a list."""
 
     text: Loose = None
+    type: Loose = None
 
 
 class _Audio(Shape):
@@ -76,15 +78,25 @@ def _entries(choices: list[_ChoiceDelta]) -> int:
     return len(choices) + sum(len(delta.tool_calls or ()) for delta in deltas)
 
 
-def _has_other_output(delta: _Delta) -> bool:
+def _note_other_output(delta: _Delta, output: Output) -> bool:
+    """Returns whether the delta has any."""
     audio, legacy = delta.audio, delta.function_call
-    return bool(
-        delta.refusal
-        or delta.reasoning_details
-        or delta.images
-        or (audio and (audio.transcript or audio.data not in (NULL, msgspec.Raw(b'""'))))
-        or (legacy and (legacy.name or legacy.arguments))
+    has_media = bool(
+        delta.images or (audio and (audio.transcript or audio.data not in (NULL, msgspec.Raw(b'""'))))
     )
+    is_call = bool(legacy and (legacy.name or legacy.arguments))
+    output.is_refusal |= bool(delta.refusal)
+    output.has_other |= has_media
+    if is_call:
+        output.note_call(on_server=True)  # the old API's calls have no finish reason to match
+    return bool(delta.refusal or delta.reasoning_details or has_media or is_call)
+
+
+def _thought(choice: Choice, thought: Loose) -> Piece:
+    if not isinstance(thought, str):
+        return "", None
+    (reasoning := choice.output.reasoning()).add(thought)
+    return thought, reasoning
 
 
 class CompletionsReader(Reader):
@@ -117,9 +129,12 @@ class CompletionsReader(Reader):
         self._read(data, whole=True)
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
-        if not (streamed or self._has_choices_key):
-            return
         findings = self.findings
+        if not (streamed or self._has_choices_key):
+            self.note_no_answer()
+            return
+        if not streamed:
+            findings.spared = FINISH_MISSING  # the body is whole, so nothing of the answer was lost
         unfinished, absent = self._unfinished(), self._absent()
         if not self._choices:
             findings.fire(FINISH_MISSING, "The answer ended cleanly, and no choice had appeared.")
@@ -216,10 +231,9 @@ class CompletionsReader(Reader):
 
     def _text(self, choice: Choice, text: str) -> Piece:
         self._has_text = True
-        if not choice.watches_text:
-            return text, None
-        choice.add_text(text)
-        return text, choice.add_text
+        if follower := choice.follower():
+            follower.add(text)
+        return text, follower
 
 
 class ChatReader(CompletionsReader):
@@ -232,20 +246,23 @@ class ChatReader(CompletionsReader):
         if delta.role:
             choice.has_role = True
         pieces: list[Piece] = []
+        if thought := delta.reasoning or delta.reasoning_content:
+            pieces.append(_thought(choice, thought))
         if isinstance(delta.content, list):
             if text := "".join(part.text for part in delta.content if isinstance(part.text, str)):
                 pieces.append(self._text(choice, text))
             if any(part.text != "" for part in delta.content):
+                choice.output.has_other |= any(
+                    part.text is None and part.type != "thinking" for part in delta.content
+                )
                 pieces.append(("", None))
         elif delta.content:
             pieces.append(self._text(choice, delta.content))
-        if thought := delta.reasoning or delta.reasoning_content:
-            pieces.append((thought if isinstance(thought, str) else "", None))
         if delta.tool_calls:
-            choice.calls = choice.calls or Calls(self)
+            choice.calls = choice.calls or Calls(self, choice.output)
             pieces += filter(None, [choice.calls.add(call, whole=whole) for call in delta.tool_calls])
         rare = delta.refusal or delta.reasoning_details or delta.images or delta.audio or delta.function_call
-        if rare and _has_other_output(delta):
+        if rare and _note_other_output(delta, choice.output):
             pieces.append(("", None))
         if pieces and not self.asked.echo:
             self.generated = True

@@ -1,7 +1,8 @@
 """One choice of a chat or completions answer, and the rules about its content."""
 
 from proxy.observe.asked import STOP_END_CHARACTERS
-from proxy.observe.reader import Reader
+from proxy.observe.output import Output
+from proxy.observe.reader import Follower, Reader
 from proxy.observe.rules import (
     ECHO_MISSING,
     EMPTY_OUTPUT,
@@ -10,8 +11,6 @@ from proxy.observe.rules import (
     FINISH_UNKNOWN,
     ROLE_MISSING,
     STOP_LEAKED,
-    TOOL_FINISH_MISMATCH,
-    TOOL_MARKUP_LEAKED,
 )
 from proxy.observe.tools import Calls
 
@@ -19,7 +18,6 @@ KNOWN_REASONS = frozenset(
     {"stop", "length", "tool_calls", "function_call", "content_filter", "repetition", "abort", "error"}
 )
 MAX_REASON_CHARACTERS = 64
-_TOOL_MARKUP = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 
 
 class Choice:
@@ -28,7 +26,7 @@ class Choice:
     __slots__ = (
         "_echo_left",
         "_echo_start",
-        "_has_markup",
+        "_is_generated",
         "_overlap",
         "_reader",
         "_stop_ends",
@@ -36,8 +34,8 @@ class Choice:
         "calls",
         "has_output",
         "has_role",
+        "output",
         "reason",
-        "watches_text",
     )
 
     def __init__(self, reader: Reader, index: int) -> None:
@@ -48,30 +46,41 @@ class Choice:
         self.has_output = False
         self.calls: Calls | None = None
         self._echo_start, self._echo_left = "", 0
+        self.output = Output(reader)
+        self._is_generated = True
         stops = asked.hidden_stops
         if reader.dialect == "completions" and index // asked.n < len(asked.echoes):
             self._echo_start, self._echo_left = asked.echoes[index // asked.n]
         elif asked.echo:
-            stops = ()  # where the echo ends is unknown
+            stops, self._is_generated = (), False  # where the echo ends is unknown
         self._stop_ends = asked.stop_ends if stops else ()
-        sought = stops + _TOOL_MARKUP if asked.offers_tools else stops
         # Enough of the last text to find a string that spans events.
-        self._overlap = max(map(len, sought), default=0)
+        self._overlap = max(map(len, stops), default=0)
         self._tail = ""
-        self._has_markup = False
-        self.watches_text = bool(sought or self._echo_left)
 
     @property
     def window_bytes(self) -> int:
-        """The most that `add_text` will keep."""
+        """The most that `add` will keep."""
         return 4 * self._overlap
 
-    def add_text(self, text: str) -> None:
+    def follower(self) -> Follower | None:
+        """Where its next text goes."""
+        if not self._is_generated:
+            self.output.has_other = True
+            return None
+        text = self.output.text()
+        return self if self._stop_ends or self._echo_left else text
+
+    def takes_at_once(self, text: str) -> bool:
+        return False
+
+    def add(self, text: str) -> None:
         if self._echo_left:
             text = self._pass_echo(text)
             if not text:
                 return
             self._reader.generated = True
+        self.output.text().add(text)
         if not self._overlap:
             return
         window = self._tail + text
@@ -82,8 +91,6 @@ class Choice:
             if end in recent:
                 self._find_stop(window, recent, len(text))
                 break
-        if self._reader.asked.offers_tools and ("<" in recent or "[" in recent):
-            self._has_markup |= any(markup in recent for markup in _TOOL_MARKUP)
 
     def finish(self, reason: str) -> None:
         reason = reason[:MAX_REASON_CHARACTERS]
@@ -119,8 +126,8 @@ class Choice:
 
     def _check_content(self, reason: str) -> None:
         asked, findings = self._reader.asked, self._reader.findings
-        called = bool(self.calls and self.calls.made)
-        if self._reader.dialect == "chat" and not self.has_role:
+        was_withheld = reason == "content_filter" and not self.has_output
+        if self._reader.dialect == "chat" and not self.has_role and not was_withheld:
             findings.fire(ROLE_MISSING)
         if reason == "stop" and not self.has_output and asked.readable and not asked.may_stop_at_once:
             findings.fire(EMPTY_OUTPUT)
@@ -128,10 +135,4 @@ class Choice:
             findings.fire(ECHO_MISSING)
         if self.calls:
             self.calls.end(reason)
-        if reason == "tool_calls" and not called:
-            findings.fire(TOOL_FINISH_MISMATCH, "The reason is `tool_calls`, and there was no call.")
-        if reason == "stop" and called and asked.readable and not asked.forces_tool:
-            findings.fire(TOOL_FINISH_MISMATCH, "Calls were made, and the reason is `stop`.")
-        # A working parser, too, leaves the markup of a call that max_tokens cut.
-        if self._has_markup and not called and reason != "length":
-            findings.fire(TOOL_MARKUP_LEAKED)
+        self.output.finish(reason)

@@ -12,6 +12,8 @@ T = TypeVar("T")
 MAX_OBJECTS = 400_000
 _MAX_REPAIRS = 40_000
 NULL = msgspec.Raw(b"null")
+HALF_A_CHARACTER = "\ufffc"
+"""What `repair` makes of a lone surrogate."""
 
 _UP_TO_CONSTANT = re.compile(
     rb"""((?:[^"NI-]++|"(?:[^"\\]++|\\.)*+"|-(?!I))*+)(?:(NaN|-?Infinity)|(.*))""", re.DOTALL
@@ -52,11 +54,14 @@ def _replace(pattern: re.Pattern[bytes], stand_in: bytes, data: bytes) -> bytes:
 
 
 def repair(data: bytes) -> bytes:
-    """`json.dumps` writes NaN, Infinity and lone surrogates, and msgspec refuses them."""
+    """`json.dumps` writes NaN, Infinity and lone surrogates, and msgspec refuses them.
+
+    The stand-ins are a number that is no count, and a character that is no sign of garbled text.
+    """
     if b"NaN" in data or b"Infinity" in data:
-        data = _replace(_UP_TO_CONSTANT, b"0", data)
+        data = _replace(_UP_TO_CONSTANT, b"0.5", data)
     if b"\\ud" in data or b"\\uD" in data:
-        data = _replace(_UP_TO_LONE_SURROGATE, rb"\ufffd", data)
+        data = _replace(_UP_TO_LONE_SURROGATE, rb"\ufffc", data)
     return data
 
 

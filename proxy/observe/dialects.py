@@ -32,6 +32,11 @@ class Clues(Envelope):
     choices: list[_ChoiceKeys] | None = None
 
     @property
+    def is_speech(self) -> bool:
+        """A transcription's events have deltas as chat's do, but follow none of its rules."""
+        return str(self.object).startswith(("transcription", "translation"))
+
+    @property
     def dialect(self) -> Dialect | None:
         kind, what = str(self.type), str(self.object)
         first = self.choices[0] if self.choices else _ChoiceKeys()

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-Group = Literal["Framing", "Ending", "Content", "Tools", "Responses and Messages", "Timing"]
+Group = Literal["Framing", "Ending", "Content", "Output", "Tools", "Responses and Messages", "Timing"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,13 +37,17 @@ class Finding:
 class Findings:
     """The rules that have fired for one answer, and the place that is being read."""
 
-    __slots__ = ("_ignored", "event", "found", "offset", "skipped_events")
+    __slots__ = ("_ignored", "event", "found", "offset", "skipped_events", "skipped_text", "spared")
 
     def __init__(self, ignored: Collection[str] = ()) -> None:
         self._ignored = ignored
         self.found: dict[Rule, Finding] = {}
         self.skipped_events = False
         """Whether some event, or part of one, went unread because of a limit."""
+        self.skipped_text = False
+        """Whether a limit kept some text from the rules, though every event was read."""
+        self.spared: Rule | None = None
+        """A rule that does not truncate this answer."""
         self.event = 0
         self.offset = 0
 
@@ -53,7 +57,7 @@ class Findings:
 
     @property
     def truncating(self) -> bool:
-        return any(rule.truncates for rule in self.found)
+        return any(rule.truncates and rule is not self.spared for rule in self.found)
 
     def fire(self, rule: Rule, detail: str = "", place: tuple[int, int] | None = None) -> None:
         """`detail` must hold nothing from the prompt or the output."""

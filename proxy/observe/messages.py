@@ -1,15 +1,18 @@
 """Anthropic's Messages dialect: content blocks that are opened, added to and closed."""
 
+import re
+
 import msgspec
 
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import MAX_REASON_CHARACTERS
-from proxy.observe.decoding import Loose, MalformedError, Shape, decode
+from proxy.observe.decoding import NULL, Loose, MalformedError, Shape, decode
 from proxy.observe.findings import Findings
-from proxy.observe.reader import Envelope, Reader, Usage
+from proxy.observe.output import Output
+from proxy.observe.reader import Envelope, Reader, Usage, tokens_in
 from proxy.observe.rules import EVENT_ORDER, FINISH_MISSING, TOOL_ARGS_INVALID, TOOL_HEADER_MISSING
-from proxy.observe.tools import Arguments
+from proxy.observe.tools import Caller, JsonText
 
 KNOWN_TYPES = {
     "message_start",
@@ -26,6 +29,7 @@ _BLOCK_TYPE_BY_DELTA = {
     "signature_delta": "thinking",
     "input_json_delta": "tool_use",
 }
+_NO_INPUT_OR_OBJECT = re.compile(rb'null|""|\{')
 
 
 class _Block(Shape):
@@ -34,6 +38,8 @@ class _Block(Shape):
     name: Loose = None
     text: Loose = None
     thinking: Loose = None
+    input: msgspec.Raw = NULL
+    caller: Caller | None = None
 
 
 class _Delta(Shape):
@@ -69,7 +75,9 @@ class MessagesReader(Reader):
     def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
         super().__init__(asked, findings, allowance)
         self._opened = False
-        self._open_blocks: dict[int | None, tuple[str | None, Arguments]] = {}
+        self._open_blocks: dict[int | None, tuple[str | None, JsonText]] = {}
+        self._output = Output(self)
+        self._prompt_parts: list[Loose] = [None, None, None]
         self._bad_arguments_at: tuple[int, int] | None = None
         self._reason: str | None = None
 
@@ -93,6 +101,8 @@ class MessagesReader(Reader):
             return False
         if not self._opened and kind != "message_start":
             self.findings.fire(EVENT_ORDER, "The stream does not open with `message_start`.")
+        elif self._opened and kind == "message_start":
+            self.findings.fire(EVENT_ORDER, "A second `message_start` comes, as if two answers were joined.")
         self._opened = True
         event.index = event.index and int(bounded(event.index))
         if kind == "content_block_delta":
@@ -101,21 +111,25 @@ class MessagesReader(Reader):
             return self._open(event.index, event.content_block or _Block())
         if kind == "content_block_stop":
             self._close(event.index)
-        elif kind == "message_start" and event.message and event.message.usage:
-            # Its output count is a placeholder.
-            self.note_usage(Usage(input_tokens=event.message.usage.input_tokens))
+        elif kind == "message_start" and (message := event.message):
+            if message.usage and not message.stop_reason:
+                message.usage.output_tokens = message.usage.total_tokens = None  # placeholders
+            return self._read_message(message)
         elif kind == "message_delta":
             self._conclude(event.delta.stop_reason if event.delta else None, event.usage)
         elif kind == "message_stop":
             self.ended = True
+            self._output.finish(self._reason or "")
         return False
 
     def whole(self, data: bytes) -> None:
         message = decode(_MESSAGE, data)
-        if not self.check_error(message, data):
-            for block in (message.content or [])[:MAX_ENTRIES]:
-                self._read_block(block)
-            self._conclude(message.stop_reason, message.usage)
+        if self.check_error(message, data):
+            return
+        if message.content is None and message.type != "message" and not message.stop_reason:
+            self.note_no_answer()
+        self._read_message(message)
+        self._output.finish(self._reason or "")
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
         if streamed and not self.ended:
@@ -124,27 +138,58 @@ class MessagesReader(Reader):
             self.findings.fire(TOOL_ARGS_INVALID, place=self._bad_arguments_at)
         super().end(streamed=streamed, saw_done=saw_done)
 
+    def cut(self) -> None:
+        """A client may leave between the stop reason and `message_stop`."""
+        if self._reason and not self.error:
+            self._output.finish(self._reason)
+        super().cut()
+
     def close(self) -> None:
         super().close()
         self._open_blocks.clear()
+        del self._output
+
+    def _read_message(self, message: _Message) -> bool:
+        has_output = [self._read_block(block) for block in (message.content or [])[:MAX_ENTRIES]]
+        self._conclude(message.stop_reason, message.usage)
+        return any(has_output)
 
     def _read_block(self, block: _Block) -> bool:
-        if block.type == "tool_use" and not (block.id and block.name):
+        output = self._output
+        if block.type == "tool_use":
+            self._read_call(block)
+        elif (block.type or "").endswith("tool_use"):
+            output.note_call(on_server=True)
+        elif block.text and isinstance(block.text, str):
+            output.text().add(block.text)
+        elif block.thinking and isinstance(block.thinking, str):
+            output.reasoning().add(block.thinking)
+        elif block.type not in (None, "text", "thinking", "redacted_thinking"):
+            output.has_other = True
+        has_output = bool(block.text or block.thinking or block.name)
+        self.generated |= has_output
+        return has_output
+
+    def _read_call(self, block: _Block) -> None:
+        self._output.note_call(by_program=bool(block.caller and block.caller.is_program))
+        if not (block.id and block.name):
             self.findings.fire(TOOL_HEADER_MISSING)
-        output = bool(block.text or block.thinking or block.name)
-        self.generated |= output
-        return output
+        if isinstance(block.name, str) and block.name:
+            self._output.check_name(hash(block.name))
+        # Here the arguments are an object, and not a string that holds one.
+        if not _NO_INPUT_OR_OBJECT.match(block.input):
+            self._bad_arguments_at = self._bad_arguments_at or self.findings.place
 
     def _open(self, index: int | None, block: _Block) -> bool:
         self._close(index)
         if self.track_one_more():
             # Other kinds of block, such as a server's own tool, may take any delta.
             kind = block.type if block.type in _BLOCK_TYPE_BY_DELTA.values() else None
-            self._open_blocks[index] = kind, Arguments(self)
+            self._open_blocks[index] = kind, JsonText(self)
         return self._read_block(block)
 
     def _close(self, index: int | None) -> None:
-        if (block := self._open_blocks.pop(index, None)) and not block[1].end():
+        if (block := self._open_blocks.pop(index, None)) and block[1].is_bad_arguments():
             self._bad_arguments_at = self._bad_arguments_at or self.findings.place
 
     def _add_delta(self, index: int | None, delta: _Delta) -> bool:
@@ -158,13 +203,28 @@ class MessagesReader(Reader):
             self.findings.fire(EVENT_ORDER, "A delta is for a block of another type.")
         elif delta.partial_json:
             arguments.add(delta.partial_json)
-            self.piece = delta.partial_json, arguments.add
+            self.piece = delta.partial_json, arguments
         elif text:
-            self.piece = text, None
+            follower = self._output.text() if delta.text else self._output.reasoning()
+            follower.add(text)
+            self.piece = text, follower
         return bool(text)
 
     def _conclude(self, reason: str | None, usage: Usage | None) -> None:
         if reason:
             self._reason = reason[:MAX_REASON_CHARACTERS]
         if usage:
-            self.note_usage(usage)
+            self._note_with_cached(usage)
+
+    def _note_with_cached(self, usage: Usage) -> None:
+        """Its `input_tokens` leaves out what was cached, and a later usage need not repeat every part."""
+        given = (usage.input_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens)
+        self._prompt_parts = [
+            old if new is None else new for old, new in zip(self._prompt_parts, given, strict=True)
+        ]
+        uncached, *cached = self._prompt_parts
+        parts = [tokens_in(uncached), *(tokens_in(part, 0) for part in cached)]
+        self.note_usage(usage)
+        if any(cached):
+            self.input_tokens = None if None in parts else sum(filter(None, parts))
+            usage.total_tokens = None  # nobody says whether it includes them

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from proxy.observe import loops
 from proxy.observe.asked import Asked
 from proxy.observe.budget import Allowance, Budget
 from proxy.observe.dialects import READERS
@@ -14,6 +15,7 @@ from proxy.observe.rules import COMPRESSED_STREAM, HTTP10_HOP, OBSERVER_FAILED, 
 from proxy.observe.rules import RULES as RULES
 from proxy.observe.stream import EventStream
 from proxy.observe.timing import Timing
+from proxy.observe.vectors import Vectors
 
 DECLARED = RULES
 """A released name for `RULES`."""
@@ -71,6 +73,8 @@ class Verdict:
     per_token_s: float | None
     cut_short: bool = False
     """Whether the outcome is that of the cut, as the answer had neither failed nor been whole before it."""
+    read_whole: bool = True
+    """False if a limit kept some of the answer from the rules."""
 
 
 class Observer:
@@ -85,7 +89,7 @@ class Observer:
         self.failure: Exception | None = None
         self.stream: EventStream | None = None
         """None unless events are being read."""
-        self._body: EventStream | PlainBody | None = None
+        self._body: EventStream | PlainBody | Vectors | None = None
         try:
             self._begin(asked, answer)
         except Exception as error:  # noqa: BLE001  # as in `feed`
@@ -105,8 +109,12 @@ class Observer:
             findings.fire(COMPRESSED_STREAM)
         elif answer.event_stream:
             self._body = self.stream = EventStream(reader, self.timing)
-        elif not answer.compressed and (asked.dialect or asked.any_dialect):
+        elif answer.compressed or answer.status != 200:
+            return
+        elif asked.dialect or asked.any_dialect:
             self._body = PlainBody(reader)
+        elif asked.wants_vectors:
+            self._body = Vectors(reader)
 
     @property
     def between_events(self) -> bool:
@@ -116,6 +124,12 @@ class Observer:
     def unfinished(self) -> bool:
         """Whether the answer has ended, by its own account, with something missing."""
         return self.failure is None and self._findings.truncating
+
+    @property
+    def is_caught_in_loop(self) -> bool:
+        """Whether a choice that is still being written has repeated itself for too long to stop."""
+        outputs = self.stream.reader.outputs if self.stream else ()
+        return any(output.is_in_loop(loops.STOPPED_CHARACTERS) for output in outputs)
 
     @property
     def is_sound(self) -> bool:
@@ -143,6 +157,8 @@ class Observer:
         self._allowance.close()
         reader = self._body.reader if self._body else self._reader
         stream, timing, found = self.stream, self.timing, self._findings.found
+        if stream:
+            reader.cut()
         if stream and cut:
             if cut.delivered and stream.end_at is not None:
                 cut = None
@@ -179,6 +195,7 @@ class Observer:
             max_gap_s=timing.max_gap_s if timing.outputs > 1 else None,
             per_token_s=timing.per_token_s((reader.output_tokens or 0) / reader.width),
             cut_short=cut_short,
+            read_whole=not (self._findings.skipped_events or self._findings.skipped_text or self.failure),
         )
         reader.close()
         return verdict

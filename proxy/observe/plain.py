@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from proxy.observe.decoding import ANY_JSON, MalformedError, OversizedError, decode
 from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.reader import Reader, read_error
-from proxy.observe.rules import BAD_EVENT, FINISH_MISSING
+from proxy.observe.rules import BAD_EVENT, FINISH_MISSING, VECTOR_INVALID
+from proxy.observe.vectors import INVALID_START
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 
@@ -27,23 +28,30 @@ class PlainBody:
                 self._body += data
             else:
                 self.reader.allowance.give_back(len(self._body))
-                self._body = None
+                self._body, self.reader.findings.skipped_events = None, True
 
     def end(self, *, clean: bool, saved: bool) -> None:
         body, self._body = self._body, None
-        if clean and body:
+        if clean and body is not None:
             self._read(bytes(body))
 
     def _read(self, body: bytes) -> None:
         reader = self.reader
+        if not body or body.isspace():
+            if reader.dialect:
+                reader.findings.fire(BAD_EVENT, "The body is empty.")
+            return
         if reader.asked.any_dialect and (clues := clues_in(body)):
             reader = self.reader = READERS[clues.dialect](reader.asked, reader.findings, reader.allowance)
             reader.check_error(clues, body)
+        if reader.dialect is None and INVALID_START.search(body):
+            reader.findings.fire(VECTOR_INVALID)
         try:
             if reader.dialect is None and body.lstrip().startswith(b"{"):
                 decode(ANY_JSON, body)  # a body that was cut has no clues to its dialect
             reader.whole(body)
         except OversizedError:
+            reader.findings.skipped_events = True
             return
         except MalformedError as malformed:
             reader.findings.fire(BAD_EVENT)
@@ -60,4 +68,4 @@ class ErrorBody(PlainBody):
     __slots__ = ()
 
     def _read(self, body: bytes) -> None:
-        self.reader.error = read_error(body)
+        self.reader.error = read_error(body) if body else None

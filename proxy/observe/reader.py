@@ -1,8 +1,9 @@
 """What the four dialects share: errors, usage, and the rules about both."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
@@ -10,10 +11,20 @@ from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import Allowance
 from proxy.observe.decoding import NULL, Loose, Shape, decode, decode_or_none, is_null
 from proxy.observe.findings import Findings
-from proxy.observe.rules import INBAND_ERROR, USAGE_INCONSISTENT
+from proxy.observe.rules import BAD_EVENT, INBAND_ERROR, USAGE_INCONSISTENT
+
+if TYPE_CHECKING:
+    from proxy.observe.output import Output
 
 _IDENTIFIER = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-Count = int | float | None
+# The types of error that Anthropic's API sends with a 4xx.
+_CALLERS_MISTAKES = frozenset(
+    {
+        *("invalid_request_error", "authentication_error", "billing_error", "permission_error"),
+        *("not_found_error", "request_too_large", "rate_limit_error"),
+    }
+)
+Count = Loose
 
 
 class TokenDetails(Shape):
@@ -26,6 +37,8 @@ class Usage(Shape):
     input_tokens: Count = None
     output_tokens: Count = None
     total_tokens: Count = None
+    cache_read_input_tokens: Count = None
+    cache_creation_input_tokens: Count = None
     prompt_tokens_details: TokenDetails | None = None
     input_tokens_details: TokenDetails | None = None
 
@@ -55,7 +68,7 @@ class WorkerError:
 
     @property
     def is_4xx(self) -> bool:
-        return bool(re.fullmatch(r"4\d\d", str(self.code)))
+        return self.type in _CALLERS_MISTAKES or bool(re.fullmatch(r"4\d\d", str(self.code)))
 
 
 def read_error(data: bytes) -> WorkerError:
@@ -72,12 +85,24 @@ def read_error(data: bytes) -> WorkerError:
     )
 
 
-def _tokens(*counts: Count) -> int | None:
-    return next((int(count) for count in counts if count is not None and 0 <= count < 2**53), None)
+def tokens_in(*counts: Count) -> int | None:
+    """The first count that is given. One that is not a whole number is unknown."""
+    count = next((count for count in counts if count is not None), None)
+    if not isinstance(count, int | float) or isinstance(count, bool):
+        return None
+    return int(count) if 0 <= count < 2**53 and count % 1 == 0 else None
 
 
-Piece = tuple[str, Callable[[str], None] | None]
-"""Generated text, and what must be told about it."""
+class Follower(Protocol):
+    """What must be told of generated text."""
+
+    def add(self, text: str) -> None: ...
+
+    def takes_at_once(self, text: str) -> bool:
+        """Whether several events' text may be added as one, since no finding needs a place in it."""
+
+
+Piece = tuple[str, Follower | None]
 
 
 class Reader:
@@ -94,7 +119,8 @@ class Reader:
         self.aborted = False
         self.ended = False
         """The dialect's own terminal event has come."""
-        self.generated = False
+        self.generated = self.has_call_by_program = False
+        self.outputs: list[Output] = []
         self.input_tokens: int | None = None
         self.output_tokens: int | None = None
         self.piece: Piece | None = None
@@ -116,7 +142,9 @@ class Reader:
         return 1
 
     def event(self, name: bytes, data: bytes) -> bool:
-        """Returns whether the event held generated output."""
+        """Returns whether the event held generated output. With no dialect, it can only be an error."""
+        if b"error" in data and (envelope := decode_or_none(_ENVELOPE, data)):
+            self.check_error(envelope, data)
         return False
 
     def whole(self, data: bytes) -> None:
@@ -127,9 +155,18 @@ class Reader:
         if self._usage and (problem := self._usage_problem(self._usage[0])):
             self.findings.fire(USAGE_INCONSISTENT, problem, self._usage[1])
 
+    def cut(self) -> None:
+        """Whatever has not finished by now did not stop by itself."""
+        for output in self.outputs:
+            output.cut()
+
     def close(self) -> None:
         """Drops what points back at the reader, which would wait for the garbage collector."""
         self.piece = None
+        self.outputs.clear()
+
+    def note_no_answer(self) -> None:
+        self.findings.fire(BAD_EVENT, "The body is JSON, but not an answer of this API.")
 
     def fail(self, data: bytes) -> None:
         if self.error is None:
@@ -154,20 +191,20 @@ class Reader:
         return False
 
     def note_usage(self, usage: Usage) -> None:
-        given = _tokens(usage.prompt_tokens, usage.input_tokens, self.input_tokens)
+        given = tokens_in(usage.prompt_tokens, usage.input_tokens, self.input_tokens)
         self.input_tokens = given
-        self.output_tokens = _tokens(usage.completion_tokens, usage.output_tokens, self.output_tokens)
+        self.output_tokens = tokens_in(usage.completion_tokens, usage.output_tokens, self.output_tokens)
         self._usage = usage, self.findings.place
 
     def _usage_problem(self, usage: Usage) -> str | None:
         given, made = self.input_tokens, self.output_tokens
         details = usage.prompt_tokens_details or usage.input_tokens_details
-        cached = _tokens(details.cached_tokens) if details else None
-        total = _tokens(usage.total_tokens)
+        cached = tokens_in(details.cached_tokens) if details else None
+        total = tokens_in(usage.total_tokens)
         if total is not None and total < (given or 0) + (made or 0):
             return f"The total is {total} tokens, below {given} in and {made} out."
         if cached is not None and given is not None and cached > given:
             return f"{cached} tokens are cached, of a prompt of {given}."
-        if made == 0 and self.generated:
+        if made == 0 and self.generated and not self.has_call_by_program:
             return "Text was generated, but the usage counts no output token."
         return None

@@ -2,12 +2,12 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
 
-from proxy.observe.reader import Piece
+from proxy.observe.reader import Follower, Piece
 
 _MAX_PATTERN_BYTES = 1024
 # Anything longer goes to the splitter, which applies the size limit and the budget.
@@ -23,7 +23,7 @@ class Repeat:
 
     before: bytes
     after: bytes
-    on_text: Callable[[str], None] | None
+    follower: Follower | None
 
     def text_of(self, data: bytes) -> str | None:
         """None unless `data` is this event again, with one valid JSON string in the text's place."""
@@ -39,23 +39,23 @@ class Repeat:
         """How many of the first reads end as this event does. An event takes its read's time."""
         return [*map(bytes.endswith, reads, itertools.repeat(self.after)), False].index(False)
 
-    def matches_all(self, reads: Sequence[bytes]) -> bool:
-        """Whether each read of such a run is this event, with text. No Python runs per event."""
+    def text_of_all(self, reads: Sequence[bytes]) -> str | None:
+        """None unless each read of such a run is this event, with text. No Python runs per event."""
         if not all(map(bytes.startswith, reads, itertools.repeat(self.before))):
-            return False
+            return None
         quoted = map(operator.itemgetter(slice(len(self.before) - 1, 1 - len(self.after))), reads)
         # No JSON string holds a line feed, so a text cannot swallow one of these separators.
         texts = b"[%b]" % b"\n,".join(quoted)
         try:
             decoded = _decode_strings(texts) if len(texts) <= _MAX_RUN_TEXT_BYTES else []
         except (msgspec.DecodeError, ValueError):
-            return False
-        return len(decoded) == len(reads) and all(decoded)
+            return None
+        return "".join(decoded) if len(decoded) == len(reads) and all(decoded) else None
 
 
 def learn(data: bytes, piece: Piece) -> Repeat | None:
     """`data` is one whole event that the full decoder has just read."""
-    text, on_text = piece
+    text, follower = piece
     if not text or len(data) > _MAX_PATTERN_BYTES or b"\\" in data or not data.endswith(b"\n\n"):
         return None
     # With no escapes the text stands there as it is. If it does so only once, that is its place.
@@ -63,4 +63,4 @@ def learn(data: bytes, piece: Piece) -> Repeat | None:
     start = data.find(literal)
     if start < 0 or start != data.rfind(literal):
         return None
-    return Repeat(data[: start + 1], data[start + len(literal) - 1 :], on_text)
+    return Repeat(data[: start + 1], data[start + len(literal) - 1 :], follower)

@@ -7,8 +7,9 @@ import msgspec
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES, Allowance
 from proxy.observe.choice import MAX_REASON_CHARACTERS
-from proxy.observe.decoding import Loose, MalformedError, Shape, decode, is_json
+from proxy.observe.decoding import HALF_A_CHARACTER, Loose, MalformedError, Shape, decode
 from proxy.observe.findings import Findings
+from proxy.observe.output import Output
 from proxy.observe.reader import Envelope, Reader, Usage
 from proxy.observe.rules import (
     EVENT_ORDER,
@@ -17,7 +18,8 @@ from proxy.observe.rules import (
     TOOL_ARGS_INVALID,
     TOOL_HEADER_MISSING,
 )
-from proxy.observe.tools import MAX_ARGUMENT_BYTES
+from proxy.observe.text import REPLACEMENT
+from proxy.observe.tools import Caller, are_bad_arguments
 
 _TERMINAL = {"response.completed", "response.incomplete", "response.failed"}
 _ITEM_TYPE_BY_STREAM = {
@@ -34,6 +36,12 @@ _KNOWN_TYPES = {
     "response.output_item.added",
     "response.output_item.done",
 }
+_CALL_ID_CHANGED = "A call's `call_id` changed."
+
+
+class _Part(Shape):
+    text: Loose = None
+    refusal: Loose = None
 
 
 class _Item(Shape):
@@ -42,6 +50,9 @@ class _Item(Shape):
     name: Loose = None
     call_id: Loose = None
     arguments: Loose = None
+    caller: Caller | str | None = None
+    content: list[_Part] | str | None = None
+    summary: list[_Part | str] | str | None = None
 
 
 class _IncompleteDetails(Shape):
@@ -58,6 +69,7 @@ class _Response(Envelope):
 class _Event(Envelope):
     sequence_number: Loose = None
     item_id: str | None = None
+    content_index: Loose = None
     delta: str | None = None
     text: str | None = None
     refusal: str | None = None
@@ -69,15 +81,25 @@ _EVENT = msgspec.json.Decoder(_Event)
 _RESPONSE = msgspec.json.Decoder(_Response)
 
 
+def _parts_of(item: _Item) -> list[_Part]:
+    listed = [
+        *(item.content if isinstance(item.content, list) else ()),
+        *(item.summary if isinstance(item.summary, list) else ()),
+    ]
+    parts = [part for part in listed[:MAX_ENTRIES] if isinstance(part, _Part)]
+    return [_Part(item.content), *parts] if isinstance(item.content, str) else parts
+
+
 class _Tracked:
     """An output item seen so far. It holds hashes, not text, so that the worker cannot make it grow."""
 
-    __slots__ = ("call_id", "digests", "is_open", "type")
+    __slots__ = ("call_id", "digests", "first_parts", "is_open", "parts", "type")
 
     def __init__(self, item: _Item) -> None:
         self.type = (item.type or "")[:MAX_REASON_CHARACTERS]
         self.call_id = hash(str(item.call_id)) if item.call_id else None
         self.is_open = True
+        self.parts, self.first_parts = 0, len(item.content or ())
         self.digests: dict[str, int | None] = {}
 
 
@@ -90,6 +112,10 @@ class ResponsesReader(Reader):
         self._opened = False
         self._sequence_number = -1
         self._items: dict[int, _Tracked] = {}
+        self._output = Output(self)
+        self._call_ids: set[int] = set()
+        """The hashes of those that calls were opened with."""
+        self._open_calls = 0
         self._has_nameless_item = False
         self._bad_arguments_at: tuple[int, int] | None = None
         self._reason: str | None = None
@@ -117,7 +143,9 @@ class ResponsesReader(Reader):
             return bool(event.delta)
         if stream == "response.output_item" and step in ("added", "done") and event.item:
             return self._open(event.item) if step == "added" else self._close(event.item)
-        if step == "done":
+        if kind == "response.content_part.added":
+            self._add_part(event)
+        elif step == "done":
             self._check_done(stream, event)
         elif kind in _TERMINAL:
             self._conclude(event.response or _Response(), step)
@@ -125,10 +153,14 @@ class ResponsesReader(Reader):
 
     def whole(self, data: bytes) -> None:
         response = decode(_RESPONSE, data)
+        if self.check_error(response, data):
+            return
+        if response.status is None and response.output is None and response.object != "response":
+            self.note_no_answer()
         # A background response is rightly still queued or in progress.
-        if not self.check_error(response, data) and f"response.{response.status}" in _TERMINAL:
+        elif f"response.{response.status}" in _TERMINAL:
             for item in (response.output or [])[:MAX_ENTRIES]:
-                self._close(item)
+                self._follow_whole(item)
             self._conclude(response, str(response.status))
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
@@ -138,7 +170,15 @@ class ResponsesReader(Reader):
             self.findings.fire(TOOL_ARGS_INVALID, place=self._bad_arguments_at)
         super().end(streamed=streamed, saw_done=saw_done)
 
+    def close(self) -> None:
+        super().close()
+        del self._output
+
     def _check_order(self, kind: str, number: Loose) -> None:
+        if self._opened and kind == "response.created":
+            self.findings.fire(
+                EVENT_ORDER, "A second `response.created` comes, as if two answers were joined."
+            )
         if not self._opened and kind in _KNOWN_TYPES:
             self._opened = True
             if kind not in ("response.created", "response.failed"):
@@ -149,41 +189,101 @@ class ResponsesReader(Reader):
             self._sequence_number = number
 
     def _open(self, item: _Item) -> bool:
+        self._note_kind(item)
+        if item.type == "message":
+            self._output.begin_message()
         if not item.id:
             self._has_nameless_item = True
-        elif self.track_one_more():
-            self._items[hash(item.id)] = _Tracked(item)
+        if self.track_one_more():
+            if item.id:
+                self._items[hash(item.id)] = _Tracked(item)
+            if item.type == "function_call" and item.call_id:
+                self._call_ids.add(hash(str(item.call_id)))
+                self._open_calls += 1
         return item.type == "function_call"
 
     def _close(self, item: _Item) -> bool:
-        self._check_call_id(item)
-        if tracked := self._items.get(hash(item.id)):
+        tracked = self._items.get(hash(item.id))
+        if item.type == "function_call" and self._open_calls:
+            self._open_calls -= 1
+            if not tracked and item.call_id and hash(str(item.call_id)) not in self._call_ids:
+                self.findings.fire(FINAL_MISMATCH, _CALL_ID_CHANGED)
+        if tracked:
             tracked.is_open = False
-        if item.type == "function_call":
-            if not (item.call_id and item.name):
-                self.findings.fire(TOOL_HEADER_MISSING)
-            text = item.arguments.strip().encode() if isinstance(item.arguments, str) else b""
-            if 0 < len(text) <= MAX_ARGUMENT_BYTES and not is_json(text):
-                self._bad_arguments_at = self._bad_arguments_at or self.findings.place
+        self._check_whole(item)
         return False
+
+    def _note_kind(self, item: _Item) -> None:
+        kind = item.type or ""
+        if kind.endswith("_call"):
+            by_program = isinstance(item.caller, Caller) and item.caller.is_program
+            self._output.note_call(by_program=by_program, on_server=kind != "function_call")
+        elif kind not in ("message", "reasoning"):
+            # Such as a request for approval, which stands for a call.
+            self._output.note_call(on_server=True)
+
+    def _follow_whole(self, item: _Item) -> None:
+        """In a stream, the deltas have brought this text."""
+        if item.type == "message":
+            self._output.begin_message()
+        for text in (part.text for part in _parts_of(item) if part.text and isinstance(part.text, str)):
+            (self._output.text() if item.type == "message" else self._output.reasoning()).add(text)
+        self._note_kind(item)
+
+    def _check_whole(self, item: _Item) -> None:
+        self._check_call_id(item)
+        output = self._output
+        if item.type == "message":
+            for part in _parts_of(item):
+                output.is_refusal |= bool(part.refusal)
+                # A server may give the text here alone, where the rules on it do not look.
+                output.has_other |= not output.has_text and bool(str(part.text or "").strip())
+        elif item.type != "reasoning" and not output.has_call:
+            self._note_kind(item)
+        if item.type != "function_call":
+            return
+        if not (item.call_id and item.name):
+            self.findings.fire(TOOL_HEADER_MISSING)
+        if isinstance(item.name, str) and item.name:
+            output.check_name(hash(item.name))
+        if are_bad_arguments(item.arguments):
+            self._bad_arguments_at = self._bad_arguments_at or self.findings.place
 
     def _check_call_id(self, item: _Item) -> None:
         tracked = self._items.get(hash(item.id))
         if tracked and tracked.call_id and item.call_id and tracked.call_id != hash(str(item.call_id)):
-            self.findings.fire(FINAL_MISMATCH, "A call's `call_id` changed.")
+            self.findings.fire(FINAL_MISMATCH, _CALL_ID_CHANGED)
+
+    def _add_part(self, event: _Event) -> None:
+        if tracked := self._items.get(hash(event.item_id)):
+            # Some servers open an item with its first part in it, and then add that part or the next.
+            is_next = event.content_index in (tracked.parts, tracked.parts + tracked.first_parts)
+            if type(event.content_index) is int and not is_next:
+                self.findings.fire(EVENT_ORDER, "A new part's `content_index` is not its item's next.")
+            tracked.parts += 1
 
     def _add_delta(self, stream: str, event: _Event) -> None:
         tracked = self._items.get(hash(event.item_id))
+        if tracked and tracked.is_open and tracked.type not in ("", _ITEM_TYPE_BY_STREAM[stream]):
+            self.findings.fire(EVENT_ORDER, "A delta is for an item of another type.")
+        else:
+            self._follow(stream, event.delta or "")
         if tracked is None or not tracked.is_open:
             if event.item_id and not self._has_nameless_item:
                 self.findings.fire(EVENT_ORDER, "A delta is for an item that is not open.")
             return
-        if tracked.type and tracked.type != _ITEM_TYPE_BY_STREAM[stream]:
-            self.findings.fire(EVENT_ORDER, "A delta is for an item of another type.")
         text, digest = event.delta or "", tracked.digests.get(stream, 0)
         # A character that was split between deltas is whole again in the final text.
-        comparable = digest is not None and "\ufffd" not in text
+        comparable = digest is not None and REPLACEMENT not in text and HALF_A_CHARACTER not in text
         tracked.digests[stream] = zlib.crc32(text.encode(), digest or 0) if comparable else None
+
+    def _follow(self, stream: str, delta: str) -> None:
+        if stream == "response.output_text":
+            self._output.text().add(delta)
+        elif stream == "response.refusal":
+            self._output.is_refusal = True
+        elif _ITEM_TYPE_BY_STREAM[stream] == "reasoning":
+            self._output.reasoning().add(delta)
 
     def _check_done(self, stream: str, event: _Event) -> None:
         tracked = self._items.get(hash(event.item_id))
@@ -200,5 +300,12 @@ class ResponsesReader(Reader):
             self.note_usage(response.usage)
         if status == "failed":
             self.fail(bytes(response.error))
-        for item in (response.output or [])[:MAX_ENTRIES]:
-            self._check_call_id(item)
+        items = (response.output or [])[:MAX_ENTRIES]
+        for item in items:
+            self._check_whole(item)
+        # The items' own ids may have changed too, so a call is known by one id going and another coming.
+        listed = {hash(str(item.call_id)) for item in items if item.type == "function_call" and item.call_id}
+        if listed - self._call_ids and self._call_ids - listed:
+            self.findings.fire(FINAL_MISMATCH, _CALL_ID_CHANGED)
+        if status != "failed":
+            self._output.finish(self._reason, lists_output=bool(items))

@@ -5,7 +5,8 @@ from proxy.observe.findings import Rule
 BAD_EVENT = Rule(
     "bad_event",
     "Framing",
-    meaning="An event or body is not UTF-8 JSON of the dialect's shape, or the stream ends inside an event.",
+    meaning="An event or body is not UTF-8 JSON of the dialect's shape, the stream ends inside an event, "
+    "or a plain 200 is empty or no answer.",
     cause="The server, or something between it and tailrace, cuts, joins or re-encodes events.",
     fix="Save the stream with curl and look at the event that `tailrace check` points to.",
 )
@@ -36,8 +37,8 @@ USAGE_INCONSISTENT = Rule(
 EVENT_ORDER = Rule(
     "event_order",
     "Responses and Messages",
-    meaning="There is no opening event, a delta has no open item or block of its type, "
-    "or a sequence number does not rise.",
+    meaning="There is no opening event or a second one, a delta has no open item or block of its type, "
+    "a sequence number does not rise, or a new part's index is not the next.",
     cause="The server translates from chat chunks and mishandles a switch between text, reasoning and tools.",
     fix="SDK stream helpers fail on this. Upgrade the server, or use chat completions.",
     needs_every_event=True,
@@ -45,8 +46,8 @@ EVENT_ORDER = Rule(
 TOOL_HEADER_MISSING = Rule(
     "tool_header_missing",
     "Tools",
-    meaning="A tool call ended without an id or without a name.",
-    cause="The tool parser lost the call's first delta.",
+    meaning="A tool call ended without an id or without a name, or a chat delta's call has no index.",
+    cause="The tool parser lost the call's first delta, or the server sends whole calls as deltas.",
     fix="Check that vLLM's --tool-call-parser matches the model, or upgrade the server.",
     needs_every_event=True,
 )
@@ -60,7 +61,7 @@ TOOL_INDEX_REUSED = Rule(
 TOOL_ARGS_INVALID = Rule(
     "tool_args_invalid",
     "Tools",
-    meaning="A finished tool call's arguments are not JSON.",
+    meaning="A finished tool call's arguments are not a string that holds a JSON object.",
     cause="The model wrote bad JSON, or the streaming tool parser dropped or repeated a piece.",
     fix="Try the request without streaming. If that works, blame the parser; if not, use `strict` tools.",
     needs_every_event=True,
@@ -124,7 +125,8 @@ STOP_LEAKED = Rule(
 TOOL_FINISH_MISMATCH = Rule(
     "tool_finish_mismatch",
     "Tools",
-    meaning="The reason is `tool_calls` and there was no call, or calls were made and the reason is `stop`.",
+    meaning="The reason is `tool_calls` or `tool_use` and there was no call, "
+    "or calls were made and the reason is `stop` or `end_turn`.",
     cause="The tool parser and the server disagree about whether a call was made.",
     fix="Agents that branch on the reason go wrong. Check --tool-call-parser, or branch on the calls.",
     needs_every_event=True,
@@ -132,7 +134,8 @@ TOOL_FINISH_MISMATCH = Rule(
 TOOL_MARKUP_LEAKED = Rule(
     "tool_markup_leaked",
     "Tools",
-    meaning="The request has tools, no call was made or cut by `length`, and the text holds tool markup.",
+    meaning="The request has tools, no call was made or cut by `length`, "
+    "and the text or reasoning holds a tool parser's markup.",
     cause="The worker's tool parser is off, or is for another model family.",
     fix="Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser.",
     needs_request=True,
@@ -266,6 +269,76 @@ OBSERVER_FAILED = Rule(
     cause="A bug in tailrace.",
     fix="Save the answer, confirm it with `tailrace check`, and report it.",
 )
+OUTPUT_LOOP = Rule(
+    "output_loop",
+    "Output",
+    meaning="The answer did not stop by itself, and its text or reasoning ends in a loop: "
+    "a unit of at most 256 characters, at least 8 times and over at least 256 characters.",
+    cause="Greedy sampling or a wrong chat template. If many answers loop, the KV cache may hold NaNs.",
+    fix="Raise the temperature or a repetition penalty, or restart the worker. "
+    "TAILRACE_STOP_LOOPS ends them early.",
+    needs_every_event=True,
+)
+TEXT_GARBLED = Rule(
+    "text_garbled",
+    "Output",
+    meaning="The text has three or more U+FFFD, or three or more `\u0120` between letters.",
+    cause="The tokenizer does not fit the model, tokens are decoded one by one, or the worker computes NaNs.",
+    fix="Check vLLM's --tokenizer and --tokenizer-mode. If it began in mid-run, restart the worker.",
+    needs_request=True,
+)
+REASONING_ONLY = Rule(
+    "reasoning_only",
+    "Output",
+    meaning="The answer stopped by itself with reasoning, and no text or call.",
+    cause="The model never closed its reasoning, or the reasoning parser took the whole answer for it.",
+    fix="Check that vLLM's --reasoning-parser fits the model and its chat template.",
+    needs_request=True,
+    needs_every_event=True,
+)
+REASONING_LEAKED = Rule(
+    "reasoning_leaked",
+    "Output",
+    meaning="The text has `</think>` with no `<think>` before it.",
+    cause="The chat template opens the reasoning, and no parser separates it from the answer.",
+    fix="Start vLLM with the model's --reasoning-parser.",
+    needs_request=True,
+    needs_every_event=True,
+)
+JSON_INVALID = Rule(
+    "json_invalid",
+    "Output",
+    meaning="JSON was asked for, the answer stopped by itself, and its text is not JSON.",
+    cause="The server ignores the format, or its grammar never began, for lack of an end of reasoning.",
+    fix="Check the server's support for structured output, and vLLM's --reasoning-parser.",
+    needs_request=True,
+    needs_every_event=True,
+)
+VECTOR_INVALID = Rule(
+    "vector_invalid",
+    "Output",
+    meaning="An embedding starts with null or NaN.",
+    cause="The model overflows in float16, or the input has no tokens to pool.",
+    fix="Do not store these vectors. Use --dtype bfloat16 or float32, and leave out empty inputs.",
+)
+TOOL_UNKNOWN = Rule(
+    "tool_unknown",
+    "Tools",
+    meaning="A call's name is none of the request's tools.",
+    cause="The model made the name up, or the tool parser left markup in it.",
+    fix="Check --tool-call-parser. Have the client answer such a call with an error.",
+    needs_request=True,
+    needs_every_event=True,
+)
+TOOL_CHOICE_IGNORED = Rule(
+    "tool_choice_ignored",
+    "Tools",
+    meaning="A call was required, and the answer stopped by itself without one.",
+    cause="The server does not enforce `tool_choice`, or its parser dropped the call.",
+    fix="Check --tool-call-parser and --reasoning-parser, or upgrade the server.",
+    needs_request=True,
+    needs_every_event=True,
+)
 
 RULES: dict[str, Rule] = {
     rule.name: rule
@@ -304,6 +377,14 @@ RULES: dict[str, Rule] = {
         COMPRESSED_STREAM,
         HTTP10_HOP,
         OBSERVER_FAILED,
+        OUTPUT_LOOP,
+        TEXT_GARBLED,
+        REASONING_ONLY,
+        REASONING_LEAKED,
+        JSON_INVALID,
+        VECTOR_INVALID,
+        TOOL_UNKNOWN,
+        TOOL_CHOICE_IGNORED,
     )
 }
 """Listing a rule here puts it in the docs, the metrics and IGNORE_FINDINGS."""

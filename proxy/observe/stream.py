@@ -59,7 +59,7 @@ class EventStream:
         at, count = 0, len(payloads)
         while at < count:
             known = self._repeat
-            end = at + (known.run_length(payloads[at:]) if known and not known.on_text else 0)
+            end = at + (known.run_length(payloads[at:]) if known else 0)
             if not (known and end > at + 1 and self._pass_over(known, payloads[at:end], times[at:end])):
                 end = max(end, at + 1)
                 for index in range(at, end):
@@ -69,8 +69,11 @@ class EventStream:
     def _pass_over(self, known: repeat.Repeat, payloads: Sequence[bytes], times: Sequence[float]) -> bool:
         """Takes all of these at once, if each is the known event again."""
         splitter, findings = self.splitter, self.reader.findings
-        if not (known.matches_all(payloads) and self._timing.output_all(times)):
+        text, follower = known.text_of_all(payloads), known.follower
+        if not text or (follower and not follower.takes_at_once(text)) or not self._timing.output_all(times):
             return False
+        if follower:
+            follower.add(text)
         splitter.pass_over(sum(map(len, payloads)), len(payloads))
         findings.event, findings.offset = splitter.events, splitter.offset - len(payloads[-1])
         self._tries_left = _TRIES_TO_LEARN
@@ -81,8 +84,8 @@ class EventStream:
         if known and (text := known.text_of(data)):
             findings.event, findings.offset = splitter.events + 1, splitter.offset
             splitter.pass_over(len(data))
-            if known.on_text:
-                known.on_text(text)
+            if known.follower:
+                known.follower.add(text)
             self._timing.output(now)
             self._tries_left = _TRIES_TO_LEARN
         else:
@@ -114,7 +117,7 @@ class EventStream:
             self._run_end_rules()
 
     def on_error_field(self, value: bytes) -> None:
-        if self.end_at is None and (self.reader.dialect or self._undecided):
+        if self.end_at is None:
             self.reader.fail(value)
 
     def end(self, *, clean: bool, saved: bool) -> None:
@@ -152,6 +155,8 @@ class EventStream:
         if clues is None:
             self._unreadable_at = self._unreadable_at or self.reader.findings.place
             self._foreign |= not data.startswith(b"{")
+        elif clues.is_speech:
+            self._undecided = False
         elif clues.dialect:
             self._settle_on(READERS[clues.dialect])
         elif not self.reader.check_error(clues, data):
@@ -166,6 +171,7 @@ class EventStream:
             before.findings.fire(BAD_EVENT, place=self._unreadable_at)
 
     def _run_end_rules(self) -> None:
+        self.reader.cut()
         if self.reader.error or self.reader.aborted:
             return
         if self._undecided and not self._foreign:

@@ -1,30 +1,59 @@
 """Tool calls, put together from their deltas."""
 
+from typing import TYPE_CHECKING
+
 from proxy.observe.budget import bounded
 from proxy.observe.decoding import Loose, Shape, is_json
 from proxy.observe.reader import Piece, Reader
 from proxy.observe.rules import TOOL_ARGS_INVALID, TOOL_HEADER_MISSING, TOOL_INDEX_REUSED
 
-MAX_ARGUMENT_BYTES = 1024 * 1024
+if TYPE_CHECKING:
+    from proxy.observe.output import Output
+
+MAX_JSON_BYTES = 1024 * 1024
 _MAX_ID_CHARACTERS = 128
+_MAX_NAME_CHARACTERS = 256
 
 
 class Function(Shape):
     """The `function` object of a tool call."""
 
     name: str | None = None
-    arguments: str | Shape | None = None
+    arguments: Loose = None
+
+
+class Caller(Shape):
+    """Who made a call: the model, or a program that it wrote. No tokens are generated for a program's."""
+
+    type: Loose = None
+
+    @property
+    def is_program(self) -> bool:
+        return self.type not in (None, "direct")
 
 
 class CallDelta(Shape):
     index: Loose = None
     id: str | int | None = None
+    type: Loose = None
     function: Function | None = None
     custom: Function | None = None
 
 
-class Arguments:
-    """A call's arguments, kept only as long as they can still be checked."""
+def are_bad_arguments(arguments: Loose | bytes) -> bool:
+    """They must be a string that holds a JSON object, unless there are none."""
+    if not isinstance(arguments, str | bytes):
+        return arguments is not None
+    text = (arguments.encode() if isinstance(arguments, str) else arguments).strip()
+    return (
+        text not in (b"", b"null")
+        and len(text) <= MAX_JSON_BYTES
+        and not (text[:1] == b"{" and is_json(text))
+    )
+
+
+class JsonText:
+    """Text that should be JSON, kept only as long as it can still be checked."""
 
     __slots__ = ("_reader", "_text")
 
@@ -32,19 +61,30 @@ class Arguments:
         self._reader = reader
         self._text: bytearray | None = bytearray()
 
+    def takes_at_once(self, text: str) -> bool:
+        return True
+
     def add(self, text: str) -> None:
         if self._text is None:
             return
         data = text.encode()
-        if len(self._text) + len(data) <= MAX_ARGUMENT_BYTES and self._reader.allowance.take(len(data)):
+        if len(self._text) + len(data) <= MAX_JSON_BYTES and self._reader.allowance.take(len(data)):
             self._text += data
         else:
             self._let_go()
+            self._reader.findings.skipped_text = True
 
-    def end(self) -> bool:
-        """Returns False only for arguments that are known to be bad."""
+    def clear(self) -> None:
+        self._let_go()
+        self._text = bytearray()
+
+    def is_json(self) -> bool:
+        """False only for a text that is known not to be. This and `is_bad_arguments` let the text go."""
         text = self._let_go()
-        return not text.strip() or is_json(text)
+        return not text or is_json(text)
+
+    def is_bad_arguments(self) -> bool:
+        return are_bad_arguments(self._let_go())
 
     def _let_go(self) -> bytes:
         text, self._text = bytes(self._text or b""), None
@@ -55,23 +95,27 @@ class Arguments:
 class _Call:
     """What one tool call's deltas have given so far."""
 
-    __slots__ = ("arguments", "id", "named")
+    __slots__ = ("arguments", "has_odd_arguments", "id", "joined_name", "last_name")
 
     def __init__(self, reader: Reader) -> None:
         self.id = ""
-        self.named = False
-        self.arguments = Arguments(reader)
+        # Some servers send a name in pieces, and others repeat it in every delta.
+        self.joined_name = ""
+        self.last_name = 0
+        self.arguments = JsonText(reader)
+        self.has_odd_arguments = False
 
 
 class Calls:
     """The calls of one chat choice."""
 
-    __slots__ = ("_by_index", "_reader", "made")
+    __slots__ = ("_by_index", "_made", "_output", "_reader")
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, output: "Output") -> None:
         self._reader = reader
+        self._output = output
         self._by_index: dict[int | float, _Call] = {}
-        self.made: list[_Call] = []
+        self._made: list[_Call] = []
 
     def add(self, delta: CallDelta, *, whole: bool) -> Piece | None:
         """Returns None for a delta that holds nothing."""
@@ -79,9 +123,13 @@ class Calls:
         call_id = str(delta.id or "")[:_MAX_ID_CHARACTERS]
         if not (call_id or function.name or function.arguments):
             return None
+        is_builtin = delta.type not in (None, "", "function", "custom")
+        self._output.note_call(on_server=is_builtin or self._reader.asked.has_server_tool)
         index = bounded(delta.index) if isinstance(delta.index, int | float) else None
+        if index is None and not whole:
+            self._reader.findings.fire(TOOL_HEADER_MISSING, "A tool call's delta has no index.")
         # Without an index, a delta continues the last call unless its id is new.
-        call = (self.made[-1] if self.made else None) if index is None else self._by_index.get(index)
+        call = (self._made[-1] if self._made else None) if index is None else self._by_index.get(index)
         if call and call.id and call_id and call.id != call_id:
             if index is not None and not whole:
                 self._reader.findings.fire(TOOL_INDEX_REUSED)
@@ -90,19 +138,27 @@ class Calls:
             if not self._reader.track_one_more():
                 return "", None
             call = _Call(self._reader)
-            self.made.append(call)
+            self._made.append(call)
             if index is not None:
                 self._by_index[index] = call
         call.id = call.id or call_id
-        call.named |= bool(function.name)
+        if function.name:
+            call.joined_name = (call.joined_name + function.name)[:_MAX_NAME_CHARACTERS]
+            call.last_name = hash(function.name)
         if not isinstance(function.arguments, str):
+            call.has_odd_arguments |= function.arguments is not None
             return "", None
         call.arguments.add(function.arguments)
-        return function.arguments, call.arguments.add
+        return function.arguments, call.arguments
 
     def end(self, reason: str) -> None:
-        for call in self.made:
-            if not (call.id and call.named):
-                self._reader.findings.fire(TOOL_HEADER_MISSING)
-            if not call.arguments.end() and reason != "length":
-                self._reader.findings.fire(TOOL_ARGS_INVALID)
+        findings = self._reader.findings
+        for call in self._made:
+            if not (call.id and call.joined_name):
+                findings.fire(TOOL_HEADER_MISSING)
+            is_bad = call.arguments.is_bad_arguments() or call.has_odd_arguments
+            if reason != "length":
+                if call.joined_name:
+                    self._output.check_name(hash(call.joined_name), call.last_name)
+                if is_bad:
+                    findings.fire(TOOL_ARGS_INVALID)

@@ -24,7 +24,12 @@ _IF_UNSEEN = {SHUTDOWN: DRAINING, WORKER_LOST: NOT_READY, WORKER_HUNG: NOT_READY
 # Any other reason is one for refusing a request that the worker has not seen.
 _OUTCOMES: dict[Side, dict[str, Outcome]] = {
     "client": {"client_closed": "cancelled", "client_stall": "timed_out"},
-    "operator": {"operator": "cancelled", "shutdown": "cancelled", "max_duration": "timed_out"},
+    "operator": {
+        "operator": "cancelled",
+        "shutdown": "cancelled",
+        "output_loop": "cancelled",
+        "max_duration": "timed_out",
+    },
     "worker": {
         "upstream_closed": "failed",
         "prefill_failed": "failed",

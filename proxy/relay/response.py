@@ -435,6 +435,7 @@ class Response:
         if self._attempt is None:
             return None if cut else verdict  # a prefill worker's refusal counts only once it is delivered
         exchange.findings = [finding.rule.name for finding in verdict.findings] if verdict.findings else []
+        exchange.read_whole = verdict.read_whole
         exchange.finish_reasons, exchange.events = verdict.finish_reasons, verdict.events
         exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens
         for early in self.filters:

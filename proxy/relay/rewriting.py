@@ -7,7 +7,7 @@ and acts on its judgement.
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from proxy.exchange import UNFINISHED, Ending, Exchange
+from proxy.exchange import IN_A_LOOP, UNFINISHED, Ending, Exchange
 from proxy.observe.observer import Observer
 from proxy.relay.feed import Feed
 from proxy.relay.response_reader import Parts
@@ -57,9 +57,20 @@ class Strict:
         return events[: max(0, whole_at - offset)], UNFINISHED
 
 
+class StopLoops:
+    """STOP_LOOPS: ends a stream that is caught in a loop, which frees its place on the GPU."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def rewrite(self, events: bytes, offset: int) -> tuple[bytes, Ending | None]:
+        return events, IN_A_LOOP if events and self._observer.is_caught_in_loop else None
+
+
 def filters_for(settings: Settings) -> Sequence[MakeFilter]:
     """With none, no Rewriter is made, and nothing stands between the read and the write."""
-    return (Strict,) if settings.strict else ()
+    wanted = ((Strict, settings.strict), (StopLoops, settings.stop_loops))
+    return [make for make, is_on in wanted if is_on]
 
 
 class Rewriter:

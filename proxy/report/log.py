@@ -46,6 +46,7 @@ def request_fields(exchange: Exchange) -> dict[str, object]:
         "error_type": exchange.error_type,
         "error_code": exchange.error_code,
         "findings": exchange.findings,
+        "read_whole": exchange.read_whole,
         "finish_reasons": exchange.finish_reasons and exchange.finish_reasons[:MAX_LOGGED_CHOICES],
         "events": exchange.events,
         "bytes_in": exchange.bytes_in,

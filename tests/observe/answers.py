@@ -97,13 +97,13 @@ def completion(*events, **request):
     return stream(*events, DONE, route=TEXT, **request)
 
 
-def responses(*events, end=COMPLETED):
-    return stream(CREATED, *events, end, route=RESPONSES)
+def responses(*events, end=COMPLETED, **request):
+    return stream(CREATED, *events, end, route=RESPONSES, **request)
 
 
-def messages(*events, reason="end_turn"):
+def messages(*events, reason="end_turn", **request):
     last = typed("message_delta", delta={"stop_reason": reason}, usage={"output_tokens": 2})
-    return stream(START, *events, last, typed("message_stop"), route=MESSAGES)
+    return stream(START, *events, last, typed("message_stop"), route=MESSAGES, **request)
 
 
 def plain(body, route=CHAT, status=200, **request):

@@ -1,6 +1,7 @@
 """For each finding, answers that have it alone, and look-alikes that have no finding."""
 
 from proxy.observe.observer import Answer
+from tests.observe import output_cases
 from tests.observe.answers import *  # noqa: F403 - the tables are written in this vocabulary
 
 # ruff: noqa: F405
@@ -16,6 +17,14 @@ SECOND = delta("stop", 1, role="assistant", content="b")
 def function(step, **keys):
     item = typed("function_call", **{"id": "f", "name": "f", "call_id": "a", "arguments": "{}", **keys})
     return typed(f"response.output_item.{step}", item=item)
+
+
+def part(index):
+    return typed("response.content_part.added", item_id="m", content_index=index)
+
+
+def closing(*events):
+    return typed("response.completed", response={"output": [event["item"] for event in events]})
 
 
 def tool_block(arguments, kind="tool_use", name="f"):
@@ -41,6 +50,11 @@ FIRES = {
         responses(ITEM, ITEM_TEXT | {"delta": 7}),
         messages(b"data: <html>\n\n"),
         plain(b"<html>"),
+        *(
+            plain(body, route)
+            for body in (b"", b"\n", {"hello": 1})
+            for route in (CHAT, TEXT, RESPONSES, MESSAGES)
+        ),
     ],
     "empty_data": [
         chat(SAY, block + b"\n\n") for block in (b"data:", b"data", b"event: ping", b"id: 1", b"retry: 5")
@@ -58,6 +72,10 @@ FIRES = {
         stream(START, typed("error", message=PRIVATE), route=MESSAGES),
         responses(end=typed("response.failed", response={"error": ERROR})),
         plain({"error": ERROR}),
+        *(
+            stream(e, DONE, route="/v1/audio/transcriptions")
+            for e in ({"error": ERROR}, b"event: error\ndata: oops\n\n")
+        ),
     ],
     "engine_abort": [chat(finish="abort"), chat(SAY, finish="error"), plain(reply("abort"))],
     "finish_missing": [
@@ -113,7 +131,8 @@ FIRES = {
         calling(call(call_id=None)),
         calling(call(name="")),
         responses(function("added"), function("done", name="")),
-        messages(*tool_block("{}", name="")),
+        messages(*tool_block("{}", name=""), reason="tool_use"),
+        calling(call(index=None), call(call_id="b", index=None)),
         plain(reply("tool_calls", tool_calls=[call(call_id="")])),
     ],
     "tool_index_reused": [calling(call(), call(call_id="b"))],
@@ -141,10 +160,16 @@ FIRES = {
         stream(typed("message_stop"), route=MESSAGES),
         messages(BLOCK, BLOCK_STOP, BLOCK_TEXT),
         messages(BLOCK, tool_block("{}")[1]),
+        messages(START),
+        responses(CREATED),
+        responses(ITEM, part(1)),
+        responses(ITEM, part(0), part(0)),
     ],
     "final_mismatch": [
         responses(ITEM, ITEM_TEXT, typed("response.output_text.done", item_id="m", text="other")),
         responses(function("added"), function("done", call_id="b")),
+        responses(function("added"), function("done", call_id="b", id="g")),
+        responses(function("added"), end=closing(function("done", call_id="b", id="g"))),
     ],
     "http10_hop": [GOOD.but(answer=Answer(200, True, http10_peer=True))],
 }
@@ -186,13 +211,22 @@ LOOK_ALIKES = {
     "finish_duplicate": [chat(SAY, STOP), stream(ROLE, SAY, STOP, usage() | delta(content=""), DONE)],
     "finish_unknown": [
         chat(delta("", content="a"), finish=reason)
-        for reason in ("length", "function_call", "content_filter", "repetition")
-    ],
+        for reason in ("length", "function_call", "content_filter")
+    ]
+    + [chat(SAY, finish="repetition", ignore_eos=True)],
     "choice_index": [chat(chunk({"delta": {"content": "a"}})), chat(SAY, SECOND).but(request=None)],
     "id_changed": [stream(chunk(id=""), ROLE, SAY | {"id": ""}, STOP, DONE)],
-    "role_missing": [stream(SAY, delta("stop", role="assistant"), DONE)],
+    "role_missing": [
+        stream(SAY, delta("stop", role="assistant"), DONE),
+        stream(delta("content_filter"), DONE),
+        plain(chunk({"index": 0, "finish_reason": "content_filter"})),
+    ],
     "empty_output": [
-        *(chat(delta(**{key: "a"})) for key in ("reasoning", "reasoning_content", "refusal")),
+        *(
+            chat(delta(**{key: "a"})).but(request={"stream": 1, "stop": "x"})
+            for key in ("reasoning", "reasoning_content")
+        ),
+        chat(delta(refusal="a")),
         chat(delta(audio={"data": "AA=="})),
         chat(stop="x"),
         chat(finish="length"),
@@ -203,6 +237,12 @@ LOOK_ALIKES = {
         chat(SAY, usage(total=50)),
         chat(SAY, usage(made=0), usage(made=90, total=93)),
         completion(text(PRIVATE, "length"), usage(made=0), echo=True),
+        chat(SAY, usage(made=float("nan"))),
+        responses(
+            function("added", caller=typed("program")),
+            typed("response.function_call_arguments.delta", item_id="f", delta="{}"),
+            end=typed("response.completed", response={"usage": {"output_tokens": 0}}),
+        ),
     ],
     "echo_missing": [
         completion(text(PRIVATE[:2]), text(PRIVATE[2:] + "!", "stop"), echo=True),
@@ -220,20 +260,20 @@ LOOK_ALIKES = {
         chat(SAY, stop=PRIVATE, include_stop_str_in_output=True),
         chat(SAY, stop=""),
         chat(delta(reasoning="END"), stop="END"),
-        calling(call('"END"'), stop="END"),
+        calling(call('{"a": "END"}'), stop="END"),
         completion(text(PRIVATE + "!", "stop"), echo=True, stop=PRIVATE),
         chat(delta(content="a"), SECOND, n=2, stop="ab"),
     ],
     "tool_header_missing": [calling(call("", name=None), call("{}", call_id=None))],
     "tool_index_reused": [
         calling(call("{"), call("}"), call(call_id="b", index=1)),
-        calling(call(index=None), call(call_id="b", index=None)),
+        plain(reply("tool_calls", tool_calls=[call(), call(call_id="b")])),
     ],
     "tool_args_invalid": [
         calling(call("")),
         calling(call("{"), finish="length"),
         calling(call("x" * (1024 * 1024 + 1))),
-        calling(call(""), *(call(letter, None, None) for letter in "[1, 22]")),
+        calling(call(""), *(call(letter, None, None) for letter in '{"a": [1, 22]}')),
         messages(*tool_block("{"), reason="max_tokens"),
         responses(function("done", arguments="{"), end=typed("response.incomplete")),
     ],
@@ -251,11 +291,20 @@ LOOK_ALIKES = {
         messages(*tool_block("{}", "server_tool_use")),
         responses(ITEM | {"output_index": 4}, ITEM_TEXT | {"output_index": -1}),
         responses(ITEM, ITEM | {"type": "response.output_item.updated"}, ITEM_TEXT),
+        responses(ITEM, part(0), part(None), part(2), ITEM, part(0)),
     ],
     "final_mismatch": [
-        responses(ITEM, *[ITEM_TEXT, typed("response.output_text.done", item_id="m", text=PRIVATE)] * 2)
+        responses(ITEM, *[ITEM_TEXT, typed("response.output_text.done", item_id="m", text=PRIVATE)] * 2),
+        responses(ITEM, ITEM_TEXT, end=closing({"item": typed("message", id="other")})),
+        responses(
+            function("added"), end=closing(function("done", id="g"), function("done", id="h", call_id="b"))
+        ),
     ],
     "http10_hop": [plain(reply()).but(answer=Answer(200, False, http10_peer=True))],
 }
+
+for table, more in ((FIRES, output_cases.FIRES), (LOOK_ALIKES, output_cases.LOOK_ALIKES)):
+    for name, cases in more.items():
+        table.setdefault(name, []).extend(cases)
 
 SMALL = [c for table in (FIRES, LOOK_ALIKES) for cases in table.values() for c in cases if len(c.body) < 4096]

@@ -4,7 +4,7 @@ import pytest
 
 from proxy.observe.chat import ChatReader
 from proxy.observe.observer import BROKEN, RULES, Policy
-from tests.observe.answers import PRIVATE, ROLE, SAY, chat, names, sse
+from tests.observe.answers import PRIVATE, ROLE, SAY, chat, delta, names, sse
 from tests.observe.cases import FIRES, GOOD, LOOK_ALIKES
 from tests.support.generated import assert_generated
 
@@ -53,7 +53,7 @@ def test_timing_findings(gaps, also, name):
     for number, now in enumerate(accumulate(gaps)):
         if number == 1 and "paused_s" in also:
             observer.timing.resumed(also["paused_s"], now)
-        observer.feed([sse(SAY)], [now])
+        observer.feed([sse(delta(content=f" {number}"))], [now])
     assert names(observer.verdict(BROKEN, also.get("lag_s", 0))) == {name} - {None}
 
 
@@ -78,12 +78,12 @@ def test_a_finding_is_given_once_at_its_first_place():
 
 def test_docs_list_every_finding():
     parts = []
-    for group in ("Framing", "Ending", "Content", "Tools", "Responses and Messages", "Timing"):
+    for group in ("Framing", "Ending", "Content", "Output", "Tools", "Responses and Messages", "Timing"):
         parts.append(f"### {group}\n\n| Name | Meaning | Likely cause | Fix |\n|---|---|---|---|\n")
         for name, rule in sorted(RULES.items()):
             if rule.group == group:
                 marks = " R" * rule.needs_request + " T" * rule.truncates
                 parts.append(f"| `{name}`{marks} | {rule.meaning} | {rule.cause} | {rule.fix} |\n")
         parts.append("\n")
-    assert len(parts) == len(RULES) + 12
+    assert len(parts) == len(RULES) + 14
     assert_generated("docs/findings.md", "".join(parts))

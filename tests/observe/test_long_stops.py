@@ -41,7 +41,7 @@ def test_only_recent_text_is_searched_beside_a_long_stop_string():
     observer.feed([case.body], [0.0])
     choice = observer.stream.reader._choices[0]
     choice._tail = Watched("a" * 15_000)
-    choice.add_text("word")
+    choice.add("word")
     assert max(searched) == len("word") + STOP_END_CHARACTERS
 
 

@@ -36,6 +36,15 @@ TRAFFIC = {
     "chat, named tool": (CHAT, CHAT_CALL),
     "chat, named tool cut by length": (CHAT, CHAT_CALL | {"max_tokens": 24}),
     "chat, required tool": (CHAT, CHAT_TOOLS | {"tool_choice": "required"}),
+    "chat, a whole answer": (
+        CHAT,
+        {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 48},
+    ),
+    "chat, a schema": (
+        CHAT,
+        ASK_WEATHER
+        | {"response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}},
+    ),
     "completions": (COMPLETIONS, PROMPT),
     "completions, echo and logprobs": (COMPLETIONS, PROMPT | {"echo": True, "logprobs": 0}),
     "completions, two prompts": (COMPLETIONS, PROMPT | {"prompt": ["One, two,", "Καλημέρα 🌊"]}),

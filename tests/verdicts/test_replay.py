@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from pathlib import Path
 
 import h11
@@ -87,9 +88,9 @@ async def test_each_capture_gets_its_verdict_and_keeps_its_bytes(start, server):
 
 
 def path_for(body):
-    if b'"response.created"' in body:
+    if re.search(rb'"response.created"|"object": ?"response"', body):
         return "/v1/responses"
-    if b'"message_start"' in body:
+    if b'"message_start"' in body or b'"stop_sequence"' in body:
         return "/v1/messages"
     return "/v1/completions" if b'"text_completion"' in body else "/v1/chat/completions"
 
@@ -113,5 +114,44 @@ async def test_each_hosted_providers_stream_gets_its_verdict_and_keeps_its_bytes
         expected[path.stem] = outcome, sorted(findings)
         line = await tailrace.request_line(len(expected))
         logged[path.stem] = line["outcome"], sorted(line["findings"])
+
+    assert logged == expected
+
+
+def as_sent(path):
+    """The request and the answer of a saved case, with whatever framing the files lack."""
+    saved, request = path.read_bytes(), path.with_suffix(".request")
+    head, body = re.split(rb"\r?\n\r?\n", saved, maxsplit=1) if saved.startswith(b"HTTP/") else (b"", saved)
+    is_stream = b"text/event-stream" in head if head else not body.startswith(b"{")
+    status = f"{int(head.split()[1]) if head else 200} Any"
+    answer = wire.response_head([wire.SSE if is_stream else wire.JSON, wire.CHUNKED], status)
+    answer += wire.chunked([body[at : at + 97] for at in range(0, len(body), 97)])
+    asked = request.read_bytes() if request.exists() else b"unknown"
+    if not asked.startswith(b"POST "):
+        return (
+            wire.post("/v1/audio/transcriptions" if b"transcription" in body else path_for(body), asked),
+            answer,
+            body,
+        )
+    return wire.post(asked.split()[1].decode(), re.split(rb"\r?\n\r?\n", asked, maxsplit=1)[1]), answer, body
+
+
+@pytest.mark.parametrize("which", ["cases", "more recordings"])
+async def test_each_case_gets_its_verdict_and_keeps_its_bytes(start, which):
+    table = CAPTURES.parent / "cases/expected.tsv"
+    if which != "cases":
+        recordings = os.environ.get("TEST_RECORDINGS_TABLE") or missing(
+            "recordings (set TEST_RECORDINGS_TABLE)"
+        )
+        table = Path(recordings).parent / "recorded/more/expected.tsv"
+    tailrace = await start(ROUTES="*")
+    expected, logged = {}, {}
+    for path, outcome, findings in rows_of(table, ""):
+        if not path.name.startswith("paste-"):
+            request, answer, body = as_sent(path)
+            assert (await replay(tailrace, request, answer)).body == body, path
+            expected[path.stem] = outcome, sorted(findings)
+            line = await tailrace.request_line(len(expected))
+            logged[path.stem] = line["outcome"], sorted(line["findings"])
 
     assert logged == expected

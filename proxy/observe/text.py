@@ -1,0 +1,115 @@
+"""Follows generated text in bounded memory, and fires the rules that one character or tag decides."""
+
+import re
+
+from proxy.observe import loops, markup
+from proxy.observe.reader import Reader
+from proxy.observe.rules import REASONING_LEAKED, TEXT_GARBLED
+from proxy.observe.tools import JsonText
+
+REPLACEMENT = "\ufffd"
+BPE_SPACE = "\u0120"
+"""What a byte-level tokenizer's vocabulary has for a space."""
+_GARBLED_FROM = 3
+_BETWEEN_LETTERS = re.compile(rf"{BPE_SPACE}(?<=[^\W\d_{BPE_SPACE}].)(?=[^\W\d_{BPE_SPACE}])")
+_THINK_TAG = re.compile("<(/?)think>")
+_TAG_CHARACTERS = len("</think>")
+# New text is joined to the kept end only now and then, since that copies the end.
+_NEW_CHARACTERS = 256
+_END_BYTES = 4 * (loops.STOPPED_CHARACTERS + _NEW_CHARACTERS)
+
+
+class Text:
+    """The text or the reasoning of one choice. Only its end is kept."""
+
+    __slots__ = (
+        "_after_bpe_space",
+        "_bpe_spaces_left",
+        "_end",
+        "_has_markup",
+        "_kept_characters",
+        "_new",
+        "_reader",
+        "_replacements_left",
+        "_watches_tags",
+        "is_blank",
+        "json",
+    )
+
+    def __init__(self, reader: Reader, *, is_reasoning: bool) -> None:
+        asked = reader.asked
+        is_judged = asked.readable and not is_reasoning
+        self._reader = reader
+        self._new = self._end = ""
+        self._kept_characters = 0
+        self._has_markup = self._after_bpe_space = False
+        # A model rightly repeats what its request holds.
+        self._replacements_left = _GARBLED_FROM if is_judged and not asked.has_replacement else 0
+        self._bpe_spaces_left = _GARBLED_FROM if is_judged and not asked.has_bpe_space else 0
+        self._watches_tags = is_judged and not asked.has_think_tag
+        self.is_blank = True
+        self.json = JsonText(reader) if is_judged and asked.wants_json else None
+
+    def takes_at_once(self, text: str) -> bool:
+        """Whether no rule could fire inside this text, so that it need not come event by event."""
+        return not (
+            (self._replacements_left and REPLACEMENT in text)
+            or (self._bpe_spaces_left and (self._after_bpe_space or BPE_SPACE in text))
+            or (self._watches_tags and ">" in text)
+        )
+
+    def add(self, text: str) -> None:
+        if not self.takes_at_once(text):
+            self._inspect(text)
+        if self.is_blank:
+            self.is_blank = not text or text.isspace()
+        if self.json:
+            self.json.add(text)
+        self._new += text
+        if len(self._new) > _NEW_CHARACTERS:
+            self._join_new()
+
+    @property
+    def has_markup(self) -> bool:
+        return self._has_markup or self._finds_markup()
+
+    def ends_in_loop(self, characters: int) -> bool:
+        if len(self._end) + len(self._new) < characters:
+            return False
+        end = self._end + self._new
+        # A limit on tokens can cut the last character in two.
+        is_cut = end.endswith(REPLACEMENT)
+        return loops.ends_in_loop(end, characters) or (is_cut and loops.ends_in_loop(end[:-1], characters))
+
+    def _finds_markup(self) -> bool:
+        seeks = self._reader.asked.offers_tools
+        return seeks and markup.has_markup(self._end[-markup.LONGEST_MARKER :] + self._new)
+
+    def _join_new(self) -> None:
+        self._has_markup = self.has_markup
+        if not self._kept_characters:
+            has_room = self._reader.allowance.take(_END_BYTES)
+            self._kept_characters = loops.STOPPED_CHARACTERS if has_room else markup.LONGEST_MARKER
+            self._reader.findings.skipped_text |= not has_room
+        self._end, self._new = (self._end + self._new)[-self._kept_characters :], ""
+
+    def _inspect(self, text: str) -> None:
+        before, findings = (
+            (self._end[-_TAG_CHARACTERS:] + self._new)[1 - _TAG_CHARACTERS :],
+            self._reader.findings,
+        )
+        if self._replacements_left:
+            self._replacements_left = max(0, self._replacements_left - text.count(REPLACEMENT))
+            if not self._replacements_left:
+                findings.fire(TEXT_GARBLED, "The text has three or more U+FFFD replacement characters.")
+        if self._bpe_spaces_left:
+            self._after_bpe_space = text.endswith(BPE_SPACE)
+            for _ in _BETWEEN_LETTERS.finditer(before[-2:] + text):
+                self._bpe_spaces_left -= 1
+                if not self._bpe_spaces_left:
+                    findings.fire(TEXT_GARBLED, "The text has a tokenizer's own sign in place of spaces.")
+                    break
+        if self._watches_tags and (tag := _THINK_TAG.search(before + text)):
+            self._watches_tags = False
+            if tag[1]:
+                findings.fire(REASONING_LEAKED)
