@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -70,19 +70,21 @@ class Conformance:
         self._sample = sample
         self._metrics_at = metrics_at
 
-    async def run(self) -> AsyncIterator[Check]:
+    async def run(self, begin: Callable[[str], None]) -> AsyncIterator[Check]:
+        """`begin` is told what each check does, before it starts."""
         checks = {
-            "usage": self._usage,
-            "n": self._n,
-            "stop": self._stop,
-            "echo": self._echo,
-            "echo_max_tokens_0": self._echo_alone,
-            "suffix": self._suffix,
-            "logprobs": self._logprobs,
-            "missing_content_type": self._content_type,
-            "disconnect": self._disconnect,
+            "usage": (self._usage, "asking for a token count"),
+            "n": (self._n, "asking for two choices"),
+            "stop": (self._stop, "asking it to end at a given word"),
+            "echo": (self._echo, "asking for the prompt back"),
+            "echo_max_tokens_0": (self._echo_alone, "asking for the prompt alone"),
+            "suffix": (self._suffix, "asking it to fill in the middle"),
+            "logprobs": (self._logprobs, "asking for token probabilities"),
+            "missing_content_type": (self._content_type, "asking without a Content-Type"),
+            "disconnect": (self._disconnect, "leaving a long generation, to see whether the worker ends it"),
         }
-        for name, check in checks.items():
+        for number, (name, (check, doing)) in enumerate(checks.items(), 1):
+            begin(f"check {number} of {len(checks)}, {doing}")
             try:
                 yield await check(name)
             except UnreachableError as error:

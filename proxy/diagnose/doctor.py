@@ -1,6 +1,7 @@
 """Examines live endpoints, given from the outside in, and names the layer at fault."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -8,6 +9,7 @@ import aiohttp
 from proxy.diagnose import delivery
 from proxy.diagnose.conformance import Check, Conformance, prompt_for
 from proxy.diagnose.endpoint import CHAT, COMPLETIONS, Endpoint, Observed, UnreachableError
+from proxy.diagnose.progress import Progress
 from proxy.observe.findings import Finding
 from proxy.observe.rules import BURST_DELIVERY
 from proxy.runtime import values
@@ -71,7 +73,9 @@ async def examine(
                 targets[position].error = str(error)
         for position, endpoint in endpoints.items():
             try:
-                await _examine(targets[position], endpoint, model, [*reversed(endpoints.values())], say)
+                with closing(Progress(targets[position].url, say)) as progress:
+                    others = [*reversed(endpoints.values())]
+                    await _examine(targets[position], endpoint, model, others, progress.begin)
             except UnreachableError as error:
                 targets[position].error = str(error)
         return targets
@@ -87,10 +91,17 @@ def leave_out(targets: Sequence[Target], setting: str) -> None:
 
 
 async def _examine(
-    target: Target, endpoint: Endpoint, model: str | None, others: list[Endpoint], say: Callable[[str], None]
+    target: Target,
+    endpoint: Endpoint,
+    model: str | None,
+    others: list[Endpoint],
+    begin: Callable[[str], None],
 ) -> None:
-    say(f"{target.url}: asking for one token")
-    target.model = endpoint.model = model or await endpoint.find_model()
+    if not model:
+        begin("asking for its models")
+        model = await endpoint.find_model()
+    target.model = endpoint.model = model
+    begin("asking for one token")
     route = CHAT
     first = await endpoint.ask(route, prompt_for(route) | {"max_tokens": 1})
     endpoint.check_key(first.status)
@@ -102,7 +113,7 @@ async def _examine(
         target.sample = first
         return
 
-    say(f"{target.url}: timing a stream")
+    begin(f"timing a stream of {_SAMPLE_TOKENS} tokens")
     fields = prompt_for(route) | {"temperature": 0}
     sample = target.sample = await endpoint.ask(route, fields | {"max_tokens": _SAMPLE_TOKENS})
     # The first request warmed the worker up, so this one is the fair measure of a single token.
@@ -120,10 +131,7 @@ async def _examine(
         how = "in one lump" if timed.pattern == "one_lump" else "in lumps"
         sample.verdict.findings.append(Finding(BURST_DELIVERY, 1, 0, f"{timed.outputs} events came {how}."))
 
-    say(f"{target.url}: checking conformance")
-    async for check in Conformance(endpoint, route, sample, others).run():
-        target.checks.append(check)
-        say(f"  {check.name}: {check.result}")
+    target.checks = [check async for check in Conformance(endpoint, route, sample, others).run(begin)]
 
 
 def _cure(target: Target, *, is_worker: bool) -> str:

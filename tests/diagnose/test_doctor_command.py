@@ -1,5 +1,6 @@
 """URLs, errors, conformance and what is printed."""
 
+import contextlib
 import json
 import ssl
 import subprocess
@@ -7,10 +8,11 @@ import subprocess
 import pytest
 from aiohttp import web
 
-from proxy.diagnose import conformance
+from proxy.diagnose import conformance, progress
 from proxy.diagnose.endpoint import UnreachableError, root_of
 from tests.diagnose.doctor_rig import Worker, doctor, report, serving
 from tests.support.needs import program
+from tests.support.waiting import until
 from tests.support.wire import reserved_address
 
 KEY = "sk-0123456789abcdef"
@@ -148,6 +150,25 @@ def test_ignoring_a_finding_as_it_advises_works(monkeypatch):
         monkeypatch.setenv("TAILRACE_IGNORE_FINDINGS", "done_missing")
         status, [target], _ = report(url)
     assert (status, target["findings"]) == (0, [])
+
+
+def test_each_result_is_printed_once_and_each_step_is_announced():
+    with serving(Worker(metrics=True)) as url:
+        _, out, err = doctor(url)
+    assert (out.count("passed"), err.count("passed")) == (9, 0)
+    assert err.count(f"{url}: check ") == 9
+    assert "leaving a long generation" in err.splitlines()[-1]
+
+
+async def test_a_long_step_is_named_again_while_it_lasts(monkeypatch):
+    monkeypatch.setattr(progress, "REMIND_EVERY_S", 0.01)
+    said = []
+    with contextlib.closing(progress.Progress("URL", said.append)) as steps:
+        steps.begin("first")
+        steps.begin("second")
+        await until(lambda: len(said) > 3, "two reminders")
+    assert said[:2] == ["URL: first", "URL: second"]
+    assert said[3] == "URL: second (still waiting after 0.02 s)"
 
 
 def test_a_faithful_worker_passes_every_check():
