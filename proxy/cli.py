@@ -148,7 +148,8 @@ def _check(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return 130
     if arguments.json:
-        print(json.dumps(explain.as_object(checked.verdict)))
+        note = {"note": checked.paste_note} if checked.paste_note else {}
+        print(json.dumps(explain.as_object(checked.verdict) | note))
     else:
         _print_for_a_person(explain.as_text(checked.verdict, checked.notes))
     return explain.exit_status(checked.verdict)

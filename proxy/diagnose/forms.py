@@ -1,12 +1,32 @@
 """Tells what a file holds by how it starts."""
 
+import json
 import re
+from typing import Literal
 
-from proxy.observe.decoding import ANY_JSON, MalformedError, OversizedError, decode, is_json
+import msgspec
+
+from proxy.observe.decoding import (
+    ANY_JSON,
+    NULL,
+    MalformedError,
+    OversizedError,
+    Shape,
+    decode,
+    decode_or_none,
+    is_json,
+    is_null,
+)
+from proxy.observe.dialects import clues_in
 
 STATUS_LINE = re.compile(rb"HTTP/\d(?:\.\d)? +([1-9]\d\d)(?!\S)")
 REQUEST_LINE = re.compile(rb"[A-Z]{3,10} +([!-~]++) +HTTP/\d")
-SAVE_AGAIN = "Save the response with `curl -isSN URL ... > FILE`."
+SAVE_AGAIN = (
+    "Save the response with "
+    "`curl -isSN URL -H 'Content-Type: application/json' -d @request.json > response.txt 2>&1`."
+)
+QUOTED = "a stream printed as quoted strings"
+LONE_CHUNK = f"it is one lone chunk of a stream, which says nothing about the rest. {SAVE_AGAIN}"
 
 _JSON_START = re.compile(rb'\s*+(?:\{\s*+(?:["}]|\Z)|\[\s*+(?:[{\]]|\Z))')
 _SSE_START = re.compile(rb"\s*+(?:data|event|id|retry|error)?:")
@@ -15,6 +35,8 @@ _OTHER_START = re.compile(rb"\s*+(?:\{|[\w-]++:)")
 _JSON_DATA_LINE = re.compile(rb"[\r\n]data: ?[{\[]")
 _NO_EVENT_YET = re.compile(rb"(?:\s*+(?:event|id|retry|)(?::[^\r\n]*+))++\s*+(?:d|da|dat|data)?\Z")
 _ERROR_FIELD = re.compile(rb"\s*+error: ?\{")
+
+_ERROR_FIRST = re.compile(rb'\s*+\{\s*+"error"')
 
 _SNIFFED_BYTES = 4096
 _FOREIGN = [
@@ -25,15 +47,49 @@ _FOREIGN = [
     ),
     (rb"(?s).*[\x00-\x08]", "it is binary, or text that is not UTF-8. Give the exchange as UTF-8 text."),
     (rb"\s*<[!?a-zA-Z]", f"it is HTML or XML, perhaps a proxy's error page without its head. {SAVE_AGAIN}"),
-    (rb"\s*% Total", "it holds curl's progress meter. Save it again with `curl -isSN`."),
-    (rb"\s*(?:\* |< HTTP/|Note: )", "it looks like the log of `curl -v`. Save it again with `curl -isSN`."),
+    (rb"\s*% Total", f"it holds curl's progress meter, and no response. {SAVE_AGAIN}"),
+    (
+        rb"\s*(?:\* |< HTTP/|Note: )",
+        f"it looks like the log of `curl -v`, with no answer in it. {SAVE_AGAIN}",
+    ),
 ]
+_PRINTED = [
+    (
+        rb"(?:Chunk|Completion|Event|Message|Response|Stream|Choices?)\((?:\s*+\w++=)|<OpenAIObject "
+        rb"|\b(?:choices=\[|choices: \[|object: '|type: '(?:message|content_block|response)|finish_reason=)"
+        rb"|'(?:choices|object)': |'type': '(?:message|content_block|response)",
+        "an SDK's printed objects",
+    ),
+    (rb"""b['"](?:data|event): |data: ?\{\\"|\}\\n\\n""", QUOTED),
+]
+_PRINTED_WITHIN_BYTES = 64 * 1024
+
+
+class _Choice(Shape):
+    delta: msgspec.Raw = NULL
+    message: msgspec.Raw = NULL
+    finish_reason: msgspec.Raw = NULL
+
+
+class _Answer(Shape):
+    """The keys that tell a chunk from a whole answer."""
+
+    choices: list[_Choice] | None = None
+    usage: msgspec.Raw = NULL
+    data: msgspec.Raw = NULL
+
+
+_ANSWER = msgspec.json.Decoder(_Answer)
 
 
 def is_sse(data: bytes) -> bool:
     if _SSE_START.match(data):
         return bool(_DATA_LINE.search(data) or _NO_EVENT_YET.match(data) or _ERROR_FIELD.match(data))
     return bool(_OTHER_START.match(data) and _JSON_DATA_LINE.search(data))
+
+
+def starts_as_sse(data: bytes) -> bool:
+    return bool(_SSE_START.match(data))
 
 
 def starts_as_json(data: bytes) -> bool:
@@ -53,6 +109,52 @@ def is_cut_json(data: bytes) -> bool:
 def is_json_lines(data: bytes) -> bool:
     lines = data.strip().replace(b"\r", b"\n").split(b"\n", 1)
     return len(lines) == 2 and is_json(lines[0]) and starts_as_json(lines[1])
+
+
+def json_kind(data: bytes) -> Literal["chunk", "answer", "error"] | None:
+    """What this JSON is to one of the APIs, if anything."""
+    clues, keys = clues_in(data), decode_or_none(_ANSWER, data)
+    if not (clues and keys):
+        return None
+    # A log's own lines have `error` keys too, but neither first nor with an object.
+    has_error = not is_null(clues.error) and (bytes(clues.error)[:1] == b"{" or _ERROR_FIRST.match(data))
+    if has_error or "error" in (clues.object, clues.type):
+        return "error"
+    first = keys.choices[0] if keys.choices else _Choice()
+    if clues.dialect == "completions":
+        # Its chunks and its answers have one shape.
+        return "chunk" if is_null(first.finish_reason) and is_null(keys.usage) else "answer"
+    if clues.type == "message" or clues.object == "response" or not is_null(first.message):
+        return "answer"
+    if clues.object == "chat.completion" and is_null(first.delta):
+        return "answer"
+    if clues.dialect or clues.type == "ping" or keys.choices is not None:
+        return "chunk"
+    return "answer" if clues.object == "list" and not is_null(keys.data) else None
+
+
+def json_fault(data: bytes) -> str | None:
+    """Where the text stops being JSON, and why."""
+    try:
+        json.loads(data.decode().replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        return f"byte {error.start + 1} is not UTF-8"
+    except json.JSONDecodeError as error:
+        return f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}"
+    except (RecursionError, ValueError):
+        pass
+    return None
+
+
+def not_as_sent(form: str) -> str:
+    return f"it holds {form}, not what the server sent. {SAVE_AGAIN}"
+
+
+def why_printed(data: bytes) -> str | None:
+    for pattern, form in _PRINTED:
+        if re.search(pattern, data[:_PRINTED_WITHIN_BYTES]):
+            return not_as_sent(form)
+    return None
 
 
 def why_foreign(data: bytes) -> str | None:

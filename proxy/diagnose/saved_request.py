@@ -1,5 +1,7 @@
 """Reads what was asked from a raw request, or from its JSON body alone."""
 
+from typing import NamedTuple
+
 from proxy.diagnose import forms
 from proxy.diagnose.files import UnreadableError
 from proxy.diagnose.framing import dechunk, split_message
@@ -10,8 +12,14 @@ from proxy.observe.dialects import clues_in
 _EXPECTED = "--request takes a raw HTTP request, or the JSON object that was its body."
 
 
-def parse_request(data: bytes) -> Asked:
-    data = data.lstrip()
+class SavedRequest(NamedTuple):
+    asked: Asked
+    fault: str | None = None
+    """Where a raw request's body stops being JSON. It was sent that way, so the answer is still judged."""
+
+
+def parse_request(whole: bytes) -> SavedRequest:
+    data = whole.lstrip()
     if request_line := forms.REQUEST_LINE.match(data):
         return _with_head(request_line[1].decode(), data)
     if not data:
@@ -20,14 +28,17 @@ def parse_request(data: bytes) -> Asked:
         raise UnreadableError(f"it is a response. {_EXPECTED}")
     asked = read_request(None, "", data)
     if not asked.readable:
-        raise UnreadableError(forms.why_foreign(data) or f"it is not a valid UTF-8 JSON object. {_EXPECTED}")
-    return asked
+        fault = forms.json_fault(whole)
+        why = f"it is not valid JSON: {fault}." if fault else "it is not a JSON object."
+        raise UnreadableError(forms.why_foreign(data) or f"{why} {_EXPECTED}")
+    return SavedRequest(asked)
 
 
-def _with_head(target: str, data: bytes) -> Asked:
+def _with_head(target: str, data: bytes) -> SavedRequest:
     message = split_message(data)
     path, _, query = target.partition("?")
     route = route_of(path)
     body = dechunk(message.rest).body if message.has_chunks else message.rest
     # Gateways serve the same APIs under other paths, so there the answer's first event decides.
-    return read_request(route if route in KNOWN_ROUTES else None, query, body)
+    asked = read_request(route if route in KNOWN_ROUTES else None, query, body)
+    return SavedRequest(asked, None if asked.readable or not body.strip() else forms.json_fault(body))

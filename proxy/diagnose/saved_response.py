@@ -1,14 +1,15 @@
 """Recovers a response's head, body and ending from the way it was saved."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import msgspec
 
-from proxy.diagnose import forms
+from proxy.diagnose import forms, pasted
 from proxy.diagnose.files import UnreadableError
 from proxy.diagnose.forms import REQUEST_LINE, SAVE_AGAIN, STATUS_LINE
 from proxy.diagnose.framing import Message, dechunk, split_message
+from proxy.diagnose.saved import SavedResponse
 from proxy.observe.decoding import NULL, Shape, decode_or_none, is_json, is_null
 from proxy.observe.dialects import clues_in
 from proxy.relay.headers import is_compressed, is_event_stream
@@ -19,20 +20,9 @@ _BODILESS = (204, 205, 304)
 # matches, since a quote closes its JSON string before the line ends.
 _CURL_ERROR = re.compile(rb'curl: \(\d{1,3}\) [^"\r\n]{0,300}+(?:\r*+\n|\r|\Z)')
 _CUT_STATUS_LINE = re.compile(rb"H|HT|HTT|HTTP|HTTP/[\d. ]{0,6}")
+_INDENTED_HEAD = re.compile(rb"[^\r\n]*+[\r\n]{1,2}+[ \t]++[\w-]++:")
+_REQUEST_KEY = re.compile(rb'"(?:messages|prompt|input)"')
 _A_REQUEST = "it is a request. Give the response as FILE, and this file after --request."
-
-
-@dataclass(frozen=True, slots=True)
-class SavedResponse:
-    body: bytes
-    status: int = 200
-    event_stream: bool = False
-    type_is_known: bool = True
-    """Whether `event_stream` may be held against what the request asked for."""
-    broken: bool = False
-    compressed: bool = False
-    decompressed: bool = False
-    """The head names an encoding that the body no longer has."""
 
 
 class _TopKeys(Shape):
@@ -59,8 +49,22 @@ def parse_response(data: bytes) -> SavedResponse:
         raise UnreadableError(f"it holds no response, only `{said}`. Check the URL and the server.")
     if not start:
         raise UnreadableError(f"it is empty. {SAVE_AGAIN}")
-    saved = _with_head(start) if STATUS_LINE.match(start) else _bare(data)
+    saved = None if _is_as_sent(data) else pasted.read_paste(data)
+    saved = saved or (_with_head(start) if STATUS_LINE.match(start) else _bare(data))
     return replace(saved, broken=True) if curl_error else saved
+
+
+def _is_as_sent(data: bytes) -> bool:
+    """Whether these can be the server's own bytes, in which a fault of framing must stay one."""
+    start = data.lstrip()
+    if STATUS_LINE.match(start):
+        is_marked = _INDENTED_HEAD.match(start) or pasted.ends_as_paste(data)
+        return not is_marked or _last_head(start)[1].has_chunks
+    if forms.is_sse(data):
+        # A stream may open with a line of bare JSON, but not with its own request.
+        is_bare_line = start.startswith(b"{") and not _REQUEST_KEY.search(start, 0, start.find(b"data:"))
+        return (forms.starts_as_sse(data) or is_bare_line) and not pasted.is_pasted_stream(data)
+    return start.startswith(b"{") and (is_json(data) or forms.is_cut_json(data))
 
 
 def _bare(data: bytes) -> SavedResponse:
@@ -68,10 +72,14 @@ def _bare(data: bytes) -> SavedResponse:
         raise UnreadableError(_A_REQUEST)
     if forms.is_sse(data):
         return SavedResponse(data, event_stream=True)
-    if forms.starts_as_json(data):
+    if forms.starts_as_json(data) and (
+        is_json(data) or not forms.why_printed(data) or forms.is_cut_json(data)
+    ):
         return _bare_json(data)
     raise UnreadableError(
-        forms.why_foreign(data) or f"it is not an HTTP response, an event stream or JSON. {SAVE_AGAIN}"
+        forms.why_printed(data)
+        or forms.why_foreign(data)
+        or f"it is not an HTTP response, an event stream or JSON. {SAVE_AGAIN}"
     )
 
 
@@ -79,12 +87,13 @@ def _bare_json(data: bytes) -> SavedResponse:
     if forms.is_cut_json(data):
         return SavedResponse(data, broken=True, type_is_known=False)
     if forms.is_json_lines(data):
-        raise UnreadableError(
-            "it is JSON lines (NDJSON), not an event stream. Save the bytes of a /v1/ route as they "
-            "came, with each `data:` prefix."
-        )
+        raise UnreadableError(f"it is JSON lines (NDJSON), and not the chunks of a /v1/ route. {SAVE_AGAIN}")
     if not is_json(data):
-        raise UnreadableError(f"it starts as JSON but is not valid UTF-8 JSON. {SAVE_AGAIN}")
+        raise UnreadableError(
+            f"it is not valid JSON: {forms.json_fault(data) or 'it is too deep'}. {SAVE_AGAIN}"
+        )
+    if forms.json_kind(data) == "chunk":
+        raise UnreadableError(forms.LONE_CHUNK)
     keys, clues = decode_or_none(_TOP_KEYS, data) or _TopKeys(), clues_in(data)
     if not is_null(keys.error) or (clues and "error" in (clues.object, clues.type)):
         # Its status is lost, and a refusal is rightly JSON even when a stream was asked for.
@@ -121,6 +130,7 @@ def _with_head(data: bytes) -> SavedResponse:
         broken=broken,
         compressed=encoded and not decompressed,
         decompressed=decompressed,
+        has_head=True,
     )
 
 

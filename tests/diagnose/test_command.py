@@ -102,6 +102,15 @@ def test_a_file_that_is_no_request_exits_2_and_says_why(data, why, run):
     assert why in err
 
 
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
+def test_a_json_error_in_the_request_gives_its_position(line_end, run):
+    body = b'\n{\n  "model": "m"\n  "n": 2\n}'.replace(b"\n", line_end)
+    status, _, err = run(CHAT.raw, body)
+    assert status == 2
+    assert "line 4, column 3: Expecting ',' delimiter" in err
+    assert "line 4, column 3" in run(CHAT.raw, b"POST /v1/chat/completions HTTP/1.1\r\n\r\n" + body)[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from proxy.diagnose.check import judge
 from proxy.diagnose.files import UnreadableError
+from proxy.diagnose.judging import judge
 from proxy.diagnose.saved_request import parse_request
 from proxy.diagnose.saved_response import parse_response
 from proxy.observe.asked import Asked
@@ -129,14 +129,14 @@ def test_a_good_answer_cut_before_its_finish_reason_is_never_completed(capture, 
     data = getattr(capture, form)
     if form == "curl":
         data = b"HTTP/1.1 200 Connection established\r\n\r\n" + data
-    asked = parse_request(capture.request)
+    asked = parse_request(capture.request).asked
     for size in range(data.rindex(b'"finish_reason":"') + 20):
         try:
             saved = parse_response(data[:size])
         except UnreadableError:
             assert size < 60, "only a file too short to recognise may be refused"
             continue
-        assert judge(saved, asked if size % 2 else Asked()).outcome == "truncated", size
+        assert judge(saved, asked if size % 2 else Asked())[0].outcome == "truncated", size
 
 
 def test_the_request_may_be_chunked_under_a_prefix_or_only_its_body(check):

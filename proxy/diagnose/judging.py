@@ -1,0 +1,114 @@
+"""Gives a saved response the verdict that the relay gave it, or would have."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+from proxy.diagnose import forms
+from proxy.diagnose.own_errors import own_answer, split_own_event
+from proxy.diagnose.saved import SavedResponse
+from proxy.exchange import UNFINISHED, Ending
+from proxy.observe.asked import Asked
+from proxy.observe.findings import Finding
+from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.rules import (
+    BAD_EVENT,
+    CHOICE_MISSING,
+    COMPRESSED_STREAM,
+    DONE_MISSING,
+    FINISH_MISSING,
+    RULES,
+)
+from proxy.relay.outcome import cut_by, decide
+
+_PIECE_BYTES = 64 * 1024
+_MAX_FIRST_EVENT_BYTES = 1024 * 1024
+_TO_DATA = re.compile(r"(?:event: ?\S++ ++|(?:event|id|retry|):[^\r\n]*+(?:\r\n|\r|\n))*+data: ?")
+_NEXT_EVENT = re.compile(r"[ \t]*+(?:\r\n|\r|\n)?+(?:(?:event|id|retry): ?\S*+(?:\r\n|\s))*+data:")
+_JOINED_CAUSE = "Copying dropped the blank lines between the events, or the server does not send them."
+_JOINED_FIX = f"{forms.SAVE_AGAIN} If that has none either, have the server end each event with a blank line."
+_JOINED_MESSAGES = {
+    BAD_EVENT: "The events have no blank lines between them, so they are read as one.",
+    FINISH_MISSING: "No end of the answer could be read, for want of blank lines between the events.",
+}
+
+
+def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> tuple[Verdict, Ending | None]:
+    """The verdict, and the ending if the response holds an error of tailrace's own."""
+    if not saved.type_is_known:
+        asked = replace(asked, stream=None)
+    # With no request to hold it against, a wrong Content-Type must not let a cut stream go unread.
+    if asked.stream is None and forms.is_sse(saved.body):
+        saved = replace(saved, event_stream=True)
+    if saved.lacks_done:
+        ignored = {*ignored, DONE_MISSING.name}
+    if saved.event_stream and saved.status < 300:
+        body, ending = split_own_event(saved.body)
+        if ending:
+            return _ended_by_us(replace(saved, body=body), asked, ignored, ending), ending
+    elif (saved.status >= 400 or not saved.has_head) and (ending := own_answer(saved.body)):
+        return _answered_by_us(asked, ending), ending
+    return _observe(saved, asked, ignored, BROKEN if saved.broken else None), None
+
+
+def _observe(saved: SavedResponse, asked: Asked, ignored: Collection[str], cut: Cut | None) -> Verdict:
+    observer = Observer(Policy(ignored), asked, Answer(saved.status, saved.event_stream, saved.compressed))
+    for start in range(0, len(saved.body), _PIECE_BYTES):
+        observer.feed([saved.body[start : start + _PIECE_BYTES]], [0.0])
+    observer.end(clean=cut is None, saved=True)
+    verdict = observer.verdict(cut)
+    if saved.decompressed and observer.stream and COMPRESSED_STREAM.name not in ignored:
+        message = "The event stream has a Content-Encoding. It was saved decompressed, so it could be read."
+        verdict.findings.insert(0, Finding(COMPRESSED_STREAM, 0, 0, message))
+    if any(
+        found.rule is BAD_EVENT and _runs_into_next(saved.body, found.offset) for found in verdict.findings
+    ):
+        verdict.findings = [_blame_blank_lines(found) for found in verdict.findings]
+    return verdict
+
+
+def _ended_by_us(saved: SavedResponse, asked: Asked, ignored: Collection[str], ending: Ending) -> Verdict:
+    """`saved` lacks our event, which the relay's observer never saw either."""
+    if ending is UNFINISHED:
+        # STRICT acts on a clean end, and takes out any `[DONE]`.
+        verdict = _observe(saved, asked, {*ignored, DONE_MISSING.name}, None)
+        verdict.cut_short = verdict.outcome == "completed"
+        # If all in the file is finished, STRICT missed a choice that only the request tells of.
+        cause = CHOICE_MISSING if verdict.cut_short and FINISH_MISSING.name not in ignored else None
+    else:
+        verdict = _observe(
+            saved, asked, ignored, cut_by("relaying", ending, client_paused=False, tunnel=False)
+        )
+        # An ending that is named after a rule came about because that rule fired.
+        cause = RULES.get(ending.reason)
+    if cause and cause.name not in ignored and all(found.rule is not cause for found in verdict.findings):
+        verdict.findings.append(Finding(cause, (verdict.events or 0) + 1, len(saved.body), cause.meaning))
+    verdict.outcome, verdict.reason, _ = decide("relaying", ending, verdict)
+    return verdict
+
+
+def _answered_by_us(asked: Asked, ending: Ending) -> Verdict:
+    verdict = Observer(Policy(), asked, Answer(ending.status, event_stream=False)).verdict(None)
+    is_refusal = ending.status < 500 or ending.status == 503
+    verdict.outcome, verdict.reason, _ = decide("queued" if is_refusal else "relaying", ending, None)
+    return verdict
+
+
+def _runs_into_next(body: bytes, offset: int) -> bool:
+    """Whether the event at this offset is whole JSON, with another event after it and no blank line."""
+    text = body[offset : offset + _MAX_FIRST_EVENT_BYTES].decode(errors="replace")
+    if not (start := _TO_DATA.match(text)):
+        return False
+    try:
+        _, end = json.JSONDecoder().raw_decode(text, start.end())
+    except (ValueError, RecursionError):
+        return False
+    return bool(_NEXT_EVENT.match(text, end))
+
+
+def _blame_blank_lines(found: Finding) -> Finding:
+    if found.rule not in _JOINED_MESSAGES:
+        return found
+    rule = replace(found.rule, cause=_JOINED_CAUSE, fix=_JOINED_FIX)
+    return replace(found, rule=rule, message=_JOINED_MESSAGES[found.rule])
