@@ -2,6 +2,8 @@
 
 import pytest
 
+from proxy.diagnose.check import check
+from tests.observe.answers import names
 from tests.support import wire
 from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, only_event, request_body
 
@@ -9,7 +11,7 @@ LOOP = ["Wait, 水. " * 10] * 100
 
 
 @pytest.mark.parametrize("path", EVENTS_BY_PATH)
-async def test_a_loop_ends_its_stream_and_its_generation_at_4096_characters(start, path):
+async def test_a_loop_ends_its_stream_and_its_generation_at_4096_characters(start, path, tmp_path):
     tailrace = await start(STOP_LOOPS="true")
     _, call, response = await tailrace.begin_stream(wire.post(path, request_body(path)))
     sent = b""
@@ -29,6 +31,9 @@ async def test_a_loop_ends_its_stream_and_its_generation_at_4096_characters(star
         "output_loop",
         ["output_loop"],
     )
+    (tmp_path / "saved").write_bytes(response.body)
+    saved = check(str(tmp_path / "saved"), None, {}).verdict
+    assert (saved.outcome, saved.reason, names(saved)) == ("cancelled", "output_loop", {"output_loop"})
 
 
 @pytest.mark.parametrize(
