@@ -32,6 +32,7 @@ _MAX_PROMPT_LIST_BYTES = 1024 * 1024
 _MAX_REPAIR_BYTES = 1024 * 1024
 _ANY_LIST = re.compile(rb"\[")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
+_ANY_TOKEN_IDS = re.compile(rb"(?:\[\s*){1,2}\d")
 _EMPTY_LIST = re.compile(rb"\[\s*\]")
 _ESCAPED_REPLACEMENT = re.compile(rb"\\u(?:fffd|FFFD)")
 # The spellings that pydantic, and so vLLM, takes for true.
@@ -206,7 +207,7 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     if asked.dialect or asked.any_dialect:
         asked.stream = bool(asked.stream)
         _read_sampling(asked, fields)
-        _read_tools(asked, fields)
+        _read_tools(asked, fields, skimmed)
         _read_output(asked, fields, skimmed)
     if skimmed is not body:
         asked.echoes = ()  # a prompt may have lost some of its length
@@ -241,8 +242,8 @@ def _read_sampling(asked: Asked, body: _Body) -> None:
         asked.stop_ends = tuple(stop[-STOP_END_CHARACTERS:] for stop in asked.hidden_stops)
 
 
-def _read_tools(asked: Asked, body: _Body) -> None:
-    choice = _read(offered.TOOL_CHOICE, body.tool_choice)
+def _read_tools(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
+    choice = _read(offered.TOOL_CHOICE, body.tool_choice, offered.MAX_TOOLS_BYTES)
     asked.forces_tool = (
         choice.is_forcing if isinstance(choice, offered.ToolChoice) else choice in ("required", "any")
     )
@@ -250,9 +251,12 @@ def _read_tools(asked: Asked, body: _Body) -> None:
         return
     asked.offers_tools = getattr(choice, "type", choice) != "none"
     asked.requires_call = asked.forces_tool
-    tools = _read(offered.TOOLS, body.tools, offered.MAX_TOOLS_BYTES) or []
+    listed = bytes(body.tools) if len(body.tools) <= offered.MAX_TOOLS_BYTES else b""
+    if not 0 < listed.count(b"{") <= offered.MAX_TOOLS_OBJECTS:
+        return
+    tools = _read(offered.TOOLS, body.tools, len(listed)) or []
     asked.has_server_tool = offered.has_server_tool(tools)
-    if not _is_given(body.mcp_servers):
+    if not _is_given(body.mcp_servers) and not offered.are_added_to(listed, written):
         asked.tool_names = offered.names_of(tools)
 
 
@@ -274,4 +278,6 @@ def _read_output(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
         has_escapes and bool(_ESCAPED_REPLACEMENT.search(written))
     )
     asked.has_bpe_space = b"\xc4\xa0" in written or (has_escapes and b"\\u0120" in written)
-    asked.has_think_tag = b"think>" in written or (has_escapes and b"think\\u003" in written)
+    # A prompt that is not text may well end in the tag, as those of RL trainers do.
+    is_opaque = bool(_ANY_TOKEN_IDS.match(body.prompt)) or not is_null(body.prompt_embeds)
+    asked.has_think_tag = is_opaque or b"think>" in written or (has_escapes and b"think\\u003" in written)

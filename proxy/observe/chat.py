@@ -24,6 +24,7 @@ from proxy.observe.rules import (
 from proxy.observe.tools import CallDelta, Calls, Function
 
 _ANY_NUMBER = re.compile(rb"\d")
+_THOUGHT_PARTS = ("thinking", "reasoning")
 
 
 class _Part(Shape):
@@ -90,6 +91,10 @@ def _note_other_output(delta: _Delta, output: Output) -> bool:
     if is_call:
         output.note_call(on_server=True)  # the old API's calls have no finish reason to match
     return bool(delta.refusal or delta.reasoning_details or has_media or is_call)
+
+
+def _text_of(parts: list[_Part]) -> str:
+    return "".join(part.text for part in parts if isinstance(part.text, str))
 
 
 def _thought(choice: Choice, thought: Loose) -> Piece:
@@ -249,13 +254,7 @@ class ChatReader(CompletionsReader):
         if thought := delta.reasoning or delta.reasoning_content:
             pieces.append(_thought(choice, thought))
         if isinstance(delta.content, list):
-            if text := "".join(part.text for part in delta.content if isinstance(part.text, str)):
-                pieces.append(self._text(choice, text))
-            if any(part.text != "" for part in delta.content):
-                choice.output.has_other |= any(
-                    part.text is None and part.type != "thinking" for part in delta.content
-                )
-                pieces.append(("", None))
+            pieces += self._parts(choice, delta.content)
         elif delta.content:
             pieces.append(self._text(choice, delta.content))
         if delta.tool_calls:
@@ -266,4 +265,17 @@ class ChatReader(CompletionsReader):
             pieces.append(("", None))
         if pieces and not self.asked.echo:
             self.generated = True
+        return pieces
+
+    def _parts(self, choice: Choice, parts: list[_Part]) -> list[Piece]:
+        pieces: list[Piece] = []
+        said = [part for part in parts if part.type not in _THOUGHT_PARTS]
+        if thought := _text_of([part for part in parts if part.type in _THOUGHT_PARTS]):
+            pieces.append(_thought(choice, thought))
+        if text := _text_of(said):
+            pieces.append(self._text(choice, text))
+        if any(part.text != "" for part in parts):
+            choice.output.has_other |= any(part.text is None for part in said)
+            choice.output.is_refusal |= any(part.type == "refusal" for part in said)
+            pieces.append(("", None))
         return pieces

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
@@ -29,6 +30,18 @@ class Shape(msgspec.Struct, gc=False):
 
 
 Loose = str | int | float | bool | Shape | None
+
+
+class _AnyList(Shape, array_like=True):
+    """Fits any list, and builds none of its elements."""
+
+
+@dataclass(slots=True)
+class _AnyObject:
+    """As `Shape`. msgspec allows only one untagged Struct in a union."""
+
+
+Anything = str | int | float | bool | _AnyList | _AnyObject | None
 
 
 class MalformedError(Exception):

@@ -12,7 +12,7 @@ from proxy.observe.findings import Findings
 from proxy.observe.output import Output
 from proxy.observe.reader import Envelope, Reader, Usage, tokens_in
 from proxy.observe.rules import EVENT_ORDER, FINISH_MISSING, TOOL_ARGS_INVALID, TOOL_HEADER_MISSING
-from proxy.observe.tools import Caller, JsonText
+from proxy.observe.tools import JsonText, is_program
 
 KNOWN_TYPES = {
     "message_start",
@@ -39,7 +39,7 @@ class _Block(Shape):
     text: Loose = None
     thinking: Loose = None
     input: msgspec.Raw = NULL
-    caller: Caller | None = None
+    caller: msgspec.Raw = NULL
 
 
 class _Delta(Shape):
@@ -80,6 +80,8 @@ class MessagesReader(Reader):
         self._prompt_parts: list[Loose] = [None, None, None]
         self._bad_arguments_at: tuple[int, int] | None = None
         self._reason: str | None = None
+        self._has_stopped = False
+        """No block has begun since the reason came, which may be as early as `message_start`."""
 
     @property
     def finish_reasons(self) -> list[str]:
@@ -87,7 +89,7 @@ class MessagesReader(Reader):
 
     @property
     def finished(self) -> bool:
-        return self.ended or self._reason is not None
+        return self.ended or self._has_stopped
 
     def event(self, name: bytes, data: bytes) -> bool:
         try:
@@ -140,7 +142,7 @@ class MessagesReader(Reader):
 
     def cut(self) -> None:
         """A client may leave between the stop reason and `message_stop`."""
-        if self._reason and not self.error:
+        if self._reason and self._has_stopped:
             self._output.finish(self._reason)
         super().cut()
 
@@ -171,7 +173,7 @@ class MessagesReader(Reader):
         return has_output
 
     def _read_call(self, block: _Block) -> None:
-        self._output.note_call(by_program=bool(block.caller and block.caller.is_program))
+        self._output.note_call(by_program=is_program(block.caller))
         if not (block.id and block.name):
             self.findings.fire(TOOL_HEADER_MISSING)
         if isinstance(block.name, str) and block.name:
@@ -182,6 +184,7 @@ class MessagesReader(Reader):
 
     def _open(self, index: int | None, block: _Block) -> bool:
         self._close(index)
+        self._has_stopped = False
         if self.track_one_more():
             # Other kinds of block, such as a server's own tool, may take any delta.
             kind = block.type if block.type in _BLOCK_TYPE_BY_DELTA.values() else None
@@ -212,7 +215,7 @@ class MessagesReader(Reader):
 
     def _conclude(self, reason: str | None, usage: Usage | None) -> None:
         if reason:
-            self._reason = reason[:MAX_REASON_CHARACTERS]
+            self._reason, self._has_stopped = reason[:MAX_REASON_CHARACTERS], True
         if usage:
             self._note_with_cached(usage)
 

@@ -128,8 +128,10 @@ class Observer:
     @property
     def is_caught_in_loop(self) -> bool:
         """Whether a choice that is still being written has repeated itself for too long to stop."""
-        outputs = self.stream.reader.outputs if self.stream else ()
-        return any(output.is_in_loop(loops.STOPPED_CHARACTERS) for output in outputs)
+        if self.stream is None or (reader := self.stream.reader).error or reader.aborted:
+            return False
+        is_looping = any(output.is_in_loop(loops.STOPPED_CHARACTERS) for output in reader.outputs)
+        return is_looping and not reader.finished
 
     @property
     def is_sound(self) -> bool:

@@ -5,6 +5,7 @@ import msgspec
 from proxy.observe.decoding import Loose, Shape
 
 MAX_TOOLS_BYTES = 4 * 1024 * 1024
+MAX_TOOLS_OBJECTS = 100_000
 _MAX_TOOLS = 4096
 
 
@@ -23,12 +24,13 @@ class _Tool(_Named):
 class ToolChoice(_Named):
     type: Loose = None
     allowed_tools: _Named | None = None
+    function: Shape | None = None
 
     @property
     def is_forcing(self) -> bool:
         if self.type == "allowed_tools":
             return (self.allowed_tools or self).mode == "required"
-        return self.type not in ("auto", "none")
+        return self.type not in (None, "auto", "none") or (self.type is None and self.function is not None)
 
 
 class _Kind(Shape):
@@ -55,6 +57,11 @@ FORMAT = msgspec.json.Decoder(Format)
 
 def has_server_tool(tools: list[_Tool]) -> bool:
     return any(tool.type not in (None, "function", "custom", "namespace") for tool in tools[:_MAX_TOOLS])
+
+
+def are_added_to(tools: bytes, request: bytes | bytearray) -> bool:
+    """Whether a message or an input item may bring more tools. In a string, these quotes would be escaped."""
+    return request.count(b'"tools"') > tools.count(b'"tools"') + 1 or b'"tool_addition"' in request
 
 
 def names_of(tools: list[_Tool]) -> frozenset[int]:

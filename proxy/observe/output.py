@@ -16,9 +16,11 @@ from proxy.observe.text import Text
 # Finish reasons, in the words of all four dialects.
 _BY_ITSELF = frozenset({"stop", "end_turn", "completed"})
 _FOR_A_CALL = frozenset({"tool_calls", "tool_use"})
-AT_A_LIMIT = frozenset(
-    {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete"}
+_CUT_OFF = frozenset(
+    {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete", "cancelled"}
 )
+# In Messages, vLLM gives no reason where chat has `repetition`.
+_MAY_HIDE_A_LOOP = ("content_filter", "")
 
 
 class Output:
@@ -91,10 +93,12 @@ class Output:
         asked, findings = self._reader.asked, self._reader.findings
         if self._is_over:
             return
-        if reason in AT_A_LIMIT:
+        if reason in _CUT_OFF or self._reader.error:
             # A working parser, too, leaves the markup of a call that max_tokens cut.
             self.cut()
             return
+        if reason in _MAY_HIDE_A_LOOP:
+            self.cut()
         self._is_over = True
         if reason == "repetition" and not asked.ignores_eos:
             findings.fire(OUTPUT_LOOP, "The engine ended the answer because it repeats itself.")

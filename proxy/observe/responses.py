@@ -7,7 +7,16 @@ import msgspec
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES, Allowance
 from proxy.observe.choice import MAX_REASON_CHARACTERS
-from proxy.observe.decoding import HALF_A_CHARACTER, Loose, MalformedError, Shape, decode
+from proxy.observe.decoding import (
+    HALF_A_CHARACTER,
+    NULL,
+    Anything,
+    Loose,
+    MalformedError,
+    Shape,
+    decode,
+    decode_or_none,
+)
 from proxy.observe.findings import Findings
 from proxy.observe.output import Output
 from proxy.observe.reader import Envelope, Reader, Usage
@@ -19,9 +28,10 @@ from proxy.observe.rules import (
     TOOL_HEADER_MISSING,
 )
 from proxy.observe.text import REPLACEMENT
-from proxy.observe.tools import Caller, are_bad_arguments
+from proxy.observe.tools import are_bad_arguments, is_program
 
 _TERMINAL = {"response.completed", "response.incomplete", "response.failed"}
+_STATUSES = {"queued", "in_progress", "completed", "incomplete", "failed", "cancelled"}
 _ITEM_TYPE_BY_STREAM = {
     "response.output_text": "message",
     "response.refusal": "message",
@@ -49,10 +59,11 @@ class _Item(Shape):
     type: str | None = None
     name: Loose = None
     call_id: Loose = None
-    arguments: Loose = None
-    caller: Caller | str | None = None
-    content: list[_Part] | str | None = None
-    summary: list[_Part | str] | str | None = None
+    # An unknown type of item may use these keys for anything.
+    arguments: Anything = None
+    caller: msgspec.Raw = NULL
+    content: msgspec.Raw = NULL
+    summary: msgspec.Raw = NULL
 
 
 class _IncompleteDetails(Shape):
@@ -69,7 +80,7 @@ class _Response(Envelope):
 class _Event(Envelope):
     sequence_number: Loose = None
     item_id: str | None = None
-    content_index: Loose = None
+    content_index: Anything = None
     delta: str | None = None
     text: str | None = None
     refusal: str | None = None
@@ -79,15 +90,12 @@ class _Event(Envelope):
 
 _EVENT = msgspec.json.Decoder(_Event)
 _RESPONSE = msgspec.json.Decoder(_Response)
+_PARTS = msgspec.json.Decoder(list[_Part] | str | None)
 
 
-def _parts_of(item: _Item) -> list[_Part]:
-    listed = [
-        *(item.content if isinstance(item.content, list) else ()),
-        *(item.summary if isinstance(item.summary, list) else ()),
-    ]
-    parts = [part for part in listed[:MAX_ENTRIES] if isinstance(part, _Part)]
-    return [_Part(item.content), *parts] if isinstance(item.content, str) else parts
+def _parts_in(listed: msgspec.Raw) -> list[_Part]:
+    parts = None if listed is NULL else decode_or_none(_PARTS, bytes(listed))
+    return [_Part(parts)] if isinstance(parts, str) else (parts or [])[:MAX_ENTRIES]
 
 
 class _Tracked:
@@ -99,7 +107,7 @@ class _Tracked:
         self.type = (item.type or "")[:MAX_REASON_CHARACTERS]
         self.call_id = hash(str(item.call_id)) if item.call_id else None
         self.is_open = True
-        self.parts, self.first_parts = 0, len(item.content or ())
+        self.parts, self.first_parts = 0, len(_parts_in(item.content))
         self.digests: dict[str, int | None] = {}
 
 
@@ -155,7 +163,7 @@ class ResponsesReader(Reader):
         response = decode(_RESPONSE, data)
         if self.check_error(response, data):
             return
-        if response.status is None and response.output is None and response.object != "response":
+        if response.status not in _STATUSES and response.output is None and response.object != "response":
             self.note_no_answer()
         # A background response is rightly still queued or in progress.
         elif f"response.{response.status}" in _TERMINAL:
@@ -216,8 +224,7 @@ class ResponsesReader(Reader):
     def _note_kind(self, item: _Item) -> None:
         kind = item.type or ""
         if kind.endswith("_call"):
-            by_program = isinstance(item.caller, Caller) and item.caller.is_program
-            self._output.note_call(by_program=by_program, on_server=kind != "function_call")
+            self._output.note_call(by_program=is_program(item.caller), on_server=kind != "function_call")
         elif kind not in ("message", "reasoning"):
             # Such as a request for approval, which stands for a call.
             self._output.note_call(on_server=True)
@@ -226,7 +233,8 @@ class ResponsesReader(Reader):
         """In a stream, the deltas have brought this text."""
         if item.type == "message":
             self._output.begin_message()
-        for text in (part.text for part in _parts_of(item) if part.text and isinstance(part.text, str)):
+        parts = _parts_in(item.content) + _parts_in(item.summary)
+        for text in (part.text for part in parts if part.text and isinstance(part.text, str)):
             (self._output.text() if item.type == "message" else self._output.reasoning()).add(text)
         self._note_kind(item)
 
@@ -234,7 +242,7 @@ class ResponsesReader(Reader):
         self._check_call_id(item)
         output = self._output
         if item.type == "message":
-            for part in _parts_of(item):
+            for part in _parts_in(item.content):
                 output.is_refusal |= bool(part.refusal)
                 # A server may give the text here alone, where the rules on it do not look.
                 output.has_other |= not output.has_text and bool(str(part.text or "").strip())
@@ -295,7 +303,10 @@ class ResponsesReader(Reader):
     def _conclude(self, response: _Response, status: str) -> None:
         self.ended = True
         details = response.incomplete_details
-        self._reason = ((details and details.reason) or status)[:MAX_REASON_CHARACTERS]
+        # vLLM closes an aborted answer with `response.completed` too.
+        was_cut = status == "completed" and response.status in ("incomplete", "cancelled")
+        reason = (details and details.reason) or (was_cut and response.status) or status
+        self._reason = reason[:MAX_REASON_CHARACTERS]
         if response.usage:
             self.note_usage(response.usage)
         if status == "failed":

@@ -103,7 +103,7 @@ class Text:
             if not self._replacements_left:
                 findings.fire(TEXT_GARBLED, "The text has three or more U+FFFD replacement characters.")
         if self._bpe_spaces_left:
-            self._after_bpe_space = text.endswith(BPE_SPACE)
+            self._after_bpe_space = (text or before).endswith(BPE_SPACE)
             for _ in _BETWEEN_LETTERS.finditer(before[-2:] + text):
                 self._bpe_spaces_left -= 1
                 if not self._bpe_spaces_left:

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from proxy.observe.budget import bounded
-from proxy.observe.decoding import Loose, Shape, is_json
+from proxy.observe.decoding import Anything, Loose, Shape, decode_or_none, is_json, is_null
 from proxy.observe.reader import Piece, Reader
 from proxy.observe.rules import TOOL_ARGS_INVALID, TOOL_HEADER_MISSING, TOOL_INDEX_REUSED
 
@@ -19,17 +21,20 @@ class Function(Shape):
     """The `function` object of a tool call."""
 
     name: str | None = None
-    arguments: Loose = None
+    arguments: Anything = None
 
 
-class Caller(Shape):
-    """Who made a call: the model, or a program that it wrote. No tokens are generated for a program's."""
-
+class _Caller(Shape):
     type: Loose = None
 
-    @property
-    def is_program(self) -> bool:
-        return self.type not in (None, "direct")
+
+_CALLER = msgspec.json.Decoder(_Caller)
+
+
+def is_program(caller: msgspec.Raw) -> bool:
+    """Whether a call came from a program that the model wrote. No tokens are generated for such a call."""
+    named = None if is_null(caller) else decode_or_none(_CALLER, bytes(caller))
+    return named is not None and named.type not in (None, "direct")
 
 
 class CallDelta(Shape):
@@ -40,7 +45,7 @@ class CallDelta(Shape):
     custom: Function | None = None
 
 
-def are_bad_arguments(arguments: Loose | bytes) -> bool:
+def are_bad_arguments(arguments: Anything | bytes) -> bool:
     """They must be a string that holds a JSON object, unless there are none."""
     if not isinstance(arguments, str | bytes):
         return arguments is not None
@@ -95,7 +100,7 @@ class JsonText:
 class _Call:
     """What one tool call's deltas have given so far."""
 
-    __slots__ = ("arguments", "has_odd_arguments", "id", "joined_name", "last_name")
+    __slots__ = ("arguments", "has_arguments", "has_odd_arguments", "id", "joined_name", "last_name")
 
     def __init__(self, reader: Reader) -> None:
         self.id = ""
@@ -103,7 +108,7 @@ class _Call:
         self.joined_name = ""
         self.last_name = 0
         self.arguments = JsonText(reader)
-        self.has_odd_arguments = False
+        self.has_arguments = self.has_odd_arguments = False
 
 
 class Calls:
@@ -145,6 +150,8 @@ class Calls:
         if function.name:
             call.joined_name = (call.joined_name + function.name)[:_MAX_NAME_CHARACTERS]
             call.last_name = hash(function.name)
+        if function.arguments:
+            call.has_arguments = True
         if not isinstance(function.arguments, str):
             call.has_odd_arguments |= function.arguments is not None
             return "", None
@@ -157,8 +164,8 @@ class Calls:
             if not (call.id and call.joined_name):
                 findings.fire(TOOL_HEADER_MISSING)
             is_bad = call.arguments.is_bad_arguments() or call.has_odd_arguments
-            if reason != "length":
-                if call.joined_name:
-                    self._output.check_name(hash(call.joined_name), call.last_name)
-                if is_bad:
-                    findings.fire(TOOL_ARGS_INVALID)
+            # Until the arguments begin, a limit may have cut the name.
+            if call.joined_name and (reason != "length" or call.has_arguments):
+                self._output.check_name(hash(call.joined_name), call.last_name)
+            if is_bad and reason != "length":
+                findings.fire(TOOL_ARGS_INVALID)

@@ -108,10 +108,25 @@ MARKUP = [
     "[TOOL_CALLS]",
     "<\uff5cDSML\uff5cinvoke",
     "commentary to=functions.f",
+    "<\uff5c\uff5cDSML\uff5c\uff5ctool_calls>",
+    "<|function_call|>",
+    "function call<|role_sep|>",
 ]
 SPLIT_EMOJI = b"".join(
     b'data: {"choices": [{"delta": {"content": "\\u%b"}}]}\n\n' % half for half in (b"d83c", b"df0a") * 2
 )
+
+FAILURE = typed("error", error=typed("api_error"))
+ADDED_TOOLS = [
+    {"messages": [{"role": "developer", "tools": [typed("function", function={"name": "g"})]}]},
+    {"messages": [{"role": "user", "content": [typed("tool_addition", tool={"definition": {"name": "g"}})]}]},
+    {"input": [typed("additional_tools", tools=[typed("function", name="g")])]},
+]
+
+
+def closed_as(status, *events, **request):
+    """vLLM closes an aborted answer with `response.completed`, and so did its older versions a cut one."""
+    return responses(*events, end=typed("response.completed", response={"status": status}), **request)
 
 
 def vectors(*embeddings):
@@ -124,12 +139,17 @@ FIRES = {
         *everywhere(thought="\U0001f30a? " * 90 + "\ufffd", end="limit"),
         *everywhere(UNIT[5:] + UNIT * 7 + UNIT[:5], end="limit"),
         chat(SAY, finish="repetition"),
+        chat(delta(content="!" * 300), finish="content_filter"),
+        # vLLM has no word for `repetition` in Messages.
+        messages(BLOCK, BLOCK_TEXT | {"delta": typed("text_delta", text="!" * 300)}, reason=None),
+        closed_as("incomplete", ITEM, ITEM_TEXT | {"delta": "!" * 300}),
         chat(delta(content="!" * 300), finish="length").but(request=None),
     ],
     "text_garbled": [
         *everywhere(f"\ufffd{PRIVATE}\ufffd a \ufffd"),
         *everywhere("An\u0120old\u0120mill\u0120\u00e9"),
         chat(*(delta(content=letter) for letter in "a\u0120b\u0120c\u0120d")),
+        responses(ITEM, *(ITEM_TEXT | {"delta": piece} for piece in ("a\u0120b\u0120c\u0120", "", "d"))),
     ],
     "reasoning_only": [*everywhere(thought=PRIVATE), *everywhere("\n\n", PRIVATE)],
     "reasoning_leaked": [*everywhere(f"{PRIVATE}</think>Yes"), *everywhere("</think><think>", "<think>")],
@@ -144,12 +164,19 @@ FIRES = {
         vectors([None]).but(route=None),
         plain(json.dumps({"data": [{"embedding": [None]}]}, indent=4).encode(), "/v1/embeddings"),
     ],
-    "tool_unknown": everywhere(called=(PRIVATE, "{}"), end="call", asks=tools()),
+    "tool_unknown": [
+        *everywhere(called=(PRIVATE, "{}"), end="call", asks=tools()),
+        *everywhere(called=(PRIVATE, "{}"), end="limit", asks=tools()),
+        *everywhere(called=(PRIVATE, "{}"), end="call", asks=tools(), user='The "tools" are'),
+        calling(call(name="g"), tools=[typed("function", function={"name": "tools"})]),
+    ],
     "tool_choice_ignored": [*everywhere(PRIVATE, asks=REQUIRED), *everywhere(PRIVATE, asks=NAMED)],
     "tool_args_invalid": [
         *everywhere(called=("f", '"{}"'), end="call"),
         *everywhere(called=("f", "[1]"), end="call"),
         calling(call({"a": 1})),
+        *(case for odd in ([], [1], {}) for case in in_chat("", "", ("f", odd), "call", False, {})),
+        *in_responses("", "", ("f", [1]), "call", False, {}),
     ],
     "tool_finish_mismatch": [
         *in_messages("", "", CALL, "stop", False, {}),
@@ -200,6 +227,8 @@ LOOK_ALIKES = {
         *everywhere("<think>Hm</think>Yes</think>"),
         *everywhere("Hm</think>Yes", user="What does </think> mean?"),
         *everywhere("Yes", "Hm</think>"),
+        *(completion(text("Hm</think>Yes", "stop"), prompt=ids) for ids in ([1, 2], [[1, 2]])),
+        completion(text("Hm</think>Yes", "stop"), prompt=None, prompt_embeds="AAAA"),
         chat(delta(content="</think>")).but(request=b'{"stream": true, "prompt": "\\u003cthink\\u003e"}'),
     ],
     "json_invalid": [
@@ -210,6 +239,8 @@ LOOK_ALIKES = {
         *everywhere('{"a"', asks=[wanted | stop for wanted, stop in zip(JSON, STOPS, strict=True)]),
         *everywhere(PRIVATE, response_format=typed("text"), text={"verbosity": "low"}),
         chat(delta(content="x" * (2**20 + 1)), **JSON[0]),
+        *(closed_as(status, ITEM, ITEM_TEXT, **JSON[2]) for status in ("cancelled", "incomplete")),
+        chat(delta(content=[typed("reasoning", text="Hm"), typed("text", text="{}")]), **JSON[0]),
         chat(delta(content="1}"), continue_final_message=True, **JSON[0]),
     ],
     "vector_invalid": [vectors([0.5, 1]), vectors("NaN/AAA="), vectors([]), vectors(None)],
@@ -227,6 +258,10 @@ LOOK_ALIKES = {
         ),
         calling(call("", name="ti"), call(name="de"), tools=[typed("function", function={"name": "tide"})]),
         calling(call(""), call(), **tools()[0]),
+        calling(call("", name="ti"), finish="length", tools=[typed("function", function={"name": "tide"})]),
+        *everywhere(
+            called=("g", "{}"), end="call", asks=[a | b for a, b in zip(tools(), ADDED_TOOLS, strict=True)]
+        ),
     ],
     "tool_choice_ignored": [
         *everywhere(called=CALL, end="call", asks=REQUIRED),
@@ -234,6 +269,8 @@ LOOK_ALIKES = {
         *everywhere(refusal=True, asks=REQUIRED),
         *everywhere(PRIVATE, asks=AUTO),
         responses(ITEM, ITEM_TEXT, **REQUIRED[2]),
+        *everywhere(PRIVATE, asks=tools({}, {"disable_parallel_tool_use": True}, {})),
+        chat(delta(content=[typed("refusal", refusal="No")]), **REQUIRED[0]),
     ],
     "tool_args_invalid": [*everywhere(called=("f", "null"), end="call"), calling(call(None))],
     "tool_finish_mismatch": [
@@ -246,6 +283,9 @@ LOOK_ALIKES = {
             for block in (typed("server_tool_use"), typed("tool_use", caller=typed("code_execution")))
         ),
         calling(call(), finish="stop", tools=[typed("web_search")]),
+        calling(
+            call(), finish="stop", tool_choice=typed("allowed_tools", mode="required", tools=["f"] * 9000)
+        ),
     ],
     "tool_markup_leaked": [
         *everywhere("<tool_call>", end="limit", asks=tools()),

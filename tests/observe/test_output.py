@@ -1,6 +1,7 @@
 """Loops against a plain search, the memory of long texts, and counts and errors in Messages."""
 
 import random
+import time
 
 import pytest
 
@@ -10,21 +11,26 @@ from proxy.observe.observer import BROKEN, Cut, Policy
 from tests.observe.answers import (
     BLOCK,
     BLOCK_TEXT,
+    ITEM,
+    ITEM_TEXT,
     MESSAGES,
+    RESPONSES,
     ROLE,
     SAY,
     START,
     chat,
     delta,
+    messages,
     names,
     plain,
     reply,
+    responses,
     sse,
     stream,
     typed,
     usage,
 )
-from tests.observe.output_cases import JSON, tools
+from tests.observe.output_cases import FAILURE, JSON, tools
 
 
 def test_a_loop_is_found_exactly_where_trying_every_unit_finds_one():
@@ -123,3 +129,52 @@ def test_a_whole_plain_answer_without_a_finish_reason_is_not_truncated_but_a_cut
         "completed",
         "truncated",
     ]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [messages(BLOCK, BLOCK_TEXT, FAILURE, **JSON[1]), responses(ITEM, ITEM_TEXT, FAILURE, **JSON[2])],
+)
+def test_an_answer_that_is_closed_after_an_error_did_not_stop_by_itself(case):
+    assert names(case.judge()) == {"inband_error"}
+
+
+def test_a_stop_reason_in_message_start_does_not_finish_the_blocks_that_follow():
+    start = typed("message_start", message={"stop_reason": "end_turn"})
+    case = stream(start, BLOCK, BLOCK_TEXT, route=MESSAGES, **JSON[1])
+    verdict = case.judge(cut=Cut("cancelled", "client_closed"))
+    assert (verdict.outcome, verdict.findings) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("odd", ["x", 1, ["x"], [[1]], {"text": [1]}, [{"text": [1], "refusal": [1]}]])
+def test_an_unknown_kind_of_item_or_block_may_use_known_keys_in_its_own_way(odd):
+    item = typed("novel", id="n", content=odd, summary=odd, caller=odd, arguments=odd)
+    assert not responses(typed("response.output_item.added", item=item)).judge().findings
+    assert not plain({"status": "completed", "output": [item]}, RESPONSES).judge().findings
+    assert not plain(typed("message", content=[typed("novel", caller=odd)]), MESSAGES).judge().findings
+
+
+@pytest.mark.parametrize(("status", "found"), [("ok", {"bad_event"}), ("queued", set())])
+def test_a_status_alone_is_an_answer_only_if_responses_has_that_status(status, found):
+    assert names(plain({"status": status}, RESPONSES).judge()) == found
+
+
+def test_a_text_full_of_brackets_is_searched_for_markup_quickly():
+    case = plain(reply(content="<" * 8_000_000), **tools()[0])
+    before_s = time.process_time()
+    assert not case.judge().findings
+    assert time.process_time() - before_s < 1
+
+
+def test_a_list_of_tools_with_too_many_objects_is_not_decoded():
+    listed = [{"name": "f", "examples": [{}] * 100_000}]
+    assert not chat(tools=listed).start().stream.reader.asked.tool_names
+
+
+@pytest.mark.parametrize("last", [FAILURE, typed("message_delta", delta={"stop_reason": "end_turn"})])
+def test_a_stream_that_has_failed_or_finished_is_not_caught_in_its_loop(last):
+    observer = stream(route=MESSAGES).start()
+    observer.feed([sse(START, BLOCK, BLOCK_TEXT | {"delta": typed("text_delta", text="!" * 5000)})], [0])
+    assert observer.is_caught_in_loop
+    observer.feed([sse(last)], [0])
+    assert not observer.is_caught_in_loop
