@@ -64,7 +64,11 @@ class StopLoops:
         self._observer = observer
 
     def rewrite(self, events: bytes, offset: int) -> tuple[bytes, Ending | None]:
-        return events, IN_A_LOOP if events and self._observer.is_caught_in_loop else None
+        stream = self._observer.stream
+        if not (events and stream and self._observer.is_caught_in_loop):
+            return events, None
+        # The start of an event that is too large to hold may come last.
+        return events[: max(0, stream.splitter.open_event_at - offset)], IN_A_LOOP
 
 
 def filters_for(settings: Settings) -> Sequence[MakeFilter]:

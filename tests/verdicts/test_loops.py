@@ -3,7 +3,10 @@
 import pytest
 
 from proxy.diagnose.check import check
-from tests.observe.answers import names
+from proxy.exchange import IN_A_LOOP
+from proxy.relay.feed import Feed
+from proxy.relay.rewriting import MAX_HELD_BYTES, Rewriter, StopLoops
+from tests.observe.answers import names, stream
 from tests.support import wire
 from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, only_event, request_body
 
@@ -56,3 +59,23 @@ async def test_other_streams_are_left_alone(start, setting, request_, words):
     assert (await response.read_to_end()).body == b"".join(events)
     line = await tailrace.request_line()
     assert (line["outcome"], line["findings"], line["read_whole"]) == ("completed", [], True)
+
+
+@pytest.mark.parametrize("also", ["STRICT", "COUNT_TOKENS", "RECOVER"])
+async def test_a_loop_is_stopped_beside_the_other_filters(start, also):
+    tailrace = await start(STOP_LOOPS="true", **{also: "true"})
+    _, call, response = await tailrace.begin_stream(wire.post(CHAT, request_body()))
+    call.send(*map(wire.chunk, chat_events(LOOP)[:-2]))
+    await call.wait_closed()
+    last = (await response.read_to_end()).body.split(b"\n\n")[-2]
+    assert only_event(last + b"\n\n")[1]["error"]["code"] == "output_loop"
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["reason"]) == ("cancelled", "output_loop")
+
+
+def test_the_error_follows_a_whole_event_when_the_read_ends_inside_a_large_one():
+    whole = b"".join(chat_events(LOOP)[:-2])
+    read = whole + b'data: {"logprobs": "' + b"x" * MAX_HELD_BYTES
+    feed = Feed(stream().start(), None, len, is_event_stream=True)
+    feed.add([read], len(read))
+    assert Rewriter(feed, [StopLoops]).rewrite(read, last=False) == (whole, IN_A_LOOP)
