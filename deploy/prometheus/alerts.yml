@@ -73,7 +73,6 @@ groups:
           summary: Over 1% of answers are cut short.
           runbook: docs/runbook.md#tailracetruncatedshare
 
-      # A quick restart can fall between two scrapes of the gauge.
       # Some prompts always loop, so the share must also have tripled since the day before.
       - alert: TailraceGarbageShare
         expr: |
@@ -87,6 +86,7 @@ groups:
           summary: A rising share of answers loop or are garbled.
           runbook: docs/runbook.md#tailracegarbageshare
 
+      # A quick restart can fall between two scrapes of the gauge.
       - alert: TailraceWorkerHung
         expr: |
           max by (job, instance) (tailrace_worker_hung) > 0
