@@ -504,7 +504,7 @@ tests:
       - alertname: TailraceGarbageShare
         eval_time: 320m
         exp_alerts:
-          - exp_labels: {job: tailrace, instance: a, severity: critical}
+          - exp_labels: {job: tailrace, instance: a, severity: warning}
             exp_annotations:
               summary: A rising share of answers loop or are garbled.
               runbook: docs/runbook.md#tailracegarbageshare

@@ -81,7 +81,7 @@ groups:
             < 3 * sum_over_time(tailrace:garbage:increase15m[1d] offset 3h)
                 / sum_over_time(tailrace:answers:increase15m[1d] offset 3h)
         for: 5m
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
           summary: A rising share of answers loop or are garbled.
           runbook: docs/runbook.md#tailracegarbageshare

@@ -31,7 +31,7 @@ _WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60,
 _DURATION_BOUNDS = tuple(0.01 * 2**doublings for doublings in range(19))
 _LAG_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
 _FINISH_REASONS = KNOWN_REASONS | {
-    *("completed", "incomplete", "failed", "max_output_tokens"),  # Responses
+    *("completed", "incomplete", "failed", "cancelled", "max_output_tokens"),  # Responses
     *("end_turn", "max_tokens", "stop_sequence", "tool_use", "pause_turn", "refusal"),  # Messages
     *("model_context_window_exceeded", "compaction"),
 }
