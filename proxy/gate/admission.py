@@ -87,7 +87,7 @@ class Admission:
         waiters = (*self._waiters, *self._second_attempts)
         return dict(inflight), dict(Counter(label_of(waiter.caller) for waiter in waiters))
 
-    def would_queue(self, caller: str) -> bool:
+    def _would_queue(self, caller: str) -> bool:
         if not self._ready or self.inflight >= self.max_inflight or not self._waiters.has_room(caller):
             return True
         # Requests that only wait for their own caps hold nobody up.
@@ -120,19 +120,20 @@ class Admission:
         if not self.holds:
             self.check_worker()
 
-    async def enter(self, caller: str, *, needs_slot: bool) -> bool:
-        """Returns whether a slot was taken. A held request takes one, since it leaves by the queue."""
+    def enter_at_once(self, caller: str, *, needs_slot: bool) -> bool | None:
+        """Returns whether a slot was taken, or None if the request must call `enter_queue`."""
         self.check()
         if self._ready and not needs_slot:
             return False
-        if not self.would_queue(caller) and self._take_slot(caller, None):
-            return True
+        return True if not self._would_queue(caller) and self._take_slot(caller, None) else None
+
+    async def enter_queue(self, caller: str) -> None:
+        """Returns with a slot taken, even for a request that needs none and was only held."""
         if self._is_queue_full(caller):
             if (shed := self._waiters.to_shed_for(caller)) is None:
                 raise EndedError(_FULL)
             self._resolve(shed, _FULL)
         await self._wait(caller, time.monotonic())
-        return True
 
     def _is_queue_full(self, caller: str) -> bool:
         queued = len(self._waiters)

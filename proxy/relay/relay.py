@@ -127,12 +127,12 @@ class Relay:
             return
         if for_worker.recovery_mark is not None:
             self._admission.check_trusted()  # its sender has other places to try
-        if self._admission.would_queue(exchange.caller):
-            for_worker.read(exchange, request.body.data)  # so that the status page has its model
         try:
-            request.holds_slot = await self._admission.enter(
-                exchange.caller, needs_slot=for_worker.needs_slot
-            )
+            holds_slot = self._admission.enter_at_once(exchange.caller, needs_slot=for_worker.needs_slot)
+            if holds_slot is None:
+                for_worker.read(exchange, request.body.data)  # so that the status page has its model
+                await self._admission.enter_queue(exchange.caller)
+            request.holds_slot = holds_slot is not False
         finally:
             exchange.queue_s = monotonic() - began_at
 

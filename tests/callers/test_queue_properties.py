@@ -72,7 +72,8 @@ async def test_slots_caps_order_and_shedding_are_the_models(seed):
 
     async def serve(request):
         try:
-            await admission.enter(request[1], needs_slot=True)
+            if not admission.enter_at_once(request[1], needs_slot=True):
+                await admission.enter_queue(request[1])
         except EndedError:
             refused.append(request)
             return

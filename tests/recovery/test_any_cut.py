@@ -5,10 +5,13 @@ import random
 
 import pytest
 
+from proxy.gate.bodies import BodyBudget, Kept
 from proxy.relay.events import WholeEvents, blocks_of, fields_of
+from proxy.relay.recovery.transcript import Transcript
+from proxy.settings import Settings
 from tests.recovery.rig import COMPLETIONS, DYING_WORDS, USAGE, ask, begin, hear, shows_error
 from tests.support import wire
-from tests.support.streams import EVENTS_BY_PATH, request_body
+from tests.support.streams import EVENTS_BY_PATH, chat_events, completions_events, request_body
 from tests.support.waiting import until
 
 REQUESTS = [
@@ -97,3 +100,19 @@ def test_an_event_is_passed_on_as_soon_as_it_is_whole_and_no_sooner(line_end):
         assert passed == stream[: max((end for end in ends if end <= at + 1), default=0)]
     assert blocks_of(stream) == blocks
     assert fields_of(blocks[1]) == {b"event": b"a", b"data": b"2\n3"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_transcript_has_the_text_however_its_events_are_batched(seed):
+    chance = random.Random(seed)
+    words = chance.choices(["word", " 水", "\n", '"', "", "\\", "test-model", 'a","b', "data: "], k=400)
+    events = chance.choice([chat_events, completions_events])(words)[:-2]
+    transcript = Transcript("chat", Kept(BodyBudget(Settings()), lambda: None))
+    while events:
+        count = chance.choice([1] * 200 + [2, 3])
+        transcript.add(b"".join(events[:count]))
+        del events[:count]
+        if chance.random() < 0.2:
+            transcript.catch_up()
+    transcript.catch_up()
+    assert (transcript.text.decode(), transcript.obstacle) == ("".join(words), None)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from proxy.gate.bodies import Kept
+from proxy.observe import repeat
 from proxy.observe.asked import Dialect
 from proxy.relay.events import DONE, blocks_of, fields_of
 
@@ -55,6 +56,7 @@ class Transcript:
         self.identity: Identity | None = None
         self.has_events = self.has_role = self.is_finished = self.has_last_usage = False
         self._chunk_count = 0
+        self._repeat: repeat.Repeat | None = None
         self.obstacle: str | None = None
         """Why the answer cannot go on from its text."""
 
@@ -70,14 +72,22 @@ class Transcript:
             self.catch_up()
 
     def catch_up(self) -> None:
-        events = b"".join(self._unread)
+        reads, known = self._unread, self._repeat
         self._unread, self._unread_bytes = [], 0
-        if self.obstacle or not events:
+        if self.obstacle or not reads:
+            return
+        if known and known.run_length(reads) == len(reads) and (text := known.text_of_all(reads)):
+            self._chunk_count += len(reads)
+            self._keep(text)
             return
         try:
-            self._read(self._chunks_in(events))
+            last_text = self._read(self._chunks_in(b"".join(reads)))
         except _UNREADABLE:
             self.give_up("An event could not be read.")
+            return
+        is_lone_event = reads[-1].startswith(b"data: {") and reads[-1].count(b"\n") == 2
+        can_repeat = is_lone_event and not (self.obstacle or self.is_finished)
+        self._repeat = repeat.learn(reads[-1], (last_text, None)) if can_repeat else None
 
     def give_up(self, obstacle: str) -> None:
         self.obstacle, self.text = self.obstacle or obstacle, bytearray()
@@ -99,7 +109,8 @@ class Transcript:
                     self.identity = msgspec.json.decode(data, type=Identity)
         return chunks
 
-    def _read(self, chunks: list[_Chunk]) -> None:
+    def _read(self, chunks: list[_Chunk]) -> str:
+        """Returns the text of the last chunk, if that has one choice."""
         pieces = []
         self._chunk_count += len(chunks)
         for chunk in chunks:
@@ -120,8 +131,14 @@ class Transcript:
                 self.has_last_usage |= self.is_finished and not (chunk.choices and self._has_running_usage)
         if not all(type(piece) is str for piece in pieces):
             self.give_up("The answer's content is not plain text.")
-        if not self.obstacle and self._kept.add(len(text := "".join(pieces).encode())):
-            self.text += text
+        if self.obstacle:
+            return ""
+        self._keep("".join(pieces))
+        return str(pieces[-1]) if chunks and len(chunks[-1].choices) == 1 else ""
+
+    def _keep(self, text: str) -> None:
+        if self._kept.add(len(encoded := text.encode())):
+            self.text += encoded
 
     def _read_other(self, delta: dict[str, Any]) -> None:
         self.has_role |= bool(delta.pop("role", None))
