@@ -94,10 +94,8 @@ class Text:
         self._end, self._new = (self._end + self._new)[-self._kept_characters :], ""
 
     def _inspect(self, text: str) -> None:
-        before, findings = (
-            (self._end[-_TAG_CHARACTERS:] + self._new)[1 - _TAG_CHARACTERS :],
-            self._reader.findings,
-        )
+        before = (self._end[-_TAG_CHARACTERS:] + self._new)[1 - _TAG_CHARACTERS :]
+        findings = self._reader.findings
         if self._replacements_left:
             self._replacements_left = max(0, self._replacements_left - text.count(REPLACEMENT))
             if not self._replacements_left:

@@ -3,8 +3,6 @@ import pytest
 from tests.support.engine import Engine
 from tests.support.fake_worker import FakeWorker
 
-pytest.register_assert_rewrite("tests.recovery.rig")
-
 
 @pytest.fixture
 def engine(worker):
