@@ -8,7 +8,8 @@ from proxy.diagnose import forms
 from proxy.diagnose.files import UnreadableError
 from proxy.diagnose.forms import SAVE_AGAIN
 from proxy.diagnose.saved import SavedResponse
-from proxy.diagnose.scan import BORDER, DONE, Section, Value, scan
+from proxy.diagnose.scan import BORDER, Section, Value, scan
+from proxy.observe.sse import DONE
 from proxy.relay.headers import is_compressed, is_event_stream, value_of
 
 _NOTE = "This was read as a paste, so its framing could not be judged."

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from proxy.observe.decoding import is_json
+from proxy.observe.sse import DONE
 
-DONE = b"[DONE]"
 _MAX_MARGIN_BYTES = 400
 _PROMPT = rb"(?:\([\w.-]++\) )?(?:[$%](?: |$)|\[?[\w.-]++@[\w.-]++[^\r\n$#%]{0,200}+[$#%](?: |$)|PS [A-Z/])"
 BORDER = re.compile(rb"[ >]{0,8}+(?:```|~~~)|\^C|" + _PROMPT + "|❯|➜".encode(), re.MULTILINE)  # noqa: RUF001  # a prompt

@@ -12,7 +12,7 @@ from proxy.kserve.replies import Problem, Replies
 from proxy.observe.budget import Allowance, Budget
 from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none, is_null
 from proxy.observe.findings import Findings
-from proxy.observe.sse import Splitter
+from proxy.observe.sse import DONE, Splitter
 from proxy.relay.chunks import unframe
 from proxy.relay.request import Request
 from proxy.relay.response_head import Head
@@ -160,7 +160,7 @@ class GrpcSink:
         self.write(unframe(chunk))
 
     def on_event(self, name: bytes, data: bytes) -> None:
-        if self._problem or data.strip() == b"[DONE]" or name not in (b"", b"message", b"error"):
+        if self._problem or data.strip() == DONE or name not in (b"", b"message", b"error"):
             return
         event = decode_or_none(_EVENT, data)
         if name == b"error" or (event and (event.object == "error" or not is_null(event.error))):

@@ -8,6 +8,7 @@ from proxy.observe.budget import Allowance
 from proxy.observe.findings import Findings
 from proxy.observe.rules import DATA_PREFIX_MISSING, EMPTY_DATA, EVENT_TOO_LARGE
 
+DONE = b"[DONE]"
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
 _LF, _CR = b"\n\r"

@@ -9,10 +9,9 @@ from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.findings import Rule
 from proxy.observe.reader import Reader
 from proxy.observe.rules import BAD_EVENT, DATA_AFTER_END
-from proxy.observe.sse import Splitter
+from proxy.observe.sse import DONE, Splitter
 from proxy.observe.timing import Timing
 
-_DONE = b"[DONE]"
 # Streams whose events never repeat, such as those with logprobs, soon stop paying for the attempt.
 _TRIES_TO_LEARN = 8
 
@@ -105,7 +104,7 @@ class EventStream:
                 self._repeat = repeat.learn(data, piece)
 
     def on_event(self, name: bytes, data: bytes) -> None:
-        is_done = data[:1] != b"{" and data.strip() == _DONE
+        is_done = data[:1] != b"{" and data.strip() == DONE
         if self.end_at is not None:
             if self.saw_done or not is_done:
                 self.reader.findings.fire(DATA_AFTER_END)
@@ -125,7 +124,7 @@ class EventStream:
         if not (clean or saved):
             return
         self._repeat = None
-        inside = self.splitter.end(self, lambda data: data.strip() == _DONE or (saved and is_json(data)))
+        inside = self.splitter.end(self, lambda data: data.strip() == DONE or (saved and is_json(data)))
         if inside and clean:
             self.reader.findings.fire(BAD_EVENT, "The stream ends inside an event.")
         if clean and self.end_at is None:

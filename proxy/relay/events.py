@@ -3,7 +3,6 @@
 import codecs
 import re
 
-DONE = b"[DONE]"
 MAX_HELD_BYTES = 1024 * 1024
 """The most that an early filter holds back. More is passed on as it is."""
 # Every blank line, with any mix of LF, CRLF and CR, has one of these in it.

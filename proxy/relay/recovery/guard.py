@@ -8,7 +8,8 @@ from proxy.exchange import Exchange
 from proxy.gate.bodies import Kept
 from proxy.observe.decoding import NULL, Shape, decode_or_none
 from proxy.observe.reader import Envelope
-from proxy.relay.events import DONE, MAX_HELD_BYTES, WholeEvents, blocks_of, fields_of
+from proxy.observe.sse import DONE
+from proxy.relay.events import MAX_HELD_BYTES, WholeEvents, blocks_of, fields_of
 from proxy.relay.recovery.transcript import Transcript
 from proxy.relay.response_head import Head
 from proxy.relay.response_reader import Parts

@@ -19,8 +19,9 @@ from proxy.exchange import (
 )
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget, Kept
+from proxy.observe.sse import DONE
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, connect_to
-from proxy.relay.events import DONE, MAX_HELD_BYTES, event_of
+from proxy.relay.events import MAX_HELD_BYTES, event_of
 from proxy.relay.recovery import mark
 from proxy.relay.recovery.guard import Guard
 from proxy.relay.recovery.original import Original, UnsupportedError, may_repeat

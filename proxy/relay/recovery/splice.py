@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from proxy.relay.events import DONE, blocks_of, event_of, fields_of
+from proxy.observe.sse import DONE
+from proxy.relay.events import blocks_of, event_of, fields_of
 from proxy.relay.recovery.guard import reports_failure
 from proxy.relay.recovery.original import Original
 from proxy.relay.recovery.proof import Seam

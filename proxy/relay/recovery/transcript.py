@@ -8,14 +8,15 @@ import msgspec
 from proxy.gate.bodies import Kept
 from proxy.observe import repeat
 from proxy.observe.asked import Dialect
-from proxy.relay.events import DONE, blocks_of, fields_of
+from proxy.observe.decoding import NULL
+from proxy.observe.sse import DONE
+from proxy.relay.events import blocks_of, fields_of
 
 TEXT_DIALECTS = ("chat", "completions")
 OTHER_DIALECT = "Only chat and completions streams can go on from their text."
 # Events are read in batches for the same reason as the observer's, and only their text is kept.
 _BATCH_BYTES = 8 * 1024
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
-_NO_USAGE = msgspec.Raw(b"null")
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -27,7 +28,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice]
-    usage: msgspec.Raw = _NO_USAGE
+    usage: msgspec.Raw = NULL
 
 
 class Identity(msgspec.Struct):
@@ -125,7 +126,7 @@ class Transcript:
                     self.give_up("The answer has several choices.")
                 if choice.finish_reason:
                     self.is_finished = True
-            if chunk.usage != _NO_USAGE:
+            if chunk.usage != NULL:
                 # A running usage is followed by a chunk of its own, with no choices.
                 self._has_running_usage |= not self.is_finished
                 self.has_last_usage |= self.is_finished and not (chunk.choices and self._has_running_usage)
