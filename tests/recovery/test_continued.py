@@ -191,15 +191,20 @@ BAD_SECOND_ANSWERS = {
 }
 
 
-@pytest.mark.parametrize("why", BAD_SECOND_ANSWERS)
-async def test_a_second_answer_in_doubt_gives_an_error_and_none_of_its_text(tailrace, engine, why):
-    engine.template = "trims"
-    response, call = await begin(tailrace, engine, ask(), 7)
+async def crash_and_hold_the_second(engine, call):
+    """Returns the second attempt's call, for the test to answer."""
     crash(engine, call)
     await call.wait_closed()
     engine.come_back()
     engine.holds = True
-    second = await next_generation(engine, 2)
+    return await next_generation(engine, 2)
+
+
+@pytest.mark.parametrize("why", BAD_SECOND_ANSWERS)
+async def test_a_second_answer_in_doubt_gives_an_error_and_none_of_its_text(tailrace, engine, why):
+    engine.template = "trims"
+    response, call = await begin(tailrace, engine, ask(), 7)
+    second = await crash_and_hold_the_second(engine, call)
     second.send(BAD_SECOND_ANSWERS[why])
     second.close()
 
@@ -213,11 +218,7 @@ async def test_a_second_answer_in_doubt_gives_an_error_and_none_of_its_text(tail
 
 async def test_a_request_that_kills_the_second_worker_too_gets_no_third(tailrace, engine):
     response, call = await begin(tailrace, engine, ask(), 4)
-    crash(engine, call)
-    await call.wait_closed()
-    engine.come_back()
-    engine.holds = True
-    second = await next_generation(engine, 2)
+    second = await crash_and_hold_the_second(engine, call)
     second.send(wire.STREAM_HEAD)
     crash(engine, second)
 
@@ -229,12 +230,9 @@ async def test_a_request_that_kills_the_second_worker_too_gets_no_third(tailrace
 async def test_a_second_attempt_that_is_aborted_repeats_no_text(tailrace, engine):
     engine.template = "trims"
     response, call = await begin(tailrace, engine, ask(), 7)
-    crash(engine, call)
-    await call.wait_closed()
-    engine.come_back()
-    engine.holds = True
+    second = await crash_and_hold_the_second(engine, call)
     aborted = choice_event("chat.completion.chunk", "abort", delta={"content": "\n\nDie"})
-    (await next_generation(engine, 2)).send(stream_of(aborted, DONE))
+    second.send(stream_of(aborted, DONE))
 
     heard = hear(await response.read_to_end())
     assert (heard.text, heard.reasons) == ("Water flows downhill.\n\nDie", ["abort"])

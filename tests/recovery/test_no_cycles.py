@@ -1,14 +1,10 @@
 """Full collections are put off under load, so a protected request too is freed by reference counts alone."""
 
-import asyncio
-import collections
-import gc
-
 import pytest
 
 from tests.recovery.rig import DYING_WORDS, ask, begin, crash, cut_and_recover, until_waiting
 from tests.support import wire
-from tests.support.waiting import until
+from tests.support.garbage import counting_garbage
 
 
 async def undisturbed(tailrace, engine):
@@ -54,19 +50,10 @@ async def sent_by_a_peer(tailrace, engine):
 
 
 async def garbage_after(story, tailrace, engine):
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    try:
+    async with counting_garbage(tailrace) as kinds:
         await story(tailrace, engine)
         await tailrace.request_line()
         tailrace.close_clients()
-        await until(lambda: not tailrace.service._parts.http.open, "the connections to close")
-        await asyncio.sleep(0)
-        gc.collect()
-        kinds = collections.Counter(f"{type(left).__module__}.{type(left).__name__}" for left in gc.garbage)
-    finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
     return [kind for kind in kinds if kind.startswith(("proxy.relay.", "proxy.gate.", "proxy.observe."))]
 
 

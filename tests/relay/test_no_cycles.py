@@ -1,14 +1,10 @@
 """Full collections are put off under load, so a request must be freed by its reference counts alone."""
 
-import asyncio
-import collections
-import gc
-
 import pytest
 
 from tests.support import wire
+from tests.support.garbage import counting_garbage
 from tests.support.streams import EVENTS_BY_PATH, request_body
-from tests.support.waiting import until
 
 
 async def completed(call, client, events):
@@ -27,19 +23,10 @@ async def abandoned(call, client, events):
 
 @pytest.mark.parametrize("ending", [completed, broken, abandoned])
 async def test_a_request_leaves_no_garbage_for_the_collector(tailrace, ending):
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    try:
+    async with counting_garbage(tailrace) as kinds:
         for count, (path, events) in enumerate(EVENTS_BY_PATH.items(), start=1):
             client, call, _ = await tailrace.begin_stream(wire.post(path, request_body(path)))
             await ending(call, client, events())
             await tailrace.request_line(count)
             client.close()
-        await until(lambda: not tailrace.service._parts.http.open, "the connections to close")
-        await asyncio.sleep(0)
-        gc.collect()
-        kinds = collections.Counter(f"{type(left).__module__}.{type(left).__name__}" for left in gc.garbage)
-    finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
     assert not [kind for kind in kinds if kind.startswith(("proxy.", "aiohttp.web"))], kinds
