@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from proxy.diagnose.files import STDIN, UnreadableError, read_file
+from proxy.diagnose.forms import SAVE_AGAIN
 from proxy.diagnose.judging import judge
 from proxy.diagnose.saved_request import SavedRequest, parse_request
 from proxy.diagnose.saved_response import parse_response
 from proxy.observe.asked import Asked
 from proxy.observe.observer import Verdict
-from proxy.observe.rules import RULES
+from proxy.observe.rules import ENGINE_ABORT, INBAND_ERROR, RULES
 from proxy.runtime import values
 
 T = TypeVar("T")
@@ -35,6 +36,9 @@ def check(response_file: str, request_file: str | None, environ: Mapping[str, st
     # Read apart from the other settings, so that a mistake in those cannot stop a diagnosis.
     ignored = set(values.parse_list(values.tidy(environ.get(_IGNORE, "")).lower()))
     verdict, ending = judge(saved, asked, ignored)
+    # An error speaks for itself. Any other finding may be no more than the gap.
+    if saved.has_gaps and any(found.rule not in (INBAND_ERROR, ENGINE_ABORT) for found in verdict.findings):
+        raise _unreadable(response_file, f"it is a shortened stream: `...` stands for events. {SAVE_AGAIN}")
 
     notes = [saved.paste_note] if saved.paste_note else []
     if ending:
@@ -63,4 +67,8 @@ def _load(name: str, parse: Callable[[bytes], T]) -> T:
     try:
         return parse(read_file(name))
     except UnreadableError as error:
-        raise UnreadableError(f"cannot read {'stdin' if name == STDIN else name}: {error}") from None
+        raise _unreadable(name, str(error)) from None
+
+
+def _unreadable(name: str, why: str) -> UnreadableError:
+    return UnreadableError(f"cannot read {'stdin' if name == STDIN else name}: {why}")

@@ -11,7 +11,10 @@ from proxy.relay.notices import error_body, error_event
 
 _MAX_ERROR_BYTES = 4096
 _ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
-_LAST_EVENT = re.compile(rb"(?:\A|(?<=[\r\n]))(?:event: ?error[\r\n]++)?data: ?(\{[^\r\n]*+)\Z")
+# tailrace sends nothing after its event, so other lines there are a ticket's or a shell's.
+_LAST_EVENT = re.compile(
+    rb"(?<![^\r\n])(?:event: ?error[\r\n]++)?data: ?(\{[^\r\n]*+)(?:[\r\n]++(?!data:)[^\r\n]++)*+\Z"
+)
 
 # The endings that are made where they happen, each with words that its message always has.
 # 400 stands for any 4xx.

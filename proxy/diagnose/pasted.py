@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 from proxy.diagnose import forms
 from proxy.diagnose.files import UnreadableError
@@ -17,7 +18,10 @@ _NO_BLANK_LINES = (
     " Its events have no blank lines between them, and were read as if they had. "
     "If the server sends them that way, clients cannot read them."
 )
-_COLOUR = re.compile(rb"\x1b\[[\d;]{0,20}+[mK]")
+_SEVERAL_STREAMS = "it holds more than one stream. Put each in a file of its own."
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
+# Colours, and line ends as a pager or `cat -A` shows them.
+_TERMINAL_MARKS = re.compile(rb"\x1b\[[\d;]{0,20}+[mK]|\^M\$?$|\$(?<![^\n}\]]\$)$", re.MULTILINE)
 # As with curl's error line, these can land inside an event, and generated text never matches.
 _CURL_REMARK = re.compile(rb'[{}] \[\d++ bytes data\]\r?\n|\* [A-Za-z][^"\r\n]{0,300}+(?:\r?\n|\Z)')
 _CURL_METER = re.compile(rb"\r?[ \d][ \d.kMG]{44}(?: [ \d-]{2}:[\d-]{2}:[\d-]{2}){3} [ \d.kMG]{5}\n?")
@@ -29,8 +33,23 @@ _HEADER = re.compile(rb"(?i)(?<![\w-])(content-type|content-encoding): *+(\S.*)"
 
 _STARTS_BY_MARGIN = re.compile(rb'[\r\n](?!data:|:)[^\r\n{"]{1,400}?data: ?\{"')
 _REINDENTED = re.compile(rb'data: ?\{[ \t]*+[\r\n]++[ \t]*+"')
-_TERMINAL = re.compile(rb'\[DONE\]|"(?:message_stop|response\.(?:completed|incomplete|failed))"')
+_PADDED = re.compile(rb"\n(?:(?:[ \t]|\xc2\xa0|\^M|\$)++\r?\n(?:data|event):|data:\xc2\xa0)")
+_ELLIPSIS = rb"(?:\.{3,6}+|\xe2\x80\xa6)"
+_GAP = rb"(?:data: ?)?(?:[\[(<]? ?%b(?:[\w ]{1,60}+%b?)? ?[\])>]?|[\[(<]snip[\])>]),?" % (
+    _ELLIPSIS,
+    _ELLIPSIS,
+)
+_GAP_AFTER_MARGIN = re.compile(rb"(?<!\S)%b\s*+\Z" % _GAP)
+_GAP_LINE = re.compile(rb"\n(?!data:)%b *+\r?$" % _GAP, re.MULTILINE)
+# Curled quotes, HTML's escapes and Markdown's, each where generated text cannot stand.
+_RETYPED = re.compile(
+    rb'^[^"\r\n]{0,400}?data: ?\{(?:\xe2\x80\x9c|&quot;)|"(?:finish|message|content|sequence)\\_[a-z]++"',
+    re.MULTILINE,
+)
+_SAMPLE_BYTES = 64 * 1024
+_TERMINAL_TYPE = re.compile(rb'"type": *+"(?:message_stop|response\.(?:completed|incomplete|failed))"')
 _STREAM_LINE = re.compile(rb'\s*+(?:(?:data|event|id|retry|error)?:|[{}\[\]"]|(?:d|da|dat|data)?\Z)')
+_FIELD_OR_NOTHING = re.compile(r"(?:data|event):|\Z")
 _ANSWER_KEY = re.compile(rb'"(?:choices|object)"\s*:|"type"\s*:\s*"(?:message|content_block|response\.)')
 
 
@@ -43,17 +62,38 @@ def ends_as_paste(data: bytes) -> bool:
     has_prose = len(after_value) > 1 and not (
         data.endswith((b"\n", b"\r")) or _STREAM_LINE.match(after_value[-1])
     )
-    return has_prose and bool(_TERMINAL.search(data))
+    return has_prose and (DONE in data or bool(_TERMINAL_TYPE.search(data)))
 
 
 def is_pasted_stream(data: bytes) -> bool:
     """For what starts as a bare stream. It is taken for the server's own bytes unless it shows otherwise."""
-    return ends_as_paste(data) or bool(_REINDENTED.search(data) or _STARTS_BY_MARGIN.search(data))
+    signs = (_REINDENTED, _STARTS_BY_MARGIN, _PADDED, _GAP_LINE)
+    return ends_as_paste(data) or any(sign.search(data) for sign in signs) or bool(_why_reworked(data))
+
+
+def _why_reworked(data: bytes) -> str | None:
+    """What an editor or a terminal did to every event, if it cannot be undone."""
+    sample = data[:_SAMPLE_BYTES]
+    if _RETYPED.search(sample):
+        return forms.not_as_sent("events with curled quotes or a web page's escapes")
+    lines = sample.decode(errors="replace").splitlines()
+    width = max(map(len, lines), default=0)
+    # A server's stray line end falls anywhere, and a terminal's at the greatest width.
+    folds = sum(
+        len(line) == width
+        and line.startswith('data: {"')
+        and line.count("{") > line.count("}")
+        and not _FIELD_OR_NOTHING.match(after)
+        for line, after in pairwise(lines)
+    )
+    return forms.not_as_sent(f"events wrapped at {width} columns") if folds > 1 else None
 
 
 def read_paste(data: bytes) -> SavedResponse | None:
     """None if the text holds no response."""
-    data, broken = _COLOUR.sub(b"", data), False
+    if why := _why_reworked(data):
+        raise UnreadableError(why)
+    data, broken = _TERMINAL_MARKS.sub(b"", data).replace(_NO_BREAK_SPACE, b" "), False
     if b"% Total" in data:
         data = _CURL_METER.sub(b"", data)
     if b"< HTTP/" in data:
@@ -62,17 +102,22 @@ def read_paste(data: bytes) -> SavedResponse | None:
     sections = scan(data)
     found = [(_of_the_response(section.values), section) for section in sections]
     if sum(len(values) > 1 for values, _ in found) > 1:
-        raise UnreadableError("it holds more than one stream. Put each in a file of its own.")
+        raise UnreadableError(_SEVERAL_STREAMS)
     # Text around a paste may quote an event or an error, so the longest run is the response.
     values, section = max(reversed(found), key=lambda pair: len(pair[0]))
     saved: SavedResponse | None
     if values:
-        saved = _rebuild(values, _head_in(section))
+        has_gaps = any(_GAP_AFTER_MARGIN.search(line) for line in _lines_without_json(section))
+        saved = replace(_rebuild(values, _head_in(section)), has_gaps=has_gaps)
     else:
         saved = next((head for head in map(_head_in, sections) if head and _says_enough(head, data)), None)
     if saved is None:
         return None
     return replace(saved, broken=saved.broken or broken, paste_note=saved.paste_note or _NOTE)
+
+
+def _lines_without_json(section: Section) -> list[bytes]:
+    return section.other_lines + [value.text for value in section.values if b"{" not in value.text]
 
 
 def _line_end_after_margin(remark: re.Match[bytes]) -> bytes:
@@ -143,6 +188,10 @@ def _opens(value: Value) -> bool:
     return value.text != DONE and not re.search(rb'"finish_reason": ?"|"error"', value.text)
 
 
+def _is_terminal(value: Value) -> bool:
+    return value.text == DONE or bool(_TERMINAL_TYPE.search(value.text))
+
+
 def _is_of_an_api(value: Value) -> bool:
     if value.is_whole:
         return forms.json_kind(value.text) is not None
@@ -162,6 +211,12 @@ def _rebuild(values: list[Value], head: SavedResponse | None) -> SavedResponse:
     _refuse_altered(values[:-1] if is_cut and not last.reindented else values)
     saved = replace(head or SavedResponse(b"", type_is_known=False), broken=is_cut)
     has_events = any(value.kind for value in values)
+    if has_events and len(values) == 1 and not head and forms.json_kind(last.text) == "chunk":
+        raise UnreadableError(forms.LONE_CHUNK)
+    # One event between two ends is a server's fault. More are the next answer in the same log.
+    ends = [at for at, value in enumerate(values) if _is_terminal(value)]
+    if any(later - earlier > 2 for earlier, later in pairwise(ends)):
+        raise UnreadableError(_SEVERAL_STREAMS)
     if not has_events and len(values) == 1:
         kind = forms.json_kind(last.text)
         if kind == "chunk" and not saved.event_stream:

@@ -17,5 +17,7 @@ class SavedResponse:
     has_head: bool = False
     paste_note: str | None = None
     """For a body that was rebuilt from pasted text: what could not be judged."""
+    has_gaps: bool = False
+    """The paste shows that lines were left out of it."""
     lacks_done: bool = False
     """An SDK gave these chunks, and it keeps `[DONE]` to itself."""

@@ -21,6 +21,7 @@ _BODILESS = (204, 205, 304)
 _CURL_ERROR = re.compile(rb'curl: \(\d{1,3}\) [^"\r\n]{0,300}+(?:\r*+\n|\r|\Z)')
 _CUT_STATUS_LINE = re.compile(rb"H|HT|HTT|HTTP|HTTP/[\d. ]{0,6}")
 _INDENTED_HEAD = re.compile(rb"[^\r\n]*+[\r\n]{1,2}+[ \t]++[\w-]++:")
+_ENDLESS_HEAD = re.compile(rb'(?:[^\r\n]++\r?\n){1,100}?data: ?\{"')
 _REQUEST_KEY = re.compile(rb'"(?:messages|prompt|input)"')
 _A_REQUEST = "it is a request. Give the response as FILE, and this file after --request."
 
@@ -58,11 +59,11 @@ def _is_as_sent(data: bytes) -> bool:
     """Whether these can be the server's own bytes, in which a fault of framing must stay one."""
     start = data.lstrip()
     if STATUS_LINE.match(start):
-        is_marked = _INDENTED_HEAD.match(start) or pasted.ends_as_paste(data)
+        is_marked = _INDENTED_HEAD.match(start) or _ENDLESS_HEAD.match(start) or pasted.ends_as_paste(data)
         return not is_marked or _last_head(start)[1].has_chunks
     if forms.is_sse(data):
         # A stream may open with a line of bare JSON, but not with its own request.
-        is_bare_line = start.startswith(b"{") and not _REQUEST_KEY.search(start, 0, start.find(b"data:"))
+        is_bare_line = forms.starts_as_json(start) and not _REQUEST_KEY.search(start, 0, start.find(b"data:"))
         return (forms.starts_as_sse(data) or is_bare_line) and not pasted.is_pasted_stream(data)
     return start.startswith(b"{") and (is_json(data) or forms.is_cut_json(data))
 

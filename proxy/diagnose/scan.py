@@ -13,7 +13,8 @@ from proxy.observe.sse import DONE
 
 _MAX_MARGIN_BYTES = 400
 _PROMPT = rb"(?:\([\w.-]++\) )?(?:[$%](?: |$)|\[?[\w.-]++@[\w.-]++[^\r\n$#%]{0,200}+[$#%](?: |$)|PS [A-Z/])"
-BORDER = re.compile(rb"[ >]{0,8}+(?:```|~~~)|\^C|" + _PROMPT + "|❯|➜".encode(), re.MULTILINE)  # noqa: RUF001  # a prompt
+_FENCE = rb"[ >]{0,8}+(?:```|~~~|\{(?:code|noformat)[:}])"
+BORDER = re.compile(_FENCE + rb"|\^C|" + _PROMPT + "|❯|➜".encode(), re.MULTILINE)  # noqa: RUF001  # a prompt
 """A code fence or a shell prompt, which no stream runs across."""
 
 _START = re.compile(rb'(?<![A-Za-z_"])(data|error): ?(?=\{|\[DONE\])|(?=\{\s*+(?:"|\Z))')

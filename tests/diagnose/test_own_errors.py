@@ -113,6 +113,13 @@ def test_a_workers_error_that_looks_like_ours_is_the_workers(path, check):
         assert summary(check(start + alike)) == ("failed", "inband_error")
 
 
+@pytest.mark.parametrize("path", EVENTS_BY_PATH)
+@pytest.mark.parametrize("after", [b"bash-5.1$ ", b"Any idea?\n", b"\nreal\t0m1.2s\nuser\t0m0.0s\n"])
+def test_our_error_is_still_ours_with_other_text_after_it(path, after, check):
+    stream = b"".join(EVENTS_BY_PATH[path]()[:3]) + error_event(WORKER_SILENT, path)
+    assert of_check(check(stream + after)) == ("timed_out", "worker_silent", [])
+
+
 async def test_our_plain_errors_get_the_relays_verdict(start, check):
     tailrace = await start(MAX_BODY="1KiB")
     refused = [

@@ -143,6 +143,7 @@ def test_events_without_blank_lines_are_said_to_lack_them(path, run):
         (lines.replace("\n", " "), 1),
         (wire.STREAM_HEAD.decode() + lines, 1),
         (fence(lines), 0),
+        (without_blank_lines(FORMS["curl -i"](lines)), 0),
         (fence(lines.replace("\n", " ")), 0),
         (MARGINS["journalctl"](lines), 0),
     ]:
@@ -166,6 +167,10 @@ UNJUDGEABLE = {
     "an array of one": (json.dumps(CHUNKS[-1:], indent=2), "lone chunk"),
     **{f"one of {path}": (json.dumps(chunks(text)[1]), "lone chunk") for path, text in STREAMS.items()},
     "re-indented": ("".join(f"data: {json.dumps(c, indent=2)}\n\n" for c in CHUNKS), "re-indented"),
+    "one event": ("I get:\n" + event(CHUNKS[-1]).decode(), "lone chunk"),
+    "curled quotes": (TEXT.replace('{"', "{\N{LEFT DOUBLE QUOTATION MARK}"), "curled quotes"),
+    "html": (TEXT.replace('"', "&quot;"), "escapes"),
+    "markdown": (TEXT.replace("_", "\\_"), "escapes"),
     "shortened": ("Log:\n" + "".join(f"{line[:50]}...\n\n" for line in TEXT.split("\n\n")), "shortened"),
 }
 
@@ -180,6 +185,63 @@ def test_what_cannot_be_judged_exits_2_with_its_name_and_the_curl_line(kind, run
         assert "curl -isSN" in err
 
 
+@each_dialect
+@pytest.mark.parametrize("blank", [" ", "\N{NO-BREAK SPACE}", "^M", "$", "^M$"])
+def test_what_a_page_or_a_pager_adds_to_each_line_makes_no_difference(path, blank):
+    text = STREAMS[path]
+    assert judged(text.replace("\n", f"{blank}\n")) == judged(text)
+
+
+@each_dialect
+@pytest.mark.parametrize("form", ["events", "jq"])
+def test_no_break_spaces_are_spaces(path, form):
+    text = STREAMS[path]
+    assert judged(FORMS[form](text).replace(" ", "\N{NO-BREAK SPACE}")) == judged(text)
+
+
+@each_dialect
+def test_a_jira_block_is_a_fence(path):
+    text = STREAMS[path]
+    for paste in (f"{{noformat}}{text.strip()}{{noformat}}", f"{{code:json}}\n{text}{{code}}"):
+        assert judged(paste) == judged(text)
+
+
+@each_dialect
+def test_a_stream_that_a_terminal_wrapped_is_refused(path, run):
+    lines = STREAMS[path].splitlines()
+    text = "".join(f"{line[at : at + 60]}\n" for line in lines for at in range(0, len(line) or 1, 60))
+    for paste in (text, fence(text)):
+        assert "wrapped at 60 columns" in run(paste.encode())[2]
+
+
+def test_a_servers_stray_line_ends_are_not_taken_for_wrapping(check):
+    stream = b"".join(chat_events(["\n", "\n", "a"])).replace(b"\\n", b"\n")
+    assert summary(check(stream)) == ("completed", "bad_event")
+
+
+@each_dialect
+@pytest.mark.parametrize("gap", ["...", "\N{HORIZONTAL ELLIPSIS}", "[... 200 more lines ...]", "<snip>"])
+def test_events_that_were_left_out_are_not_held_against_the_server(path, gap, run):
+    text = b"".join(EVENTS_BY_PATH[path]()[:3]).decode() + f"{gap}\n"
+    for paste in (text, fence(text), MARGINS["kubectl"](text)):
+        assert "shortened stream" in run(paste.encode())[2]
+
+
+def test_a_gap_hides_neither_a_sound_ending_nor_an_error(check):
+    start = b"".join(chat_events()[:2]) + b"...\n\n"
+    assert summary(check(start + b"".join(chat_events()[-2:]))) == SOUND
+    assert summary(check(start + event({"error": {"message": "no"}}))) == ("failed", "inband_error")
+
+
+@each_dialect
+def test_two_streams_in_one_log_are_refused(path, run):
+    assert "more than one stream" in run(MARGINS["kubectl"](STREAMS[path] * 2).encode())[2]
+
+
+def test_one_late_event_in_a_paste_is_still_a_finding():
+    assert judged(fence(TEXT + b"".join(chat_events()[-2:]).decode()))[3] == ["data_after_end"]
+
+
 def test_two_pasted_streams_are_refused(run):
     status, _, err = run((fence(TEXT) + "\n" + fence(STREAMS[CHAT])).encode())
     assert status == 2
@@ -188,7 +250,7 @@ def test_two_pasted_streams_are_refused(run):
 
 
 @pytest.mark.parametrize(
-    "unit", [b"{", b'{"', b'{"a":1}', b"data: ", b"a data: {\n", b"* a", b" ", b"\n", b"a@"]
+    "unit", [b"{", b'{"', b'{"a":1}', b"data: ", b"a data: {\n", b"* a", b" ", b"\n", b"a@", b"... "]
 )
 def test_a_long_run_of_one_thing_takes_no_quadratic_time(unit, run):
     """The test's timeout is the check."""
