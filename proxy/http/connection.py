@@ -40,7 +40,7 @@ class Connection(RequestReader):
         # Any byte that the kernel refuses pauses the worker, so at most one read waits here.
         self.wire.set_write_buffer_limits(0)
         self._socket: socket.socket = transport.get_extra_info("socket")
-        self._descriptor = self._socket.fileno()
+        self.descriptor = self._socket.fileno()
         name = transport.get_extra_info("peername")
         self.peer = name[0] if isinstance(name, tuple) else "unix" if name is not None else None
         self._server.take_in(self)
@@ -105,7 +105,7 @@ class Connection(RequestReader):
         if self._stalled_at is None:
             # The transport holds nothing, and its own `write` costs a tenth of relaying an event.
             try:
-                sent = os.write(self._descriptor, data)
+                sent = os.write(self.descriptor, data)
             except OSError:
                 sent = 0  # the transport meets the same error, and deals with it
             if sent == len(data):

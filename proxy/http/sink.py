@@ -10,6 +10,7 @@ from proxy.relay import headers
 from proxy.relay.chunks import frame, unframe
 from proxy.relay.notices import error_body, error_event
 from proxy.relay.response_head import ID_PLACE, Head
+from proxy.relay.shortcut import Outlet
 
 
 class HttpSink:
@@ -44,6 +45,10 @@ class HttpSink:
     @property
     def write_chunk(self) -> Callable[[bytes], object]:
         return self._connection.write if self._chunked else lambda chunk: self.write(unframe(chunk))
+
+    @property
+    def outlet(self) -> Outlet | None:
+        return Outlet(self._connection.descriptor, self._connection.wire) if self._chunked else None
 
     def start(self, head: Head) -> None:
         status, ours = head.status, b""

@@ -62,6 +62,7 @@ def _read_error(data: bytes, status: object = None) -> Problem:
 
 class GrpcSink:
     http10 = False
+    outlet = None
     gone = False  # a call that ends cancels its requests
 
     def __init__(self, replies: Replies, outbox: Outbox, budget: Budget, folding_budget: Budget) -> None:

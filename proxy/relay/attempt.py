@@ -9,6 +9,7 @@ from typing import Protocol, cast
 from proxy.exchange import NOT_ACCEPTED, EndedError, refusal
 from proxy.relay.chunks import CRLF, SIZE_LINES, SMALL_CHUNK_BYTES
 from proxy.relay.response_reader import Parts, ResponseReader
+from proxy.relay.shortcut import Shortcut
 from proxy.runtime import sockets
 from proxy.runtime.address import Address, UnixAddress
 
@@ -45,6 +46,7 @@ class Attempt(asyncio.BufferedProtocol):
         "_reader",
         "_reading",
         "_receiver",
+        "_shortcut",
         "_take_chunk",
         "_transport",
         "_trickles",
@@ -58,10 +60,13 @@ class Attempt(asyncio.BufferedProtocol):
         self._reading = self._trickles = True
         self._wanted_taker: TakeChunk | None = None
         self._take_chunk: TakeChunk | None = None  # the wanted one, but only between chunks
+        self._shortcut: Shortcut | None = None
 
-    def send_chunks_to(self, taker: TakeChunk) -> None:
+    def send_chunks_to(self, taker: TakeChunk, shortcut: Shortcut | None = None) -> None:
         """From now on, a read that is one small whole chunk goes to `taker`, and not to the receiver."""
-        self._wanted_taker = taker
+        self._wanted_taker, self._shortcut = taker, shortcut
+        if shortcut:
+            shortcut.long_way = self.data_received
 
     def send(self, *pieces: bytes | bytearray) -> bool:
         """Returns whether the kernel took it all. If not, `on_worker_reading` says when it has."""
@@ -86,7 +91,9 @@ class Attempt(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         """The receiver hears nothing after this."""
-        self._receiver = self._take_chunk = self._wanted_taker = None
+        if self._shortcut:
+            self._shortcut.is_open = False
+        self._receiver = self._take_chunk = self._wanted_taker = self._shortcut = None
         if self._transport:
             # Not `close`, which would wait to send the rest of a body.
             self._transport.abort()
@@ -109,7 +116,7 @@ class Attempt(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self.data_received(_BUFFER[:nbytes])
         if self._take_chunk and self._trickles and self._transport:
-            self._switch_to(cast(asyncio.Protocol, _DirectReads(self)), self._transport)
+            self._switch_to(cast(asyncio.Protocol, _DirectReads(self, self._shortcut)), self._transport)
 
     def data_received(self, data: bytes) -> None:
         size, take_chunk = len(data), self._take_chunk
@@ -156,6 +163,8 @@ class Attempt(asyncio.BufferedProtocol):
         except Exception as error:  # noqa: BLE001  # the receiver logs it
             self._report_fault(error)
         self._take_chunk = self._wanted_taker if self._reader.between_chunks else None
+        if self._shortcut:
+            self._shortcut.is_open = self._take_chunk is not None
 
     def _stop_trickling(self) -> None:
         """Once a stream has come faster than it leaves, its reads stay within READ_BYTES."""
@@ -188,8 +197,8 @@ class _DirectReads:
     That saves a tenth of an event's cost, but one read can then be 250 KiB, so it suits only a trickle.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
-        self.data_received = attempt.data_received
+    def __init__(self, attempt: Attempt, shortcut: Shortcut | None) -> None:
+        self.data_received = shortcut.take if shortcut else attempt.data_received
         self.eof_received = attempt.eof_received
         self.connection_lost = attempt.connection_lost
         self.pause_writing = attempt.pause_writing

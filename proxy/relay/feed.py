@@ -15,7 +15,7 @@ from proxy.worker.evidence import Evidence
 # The loop sleeps between events, so each finds the processor's caches cold, and observing a batch costs far
 # less than observing its events one by one. An engine sends all streams their events at the same moment.
 # With batches of one size, all of those would fall due together.
-_BATCH_SIZES = itertools.cycle(range(24, 49))
+BATCH_SIZES = itertools.cycle(range(24, 49))
 
 
 class Feed:
@@ -28,10 +28,10 @@ class Feed:
         "_evidence",
         "_observed_bytes",
         "_observer",
-        "_payloads",
-        "_times",
         "_write_chunk",
         "is_event_stream",
+        "payloads",
+        "times",
     )
 
     def __init__(
@@ -46,58 +46,59 @@ class Feed:
         self._evidence = evidence
         self._write_chunk = write_chunk
         self.is_event_stream = is_event_stream
-        self._payloads: list[bytes] = []
-        self._times: list[float] = []
-        self._batch_size = next(_BATCH_SIZES)
+        self.payloads: list[bytes] = []
+        self.times: list[float] = []
+        """These two are the next batch. The shortcut adds to them as well, so they are never replaced."""
+        self._batch_size = next(BATCH_SIZES)
         self._byte_at = self._event_at = monotonic()
 
     def relay_chunk(self, chunk: bytes, payload: bytes) -> None:
         """Writes one small HTTP chunk to the client, and keeps its payload for the next batch."""
         self._write_chunk(chunk)
-        self._times.append(monotonic())
-        self._payloads.append(payload)
-        if len(self._payloads) >= self._batch_size:
-            self._observe_batch()
+        self.times.append(monotonic())
+        self.payloads.append(payload)
+        if len(self.payloads) >= self._batch_size:
+            self.observe_batch()
 
     def add(self, payloads: list[bytes], size: int) -> None:
         """For a read that does not go through `relay_chunk`. `size` is the sum of the payloads' lengths."""
-        self._times += [monotonic()] * len(payloads)
-        self._payloads += payloads
-        if size >= SMALL_CHUNK_BYTES or len(self._payloads) >= self._batch_size:
-            self._observe_batch()
+        self.times += [monotonic()] * len(payloads)
+        self.payloads += payloads
+        if size >= SMALL_CHUNK_BYTES or len(self.payloads) >= self._batch_size:
+            self.observe_batch()
 
     @property
     def observer(self) -> Observer:
-        if self._payloads:
-            self._observe_batch()
+        if self.payloads:
+            self.observe_batch()
         return self._observer
 
     @property
     def byte_count(self) -> int:
-        return self._observed_bytes + sum(map(len, self._payloads))
+        return self._observed_bytes + sum(map(len, self.payloads))
 
     @property
     def has_output(self) -> bool:
         return self._observer.timing.outputs > 0 or self.observer.timing.outputs > 0
 
     def no_event_since(self, then: float) -> bool:
-        if self._event_at <= then and self._payloads:
-            self._observe_batch()
+        if self._event_at <= then and self.payloads:
+            self.observe_batch()
         return self._event_at <= then
 
     @property
     def last_event_at(self) -> float:
-        if self._payloads:
-            self._observe_batch()
+        if self.payloads:
+            self.observe_batch()
         return self._event_at
 
     def no_byte_since(self, then: float) -> bool:
-        return (self._times[-1] if self._times else self._byte_at) <= then
+        return (self.times[-1] if self.times else self._byte_at) <= then
 
     def observe_older_than(self, then: float) -> None:
         """Bounds how late the hang watch learns of output. The first output is not kept waiting."""
-        if self._times and (self._times[0] <= then or not self._observer.timing.outputs):
-            self._observe_batch()
+        if self.times and (self.times[0] <= then or not self._observer.timing.outputs):
+            self.observe_batch()
 
     def note_heartbeat(self, now: float) -> None:
         self._byte_at = now
@@ -113,9 +114,11 @@ class Feed:
         timing.resumed(math.inf if timing.outputs else 0, now)
         self._evidence, self._event_at = evidence, now
 
-    def _observe_batch(self) -> None:
-        payloads, times = self._payloads, self._times
-        self._payloads, self._times, self._batch_size = [], [], next(_BATCH_SIZES)
+    def observe_batch(self) -> None:
+        payloads, times = self.payloads.copy(), self.times.copy()
+        self.payloads.clear()
+        self.times.clear()
+        self._batch_size = next(BATCH_SIZES)
         self._observed_bytes += sum(map(len, payloads))
         observer = self._observer
         stream, outputs = observer.stream, observer.timing.outputs

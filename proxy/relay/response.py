@@ -21,6 +21,7 @@ from proxy.relay.response_head import Head
 from proxy.relay.response_options import ResponseOptions
 from proxy.relay.response_reader import Parts, ResponseReader
 from proxy.relay.rewriting import EarlyFilter, Rewriter
+from proxy.relay.shortcut import Shortcut
 from proxy.relay.tunnel import Tunnel
 from proxy.relay.worker_request import WorkerRequest
 from proxy.worker.evidence import Evidence
@@ -249,7 +250,9 @@ class Response:
         if options.filters and observer.stream:
             self._rewriter = Rewriter(self._feed, options.filters)
         elif self._attempt and head.chunked:
-            self._attempt.send_chunks_to(self._filter_chunk if self.filters else self._feed.relay_chunk)
+            taker = self._filter_chunk if self.filters else self._feed.relay_chunk
+            outlet = None if self.filters else sink.outlet
+            self._attempt.send_chunks_to(taker, outlet and Shortcut(outlet, self._feed, self.on_fault))
 
     def _evidence_from(self, status: int) -> Evidence | None:
         """Nothing else comes from the engine: not a redirect, an error, or a stored answer read again."""

@@ -6,6 +6,7 @@ from typing import Protocol
 from proxy.exchange import Ending
 from proxy.relay.headers import Headers
 from proxy.relay.response_head import Head
+from proxy.relay.shortcut import Outlet
 
 
 class Sink(Protocol):
@@ -20,6 +21,10 @@ class Sink(Protocol):
     @property
     def write_chunk(self) -> Callable[[bytes], object]:
         """As `write`, for bytes that are still in HTTP's chunked framing."""
+
+    @property
+    def outlet(self) -> Outlet | None:
+        """Where such bytes may be written without `write_chunk`, if anywhere."""
 
     def start(self, head: Head) -> None:
         """The head leaves with the next `write`, so that one read costs one system call."""

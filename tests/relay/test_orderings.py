@@ -28,6 +28,7 @@ class Client:
     """A sink that notes how the response ended."""
 
     http10 = gone = False
+    outlet = None
 
     def __init__(self):
         self.endings = []

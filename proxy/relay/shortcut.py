@@ -1,0 +1,76 @@
+"""The way of the usual event: from the worker's socket to the client's in one call."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
+
+from proxy.relay.chunks import CRLF, SIZE_LINES, SMALL_CHUNK_BYTES
+from proxy.relay.feed import BATCH_SIZES, Feed
+
+
+class Outlet(NamedTuple):
+    """The connection of a client that gets chunks in the framing that they came in."""
+
+    descriptor: int
+    wire: asyncio.Transport
+
+
+class Shortcut:
+    """Does what the attempt, the feed and the connection would do with a read that is one small chunk.
+
+    Each event finds the processor's caches cold, so every object that it need not visit counts.
+    """
+
+    __slots__ = (
+        "_backlog_bytes",
+        "_batch_size",
+        "_descriptor",
+        "_feed",
+        "_is_closing",
+        "_on_fault",
+        "_payloads",
+        "_times",
+        "_wire",
+        "is_open",
+        "long_way",
+    )
+
+    def __init__(self, outlet: Outlet, feed: Feed, on_fault: Callable[[Exception], None]) -> None:
+        self._descriptor, self._wire = outlet
+        self._is_closing, self._backlog_bytes = self._wire.is_closing, self._wire.get_write_buffer_size
+        self._feed, self._payloads, self._times = feed, feed.payloads, feed.times
+        self._batch_size = next(BATCH_SIZES)
+        self._on_fault = on_fault
+        self.is_open = False
+        """Whether the attempt is between two chunks. It sets this, and `long_way`."""
+        self.long_way: Callable[[bytes], object] = len
+
+    def take(self, data: bytes) -> None:
+        size = len(data)
+        # A closed transport's descriptor may already be another client's.
+        if not (
+            self.is_open
+            and size < SMALL_CHUNK_BYTES
+            and data.startswith(line := SIZE_LINES[size])
+            and data[-2:] == CRLF
+            and not self._is_closing()
+            and not self._backlog_bytes()
+        ):
+            self.long_way(data)
+            return
+        try:
+            try:
+                sent = os.write(self._descriptor, data)
+            except OSError:
+                sent = 0  # the transport meets the same error, and deals with it
+            if sent != size:
+                self._wire.write(data[sent:])
+            self._times.append(monotonic())
+            self._payloads.append(data[len(line) : -2])
+            if len(self._payloads) >= self._batch_size:
+                self._batch_size = next(BATCH_SIZES)
+                self._feed.observe_batch()
+        except Exception as error:  # noqa: BLE001  # the response logs it
+            self._on_fault(error)
