@@ -11,6 +11,7 @@ import structlog
 
 from proxy.runtime.tasks import within
 from proxy.runtime.threads import ThreadChanges
+from proxy.settings import PREFIX
 from proxy.worker import nvml
 from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpu_use import GpuUse
@@ -21,6 +22,7 @@ _PERIOD_S = 1
 _PATIENCE_S = 5
 _TIMER_RESOLUTION_S = 0.001
 _MEMORY_MARGIN_BYTES = 256 * 1024 * 1024
+_LOOK_AGAIN = "`tailrace reload` looks again."
 
 
 class SavedCard(msgspec.Struct):
@@ -57,9 +59,11 @@ class Gpus:
         self._thread: threading.Thread | None = None
         self._readings: list[nvml.Reading] = []
         self._asking_since = float("inf")
+        self._unwatched: str | None = None
+        """Why the thread has ended, if it should not have."""
 
     def __enter__(self) -> Self:
-        self._read_at = float("-inf")
+        self._read_at, self._unwatched = float("-inf"), None
         # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
         self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
         self._thread.start()
@@ -92,6 +96,16 @@ class Gpus:
     def silent(self) -> bool:
         """Whether a call hangs in the driver."""
         return monotonic() - self._asking_since > _PATIENCE_S
+
+    @property
+    def problem(self) -> str | None:
+        """Why there are no readings. None if there are, or if there rightly is no GPU to watch."""
+        if (silent_s := monotonic() - self._asking_since) > _PATIENCE_S:
+            return (
+                f"The GPU driver has not answered for {silent_s:.0f} s, so there are no current readings. "
+                "Check `nvidia-smi`."
+            )
+        return self._unwatched
 
     @property
     def readings(self) -> list[nvml.Reading]:
@@ -158,9 +172,12 @@ class Gpus:
         def is_wanted() -> bool:
             return self._thread is threading.current_thread()
 
+        unwatched = None
         try:
             self._asking_since = monotonic()
             cards = self._open_cards()
+            if not cards and self._named:
+                unwatched = f"No GPU matches {PREFIX}GPUS. Check it against `nvidia-smi -L`."
             while cards and is_wanted():
                 self._wake.clear()
                 began_at = self._asking_since = monotonic()
@@ -170,14 +187,24 @@ class Gpus:
                     self._changes.announce()
                     self._wake.wait(_PERIOD_S)
         except nvml.UnavailableError as error:
-            log.info("gpu_unavailable", message=f"No GPU is watched: {error}.")
+            unwatched = self._explain(error)
+            write = log.warning if unwatched else log.info
+            write("gpu_unavailable", message=unwatched or f"No GPU is watched: {error}.")
         except Exception:
             log.exception("internal_error")
+            unwatched = f"Reading the GPUs failed; see `internal_error` in the log. {_LOOK_AGAIN}"
         finally:
             if is_wanted():
-                self._readings = []
+                self._readings, self._unwatched = [], unwatched
                 self._read_at = self._asking_since = float("inf")
                 self._changes.announce()
+
+    def _explain(self, error: nvml.UnavailableError) -> str | None:
+        plan = self.use.plan
+        needs_none = plan.visible == () or plan.count == 0 or isinstance(error, nvml.NotInstalledError)
+        if needs_none and not self._named:
+            return None
+        return f"The GPU driver cannot be used: {error}. Check `nvidia-smi`. {_LOOK_AGAIN}"
 
     def _open_cards(self) -> list[nvml.Card]:
         cards = nvml.open_cards(self._named or self.use.plan.visible)

@@ -35,7 +35,11 @@ _MAX_XID = 999
 
 
 class UnavailableError(Exception):
-    pass
+    """NVML cannot be used."""
+
+
+class NotInstalledError(UnavailableError):
+    """As on any machine without an NVIDIA driver."""
 
 
 @dataclass
@@ -218,7 +222,8 @@ def open_cards(wanted: tuple[str, ...] | None) -> list[Card]:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        raise UnavailableError(str(error)) from None
+        is_absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+        raise (NotInstalledError if is_absent else UnavailableError)(str(error)) from None
     present = [Card(str(index), partial(pynvml.nvmlDeviceGetHandleByIndex, index)) for index in range(count)]
     cards = present if wanted is None else []
     for name in wanted or ():

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pynvml
@@ -13,6 +14,7 @@ from proxy.worker import nvml
 from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpus import Gpus
 from tests.support.process import ROOT
+from tests.support.waiting import until
 from tests.worker.managed_rig import (
     SERVE,
     admin,
@@ -117,7 +119,42 @@ async def test_no_driver_costs_one_log_line(driver):
         await gpus.refresh()
         await gpus.refresh()
     assert [line["event"] for line in lines] == ["gpu_unavailable"]
-    assert gpus.loss() is None
+    assert (gpus.loss(), gpus.problem, lines[0]["log_level"]) == (None, None, "info")
+
+
+@pytest.mark.parametrize(
+    ("library", "given", "problem"),
+    [
+        ("unloaded", {"MODEL": "m"}, "The GPU driver cannot be used"),
+        ("unloaded", {"WORKER_COMMAND": "CUDA_VISIBLE_DEVICES= serve {port}"}, None),
+        ("unloaded", {"WORKER_URL": "gpu-1:8000"}, None),
+        ("absent", {"MODEL": "m", "GPUS": "0"}, "The GPU driver cannot be used"),
+        ("working", {"MODEL": "m", "GPUS": "7"}, "No GPU matches TAILRACE_GPUS"),
+        ("working", {"WORKER_COMMAND": "CUDA_VISIBLE_DEVICES= serve {port}"}, None),
+        ("working", {"MODEL": "m"}, None),
+    ],
+)
+async def test_missing_readings_are_a_problem_only_where_a_gpu_is_expected(driver, library, given, problem):
+    driver.set(0, unloaded=library == "unloaded")
+    if library == "absent":
+        driver.path.unlink()
+    with gpus_for(**given) as gpus:
+        await gpus.refresh()
+        assert gpus.problem.startswith(problem) if problem else gpus.problem is None
+
+
+async def test_a_silent_driver_is_a_problem_until_it_answers(driver, monkeypatch):
+    monkeypatch.setattr("proxy.worker.gpus._PATIENCE_S", 0.2)
+    with Gpus(None) as gpus:
+        await until(lambda: gpus.readings, "a reading")
+        driver.set(0, hangs=True)
+        try:
+            await gpus.refresh()
+            await until(lambda: gpus.silent, "silence")
+            assert re.match(r"The GPU driver has not answered for \d+ s", gpus.problem)
+        finally:
+            driver.set(0, hangs=False)
+        await until(lambda: gpus.problem is None and gpus.readings, "a new reading")
 
 
 def test_a_card_that_was_lost_at_the_start_is_read_once_it_is_back(driver):

@@ -2,7 +2,8 @@
 
 Besides its values, a card can have `error` (what every call gives), `errors` (the same by key), `lacks` (the
 functions that its driver does not have) and `mig` (its devices). An Xid is a number, or a list of the number,
-the GPU instance and the compute instance.
+the GPU instance and the compute instance. Without the file there is no library, and with an `unloaded` card
+no driver.
 """
 
 # ruff: noqa: N802, N803, N816  # the names are NVIDIA's
@@ -18,6 +19,7 @@ NVML_ERROR_NOT_SUPPORTED = 3
 NVML_ERROR_NOT_FOUND = 6
 NVML_ERROR_DRIVER_NOT_LOADED = 9
 NVML_ERROR_TIMEOUT = 10
+NVML_ERROR_LIBRARY_NOT_FOUND = 12
 NVML_ERROR_FUNCTION_NOT_FOUND = 13
 NVML_ERROR_GPU_IS_LOST = 15
 NVML_ERROR_RESET_REQUIRED = 16
@@ -67,6 +69,8 @@ def _fail_if_any_is_lost():
 
 def nvmlInit():
     if not Path(os.environ["STAND_IN_NVML"]).exists():
+        raise NVMLError(NVML_ERROR_LIBRARY_NOT_FOUND)
+    if any(card.get("unloaded") for card in _cards()):
         raise NVMLError(NVML_ERROR_DRIVER_NOT_LOADED)
 
 
