@@ -7,6 +7,7 @@ import msgspec
 
 MAX_LOGGED_CHARACTERS = 256
 """Of any text that a client chooses."""
+MAX_LOGGED_CHOICES = 256
 
 Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
 Side = Literal["client", "worker", "operator", "tailrace"]
@@ -44,6 +45,19 @@ DRAINING = Ending("operator", "draining", 503, "tailrace is draining. Retry, or 
 SHUTDOWN = Ending(
     "operator", "shutdown", 502, "tailrace stopped before the answer was complete. Send the request again."
 )
+DRAIN_CUT = Ending(
+    "operator",
+    "shutdown",
+    502,
+    "An operator drained tailrace, and the answer was not complete within TAILRACE_DRAIN_TIMEOUT. "
+    "Send the request to another replica.",
+)
+RESTART_CUT = Ending(
+    "operator",
+    "shutdown",
+    502,
+    "An operator restarted the worker before the answer was complete. Send the request again.",
+)
 OPERATOR = Ending("operator", "operator", 502, "An operator cancelled this request.")
 
 NOT_READY = Ending(
@@ -77,7 +91,7 @@ OWN_FAULT = Ending(
 )
 
 
-class Exchange(msgspec.Struct, eq=False, gc=False):
+class Exchange(msgspec.Struct, eq=False, gc=False, omit_defaults=True):
     """What is reported of a request. Times are from `time.monotonic`. None means unknown, or not reached."""
 
     request_id: str
@@ -98,6 +112,7 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
     prefill_target: str | None = None
     prefill_s: float | None = None
     recovery: Recovery | None = None
+    lost_worker_at: float | None = None
     recovery_s: float | None = None
     recovery_reason: str | None = None
     recovery_via: Literal["worker", "url"] | None = None
@@ -119,6 +134,8 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
     """What tailrace told the client, if it ended the request."""
 
     model: str | None = None
+    sampling: dict[str, int | float] | None = None
+    response_id: str | None = None
     choice_count: int = 1
     trace_id: str | None = None
     error_type: str | None = None
@@ -128,6 +145,7 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
     finish_reasons: list[str] | None = None
     events: int | None = None
     input_tokens: int | None = None
+    cached_tokens: int | None = None
     output_tokens: int | None = None
     ttft_s: float | None = None
     max_gap_s: float | None = None

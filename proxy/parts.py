@@ -9,6 +9,7 @@ import msgspec
 
 from proxy.admin.control import Control, Shown
 from proxy.admin.drain import Drain
+from proxy.admin.lookup import Lookup
 from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
@@ -86,15 +87,16 @@ class Parts:
         """Of all that the state holds, and of this relay's role."""
         self.hurry = asyncio.Event()
         self.learned = Learned()
-        self.history = History()
         self.metrics = Metrics(self.learned.models, lambda: log.dropped, settings.clients.labels)
         self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
         self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
         self.probes = Probes(self.launches, settings.health_path, self.lag.lost_s)
         self._build_relay()
         self._build_supervisor(welcome)
+        self.history = History(welcome.ledger_descriptor, self.relay.activity, lambda: self.life.history)
+        self.lookup = Lookup(self.requests, self.history)
         self.drain = Drain(settings, self.admission, self.requests, self.changes)
-        shown = Shown(link.version, self.launches, self.gpus, self.history)
+        shown = Shown(link.version, self.launches, self.gpus, self.history, self.admission)
         self.control = Control(
             configuration, self.life, self.supervisor, self.drain, self.requests, shown, self.changes
         )

@@ -109,7 +109,7 @@ class Service:
             raise RefusedError(NOT_UP, message) from None
         stack.callback(self._send_last_report)
         access = Access(settings.admin_token, [address_of(listening) for listening in welcome.ports.admin])
-        app = Admin(parts.control, parts.metrics, access).app()
+        app = Admin(parts.control, parts.lookup, parts.metrics, access).app()
         self._admin = await stack.enter_async_context(
             AdminServer(app, welcome.ports.admin, settings.body_timeout_s + 60, admin_connection)
         )
@@ -253,6 +253,7 @@ class Service:
             parts.admission.sweep,
             parts.budget.sweep,
             self._fold_metrics,
+            self._file_history,
             garbage.advance,
             parts.state.save,
             parts.succession.report,
@@ -266,6 +267,9 @@ class Service:
 
     def _fold_metrics(self, now: float) -> None:
         self._parts.metrics.fold()
+
+    def _file_history(self, now: float) -> None:
+        self._parts.history.advance(len(self._parts.requests))
 
     def _beat(self, now: float) -> None:
         parts = self._parts

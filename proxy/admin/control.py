@@ -6,7 +6,10 @@ from time import time
 
 from proxy.admin.drain import Drain
 from proxy.admin.routes import ConflictError, Document
+from proxy.gate.admission import Admission
 from proxy.handover.all_requests import AllRequests
+from proxy.relay.listing import Selection
+from proxy.report.accounts import recent_failures
 from proxy.report.history import History
 from proxy.runtime.tasks import Changes
 from proxy.settings import PREFIX, Configuration
@@ -24,6 +27,7 @@ class Shown:
     launches: Launches
     gpus: Gpus
     history: History
+    admission: Admission
 
 
 class Control:
@@ -78,7 +82,8 @@ class Control:
 
     async def status(self, client: str | None) -> Document:
         listing = await self._requests.listing(client)
-        life, shown = self._life, self._shown
+        life, shown, admission, in_old = self._life, self._shown, self._shown.admission, self._requests.in_old
+        shown.history.advance(listing.live)
         return {
             "version": shown.version,
             "pid": os.getpid(),
@@ -92,22 +97,33 @@ class Control:
                 "attached": self._settings.attached,
                 "pid": self._supervisor.worker.pid,
                 "hung": life.hung,
+                "restart_problem": self._supervisor.worker.restart_problem,
                 "restarts": dict(life.restarts),
                 "history": [_describe_change(change) for change in reversed(life.history)],
             },
             "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in shown.gpus.readings],
+            "gpu_problem": shown.gpus.problem,
+            "slots": {
+                "inflight": admission.inflight + in_old(lambda old: old.inflight),
+                "max_inflight": admission.max_inflight,
+                "queued": admission.queued + in_old(lambda old: old.queued),
+                "max_queue": admission.max_queue,
+                "queued_by_caller": listing.queued,
+            },
             "live": listing.live,
             "callers": [{"client": name, "live": count} for name, count in listing.callers],
             "requests": listing.requests,
-            **shown.history.describe(),
+            **recent_failures(shown.history, list(life.history)),
+            "totals": shown.history.totals(),
+            "series": shown.history.series.describe(time()),
             "settings": self._shown_settings,
         }
 
     async def gather_counts(self) -> None:
         await self._requests.refresh()
 
-    async def cancel(self, request_id: str) -> int:
-        return await self._requests.cancel(request_id)
+    async def cancel(self, selection: Selection) -> int:
+        return await self._requests.cancel(selection)
 
     async def drain(self, *, wait: bool) -> None:
         self._drain.begin("operator")
@@ -116,10 +132,20 @@ class Control:
             if self._drain.phase == "serving":
                 raise ConflictError("Someone resumed before the drain was done.")
 
-    def resume(self) -> None:
+    def resume(self, *, unblock: bool | None) -> Document:
+        """Unless it is told, it lifts a block only if there is no drain that could have been meant."""
         self._refuse_during_shutdown()
+        if unblock is None:
+            unblock = "operator" not in self._drain.causes
         self._drain.lift("operator")
-        self._supervisor.resume()
+        if unblock:
+            self._supervisor.resume()
+        elif self._life.state == "blocked":
+            message = (
+                f"The worker stays blocked. {self._life.current.evidence} Resume again to start it anyway."
+            )
+            return {"status": "resumed", "worker": "blocked", "message": message}
+        return {"status": "resumed"}
 
     async def restart(self, *, wait: bool) -> None:
         self._refuse_during_shutdown()

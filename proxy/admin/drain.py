@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 import structlog
 
-from proxy.exchange import DRAINING, SHUTDOWN
+from proxy.exchange import DRAIN_CUT, DRAINING, SHUTDOWN
 from proxy.gate.admission import Admission
 from proxy.handover.all_requests import AllRequests
 from proxy.runtime.tasks import Changes
@@ -94,7 +94,7 @@ class Drain:
         if self.causes == {"restart"}:
             self._requests.own.clear_for_restart()
         else:
-            self._requests.own.end_admitted(SHUTDOWN)
+            self._requests.own.end_admitted(SHUTDOWN if "shutdown" in self.causes else DRAIN_CUT)
 
     def _set_gate(self) -> None:
         self._changes.announce()

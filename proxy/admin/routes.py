@@ -8,10 +8,11 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from proxy.admin.access import Access, refuse
+from proxy.admin.lookup import Lookup
 from proxy.admin.page import Page
+from proxy.relay.listing import Selection
+from proxy.report.accounts import Document as Document
 from proxy.report.metrics import Metrics
-
-Document = dict[str, object]
 
 
 class ConflictError(Exception):
@@ -27,13 +28,13 @@ class Controls(Protocol):
 
     async def status(self, client: str | None) -> Document: ...
 
-    async def cancel(self, request_id: str) -> int: ...
+    async def cancel(self, selection: Selection) -> int: ...
 
     async def gather_counts(self) -> None: ...
 
     async def drain(self, *, wait: bool) -> None: ...
 
-    def resume(self) -> None: ...
+    def resume(self, *, unblock: bool | None) -> Document: ...
 
     async def restart(self, *, wait: bool) -> None: ...
 
@@ -43,15 +44,20 @@ def _json(status: int, document: Document) -> web.Response:
     return web.Response(status=status, body=body, content_type="application/json")
 
 
+def _flag(request: web.Request, name: str) -> bool | None:
+    return request.query[name].lower() not in ("0", "false", "no") if name in request.query else None
+
+
 def _waits(request: web.Request) -> bool:
-    return request.query.get("wait", "0").lower() not in ("0", "false", "no")
+    return bool(_flag(request, "wait"))
 
 
 class Admin:
     """The admin routes."""
 
-    def __init__(self, control: Controls, metrics: Metrics, access: Access) -> None:
+    def __init__(self, control: Controls, lookup: Lookup, metrics: Metrics, access: Access) -> None:
         self._control = control
+        self._lookup = lookup
         self._metrics = metrics
         self._access = access
         self._page = Page()
@@ -66,6 +72,7 @@ class Admin:
                 web.get("/workerz", self._workerz),
                 web.get("/metrics", self._scrape),
                 web.get("/status", self._guarded(self._status)),
+                web.get("/requests", self._guarded(self._find)),
                 web.post("/requests/{id:.+}/cancel", self._guarded(self._cancel)),
                 # Browsers drop "." and ".." from a path, and those are valid ids.
                 web.post("/cancel", self._guarded(self._cancel)),
@@ -111,19 +118,29 @@ class Admin:
     async def _status(self, request: web.Request) -> web.Response:
         return _json(200, await self._control.status(request.query.get("client")))
 
+    async def _find(self, request: web.Request) -> web.Response:
+        if not (wanted := request.query.get("id", "").strip()):
+            return refuse(400, "Give a request's id or an answer's, as in GET /requests?id=chatcmpl-123.")
+        return _json(*await self._lookup.find(wanted))
+
     async def _cancel(self, request: web.Request) -> web.Response:
-        request_id = request.match_info.get("id") or request.query.get("id", "")
-        if cancelled := await self._control.cancel(request_id):
+        query = request.query
+        selection = Selection(
+            request.match_info.get("id", query.get("id")), query.get("client"), query.get("key")
+        )
+        if selection == Selection():
+            return refuse(404, "Say what to cancel, with ?id=ID or ?client=NAME. GET /status lists them.")
+        if cancelled := await self._control.cancel(selection):
             return _json(200, {"cancelled": cancelled})
-        return refuse(404, "No live request has this id. GET /status lists them.")
+        what = "caller" if selection == Selection(client=selection.client) else "id"
+        return refuse(404, f"No live request has this {what}. GET /status lists them.")
 
     async def _drain(self, request: web.Request) -> web.Response:
         await self._control.drain(wait=_waits(request))
         return _json(200, {"status": "drained" if _waits(request) else "draining"})
 
     async def _resume(self, request: web.Request) -> web.Response:
-        self._control.resume()
-        return _json(200, {"status": "resumed"})
+        return _json(200, self._control.resume(unblock=_flag(request, "unblock")))
 
     async def _restart(self, request: web.Request) -> web.Response:
         await self._control.restart(wait=_waits(request))

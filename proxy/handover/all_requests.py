@@ -11,7 +11,7 @@ import msgspec
 from proxy.gate.admission import Admission
 from proxy.handover.reports import Report
 from proxy.handover.state import State
-from proxy.relay.listing import Listing, list_requests
+from proxy.relay.listing import Found, Listing, Selection, cancel_requests, find_requests, list_requests
 from proxy.relay.relay import Relay
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
@@ -106,8 +106,15 @@ class AllRequests:
         answers = await self._ask_old("list", client=client)
         return list_requests(self.own, client).join(msgspec.convert(answers, list[Listing]))
 
-    async def cancel(self, request_id: str) -> int:
-        return self.own.cancel(request_id) + int(sum(await self._ask_old("cancel", request_id=request_id)))
+    async def find(self, wanted: str) -> list[Found]:
+        """Whatever has ended in an old relay is in the history when this returns."""
+        answers = filter(None, await self._ask_old("find", wanted=wanted))
+        in_old = (one for answer in answers for one in msgspec.convert(answer, list[Found]))
+        return [*find_requests(self.own, wanted), *in_old]
+
+    async def cancel(self, selection: Selection) -> int:
+        own = cancel_requests(self.own, selection)
+        return own + int(sum(await self._ask_old("cancel", **msgspec.structs.asdict(selection))))
 
     async def _ask_old(self, ask: str, **fields: object) -> list[Any]:
         answers: list[Any] = []

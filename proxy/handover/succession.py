@@ -20,7 +20,7 @@ from proxy.handover.all_requests import AllRequests
 from proxy.handover.limits import SharedLimits
 from proxy.handover.reports import Parting, Report
 from proxy.handover.state import State
-from proxy.relay.listing import list_requests
+from proxy.relay.listing import Selection, cancel_requests, find_requests, list_requests
 from proxy.report.history import History
 from proxy.report.metrics import Metrics
 from proxy.runtime.channel import Channel, Message
@@ -90,6 +90,7 @@ class Succession:
 
     def _become(self, role: Role) -> None:
         self.role = role
+        self._parts.history.set_leading(role == "leader")
         self._parts.changes.announce()
 
     def _lead(self, message: Message) -> Awaitable[list[str]]:
@@ -147,7 +148,10 @@ class Succession:
             case "end_all":
                 return own.end_all(msgspec.convert(question["failure"], Failure))
             case "cancel":
-                return own.cancel(question["request_id"])
+                return cancel_requests(own, msgspec.convert(question, Selection))
+            case "find":
+                self.report()
+                return msgspec.to_builtins(find_requests(own, question["wanted"]))
             case "list":
                 self.report()
                 return msgspec.to_builtins(list_requests(own, question["client"]))

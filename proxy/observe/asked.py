@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from proxy.observe import offered
 from proxy.observe.decoding import NULL, OversizedError, Shape, is_null, repair
+from proxy.observe.sampling import Sampling, SamplingFields, read_sampling
 from proxy.observe.skim import skim
 
 T = TypeVar("T")
@@ -79,16 +80,16 @@ class Asked:
     has_bpe_space: bool = False
     has_think_tag: bool = False
     wants_id_annotation: bool = False
+    sampling: Sampling | None = None
 
 
-class _Body(Shape):
+class _Body(SamplingFields):
     """A request's body. Raw fields are views, so an image in it is skipped and never copied."""
 
     model: Raw = NULL
     stream: Raw = NULL
     stream_options: Raw = NULL
     priority: Raw = NULL
-    n: Raw = NULL
     prompt: Raw = NULL
     prompt_embeds: Raw = NULL
     echo: Raw = NULL
@@ -97,7 +98,6 @@ class _Body(Shape):
     stop: Raw = NULL
     stop_token_ids: Raw = NULL
     include_stop_str_in_output: Raw = NULL
-    min_tokens: Raw = NULL
     tools: Raw = NULL
     tool_choice: Raw = NULL
     mcp_servers: Raw = NULL
@@ -206,7 +206,8 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
         )
     if asked.dialect or asked.any_dialect:
         asked.stream = bool(asked.stream)
-        _read_sampling(asked, fields)
+        asked.sampling = read_sampling(fields)
+        _read_choices(asked, fields)
         _read_tools(asked, fields, skimmed)
         _read_output(asked, fields, skimmed)
     if skimmed is not body:
@@ -214,7 +215,7 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     return asked
 
 
-def _read_sampling(asked: Asked, body: _Body) -> None:
+def _read_choices(asked: Asked, body: _Body) -> None:
     n = 1 if is_null(body.n) else read_number(body.n)
     prompts = [NULL] if asked.dialect == "chat" else _prompts(body)
     if n and n > 0 and prompts:

@@ -175,6 +175,7 @@ class CompletionsReader(Reader):
                 self.findings.fire(ID_CHANGED)
             elif self.allowance.take(len(str(chunk.id))):
                 self._id = chunk.id
+                self.note_id(chunk.id)
         if chunk.usage:
             self.note_usage(chunk.usage)
         if chunk.choices is None:

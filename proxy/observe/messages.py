@@ -7,7 +7,7 @@ import msgspec
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import MAX_REASON_CHARACTERS
-from proxy.observe.decoding import NULL, Loose, MalformedError, Shape, decode
+from proxy.observe.decoding import NULL, Anything, Loose, MalformedError, Shape, decode
 from proxy.observe.findings import Findings
 from proxy.observe.output import Output
 from proxy.observe.reader import Envelope, Reader, Usage, tokens_in
@@ -51,6 +51,7 @@ class _Delta(Shape):
 
 
 class _Message(Envelope):
+    id: Anything = None
     content: list[_Block] | None = None
     stop_reason: str | None = None
     usage: Usage | None = None
@@ -152,6 +153,7 @@ class MessagesReader(Reader):
         del self._output
 
     def _read_message(self, message: _Message) -> bool:
+        self.note_id(message.id)
         has_output = [self._read_block(block) for block in (message.content or [])[:MAX_ENTRIES]]
         self._conclude(message.stop_reason, message.usage)
         return any(has_output)

@@ -75,6 +75,8 @@ class Verdict:
     """Whether the outcome is that of the cut, as the answer had neither failed nor been whole before it."""
     read_whole: bool = True
     """False if a limit kept some of the answer from the rules."""
+    response_id: str | None = None
+    cached_tokens: int | None = None
 
 
 class Observer:
@@ -119,6 +121,10 @@ class Observer:
     @property
     def between_events(self) -> bool:
         return self.stream is not None and self.stream.splitter.between_events
+
+    @property
+    def response_id(self) -> str | None:
+        return (self._body.reader if self._body else self._reader).response_id
 
     @property
     def unfinished(self) -> bool:
@@ -198,6 +204,8 @@ class Observer:
             per_token_s=timing.per_token_s((reader.output_tokens or 0) / reader.width),
             cut_short=cut_short,
             read_whole=not (self._findings.skipped_events or self._findings.skipped_text or self.failure),
+            response_id=reader.response_id,
+            cached_tokens=reader.cached_tokens,
         )
         reader.close()
         return verdict

@@ -9,13 +9,14 @@ import msgspec
 
 from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import Allowance
-from proxy.observe.decoding import NULL, Loose, Shape, decode, decode_or_none, is_null
+from proxy.observe.decoding import NULL, Anything, Loose, Shape, decode, decode_or_none, is_null
 from proxy.observe.findings import Findings
 from proxy.observe.rules import BAD_EVENT, INBAND_ERROR, USAGE_INCONSISTENT
 
 if TYPE_CHECKING:
     from proxy.observe.output import Output
 
+MAX_ID_CHARACTERS = 256
 _IDENTIFIER = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 # The types of error that Anthropic's API sends with a 4xx.
 _CALLERS_MISTAKES = frozenset(
@@ -121,7 +122,9 @@ class Reader:
         """The dialect's own terminal event has come."""
         self.generated = self.has_call_by_program = False
         self.outputs: list[Output] = []
+        self.response_id: str | None = None
         self.input_tokens: int | None = None
+        self.cached_tokens: int | None = None
         self.output_tokens: int | None = None
         self.piece: Piece | None = None
         """Set by `event` if the same event with other text would need nothing done but this."""
@@ -190,10 +193,17 @@ class Reader:
         self.findings.skipped_events = True
         return False
 
+    def note_id(self, given: Anything) -> None:
+        if not self.response_id and given and isinstance(given, str | int):
+            self.response_id = str(given)[:MAX_ID_CHARACTERS]
+
     def note_usage(self, usage: Usage) -> None:
         given = tokens_in(usage.prompt_tokens, usage.input_tokens, self.input_tokens)
         self.input_tokens = given
         self.output_tokens = tokens_in(usage.completion_tokens, usage.output_tokens, self.output_tokens)
+        details = usage.prompt_tokens_details or usage.input_tokens_details
+        cached = details.cached_tokens if details else None
+        self.cached_tokens = tokens_in(cached, usage.cache_read_input_tokens, self.cached_tokens)
         self._usage = usage, self.findings.place
 
     def _usage_problem(self, usage: Usage) -> str | None:

@@ -71,6 +71,7 @@ class _IncompleteDetails(Shape):
 
 
 class _Response(Envelope):
+    id: Anything = None
     status: str | None = None
     incomplete_details: _IncompleteDetails | None = None
     output: list[_Item] | None = None
@@ -143,6 +144,8 @@ class ResponsesReader(Reader):
             return False
         kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")
         self._check_order(kind, event.sequence_number)
+        if event.response:
+            self.note_id(event.response.id)
         stream, _, step = kind.rpartition(".")
         if step == "delta":
             if stream in _ITEM_TYPE_BY_STREAM:
@@ -161,6 +164,7 @@ class ResponsesReader(Reader):
 
     def whole(self, data: bytes) -> None:
         response = decode(_RESPONSE, data)
+        self.note_id(response.id)
         if self.check_error(response, data):
             return
         if response.status not in _STATUSES and response.output is None and response.object != "response":

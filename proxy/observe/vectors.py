@@ -9,6 +9,7 @@ from proxy.observe.rules import VECTOR_INVALID
 # A NaN spreads through the whole vector, so its first number tells. JSON writers turn it into null.
 INVALID_START = re.compile(rb'"embedding"\s{0,8}:\s{0,8}\[\s{0,64}(?:null|NaN)')
 _OVERLAP_BYTES = 100
+_ID_AT_START = re.compile(rb'\{"id": ?"([ !#-\[\]-~]{1,256})"')
 
 
 class Vectors:
@@ -20,6 +21,8 @@ class Vectors:
 
     def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
         window = b"".join((self._tail, *payloads))
+        if len(self._tail) < _OVERLAP_BYTES and (given := _ID_AT_START.match(window)):
+            self.reader.response_id = given[1].decode()
         self._tail = window[-_OVERLAP_BYTES:]
         if INVALID_START.search(window):
             self.reader.findings.fire(VECTOR_INVALID)

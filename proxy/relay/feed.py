@@ -10,6 +10,7 @@ from time import monotonic
 
 from proxy.observe.observer import Observer
 from proxy.relay.chunks import SMALL_CHUNK_BYTES
+from proxy.runtime.activity import Activity
 from proxy.worker.evidence import Evidence
 
 # The loop sleeps between events, so each finds the processor's caches cold, and observing a batch costs far
@@ -22,12 +23,14 @@ class Feed:
     """The observer's input, with the times of the last event and the last byte."""
 
     __slots__ = (
+        "_activity",
         "_batch_size",
         "_byte_at",
         "_event_at",
         "_evidence",
         "_observed_bytes",
         "_observer",
+        "_waited_s",
         "_write_chunk",
         "is_event_stream",
         "payloads",
@@ -40,7 +43,11 @@ class Feed:
         evidence: Evidence | None,
         write_chunk: Callable[[bytes], object],
         is_event_stream: bool,
+        activity: Activity,
+        waited_s: float,
     ) -> None:
+        """`waited_s` is from the request's last byte until it was sent to the worker."""
+        self._activity, self._waited_s = activity, waited_s
         self._observer = observer
         self._observed_bytes = 0
         self._evidence = evidence
@@ -72,6 +79,16 @@ class Feed:
         if self.payloads:
             self.observe_batch()
         return self._observer
+
+    @property
+    def response_id(self) -> str | None:
+        """It comes with the first event, so a search of every stream need not have each one's batch read."""
+        return (self._observer if self._observer.timing.outputs else self.observer).response_id
+
+    @property
+    def ttft_s(self) -> float | None:
+        wait_s = self.observer.timing.wait_s
+        return None if wait_s is None else self._waited_s + wait_s
 
     @property
     def byte_count(self) -> int:
@@ -125,6 +142,10 @@ class Feed:
         events = stream.splitter.events if stream else 0
         observer.feed(payloads, times)
         self._byte_at = times[-1]
+        if stream:
+            self._activity.events += stream.splitter.events - events
+            if not outputs and observer.timing.wait_s is not None:
+                self._activity.note_first_token(self._waited_s + observer.timing.wait_s)
         # In a stream that is not being read, any byte may be an event.
         if stream is None or stream.splitter.events != events:
             self._event_at = times[-1]

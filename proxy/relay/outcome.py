@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from proxy.exchange import (
     CLIENT_CLOSED,
+    DRAIN_CUT,
     DRAINING,
     NOT_READY,
+    RESTART_CUT,
     SHUTDOWN,
     WORKER_HUNG,
     WORKER_LOST,
@@ -20,7 +22,13 @@ _NO_ANSWER = Ending(
     "worker", "upstream_closed", 502, "The worker broke off without a valid answer. See the worker's log."
 )
 # These promise the client that the request can be sent again, which holds while the worker saw nothing.
-_IF_UNSEEN = {SHUTDOWN: DRAINING, WORKER_LOST: NOT_READY, WORKER_HUNG: NOT_READY}
+_IF_UNSEEN = {
+    SHUTDOWN: DRAINING,
+    DRAIN_CUT: DRAINING,
+    RESTART_CUT: DRAINING,
+    WORKER_LOST: NOT_READY,
+    WORKER_HUNG: NOT_READY,
+}
 # Any other reason is one for refusing a request that the worker has not seen.
 _OUTCOMES: dict[Side, dict[str, Outcome]] = {
     "client": {"client_closed": "cancelled", "client_stall": "timed_out"},

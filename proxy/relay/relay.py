@@ -9,9 +9,8 @@ import structlog
 from proxy.exchange import (
     CLIENT_CLOSED,
     NOT_ACCEPTED,
-    OPERATOR,
     OWN_FAULT,
-    SHUTDOWN,
+    RESTART_CUT,
     WORKER_HUNG,
     WORKER_LOST,
     WORKER_SILENT,
@@ -44,7 +43,7 @@ Receive = Callable[[Request], Awaitable[WorkerRequest]]
 """A front end's part: it screens the request and fills `request.body`."""
 
 _FINAL_BYTES_WAIT_S = 0.25
-_ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": SHUTDOWN}
+_ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": RESTART_CUT}
 
 
 class Relay:
@@ -68,13 +67,14 @@ class Relay:
         self._handoff, self._begin_span = extras.handoff, extras.begin_span
         self._live: dict[Request, None] = {}
         self._finishes = Changes()
-        self.evidence = options.evidence
+        self.evidence, self.activity = options.evidence, options.activity
 
     async def serve(
         self, exchange: Exchange, sink: Sink, receive: Receive, incoming: Mapping[str, str]
     ) -> None:
         request = Request(exchange, sink, Body(self._budget))
         self._live[request] = None
+        self.activity.started += exchange.reported
         try:
             traced = self._begin_span(exchange, incoming) if self._begin_span and exchange.reported else None
             for_worker = request.for_worker = await receive(request)
@@ -282,14 +282,7 @@ class Relay:
     def clear_for_restart(self) -> None:
         for request in self:
             if request.admitted and not request.is_away:
-                request.lose_worker(SHUTDOWN)
-
-    def cancel(self, request_id: str) -> int:
-        """Clients choose their ids, so several requests may share one."""
-        live = [request for request in self._live if request.exchange.request_id == request_id]
-        for request in live:
-            request.end(OPERATOR)
-        return len(live)
+                request.lose_worker(RESTART_CUT)
 
     def on_healthy(self, asked_at: float) -> None:
         self._admission.trust(asked_at)

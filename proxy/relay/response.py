@@ -241,7 +241,8 @@ class Response:
         has_events = head.event_stream and self._for_worker.method != "HEAD" and head.status != 204
         answer = Answer(head.status, has_events, head.compressed, sink.http10)
         observer = Observer(options.policy, asked, answer, self._began_at)
-        self._feed = Feed(observer, self._evidence_from(head.status), sink.write_chunk, head.event_stream)
+        evidence, waited_s = self._evidence_from(head.status), self._began_at - (exchange.received_at or 0)
+        self._feed = Feed(observer, evidence, sink.write_chunk, head.event_stream, options.activity, waited_s)
         if head.status == 101 and self._attempt:
             request.tunnel = Tunnel(request, self._attempt, options.stall_timeout_s)
             sink.open_tunnel(request.tunnel.send)
@@ -383,6 +384,19 @@ class Response:
         return self._feed.byte_count if self._feed else 0
 
     @property
+    def events(self) -> int | None:
+        stream = self._feed.observer.stream if self._feed else None
+        return stream.splitter.events if stream else None
+
+    @property
+    def response_id(self) -> str | None:
+        return self._feed.response_id if self._feed else None
+
+    @property
+    def ttft_s(self) -> float | None:
+        return self._feed.ttft_s if self._feed else None
+
+    @property
     def waits_on_worker(self) -> bool:
         """Whether the worker owes this request output. A WebSocket, or any other GET, may be quiet."""
         owes = self._for_worker.method == "POST" and not self.is_away
@@ -441,14 +455,15 @@ class Response:
         exchange.read_whole = verdict.read_whole
         exchange.finish_reasons, exchange.events = verdict.finish_reasons, verdict.events
         exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens
+        exchange.response_id, exchange.cached_tokens = verdict.response_id, verdict.cached_tokens
         for early in self.filters:
             early.conclude(exchange)
         exchange.max_gap_s = verdict.max_gap_s
         exchange.per_token_s = verdict.per_token_s or (
             observer.timing.per_token_s((exchange.output_tokens or 0) / (self._for_worker.asked.choices or 1))
         )
-        if verdict.wait_s is not None and exchange.received_at is not None:
-            exchange.ttft_s = self._began_at - exchange.received_at + verdict.wait_s
+        if verdict.wait_s is not None:
+            exchange.ttft_s = self._feed.ttft_s
         return verdict
 
     def end_if_whole(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Self
 
 from proxy.observe.observer import Policy
 from proxy.relay.rewriting import MakeFilter, filters_for
+from proxy.runtime.activity import Activity
 from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
 
@@ -15,6 +16,7 @@ from proxy.worker.evidence import Evidence, LostTime
 class ResponseOptions:
     policy: Policy
     evidence: Evidence
+    activity: Activity
     lost_s: LostTime
     filters: Sequence[MakeFilter]
     heartbeat_s: float
@@ -32,6 +34,7 @@ class ResponseOptions:
         return cls(
             policy,
             Evidence(),
+            Activity(),
             lost_s,
             filters,
             settings.heartbeat_s,

@@ -33,7 +33,7 @@ class WorkerRequest(msgspec.Struct, gc=False):
             route = exchange.route if self.generates else "other"
             self._asked = read_request(route, self.target.partition(b"?")[2].decode("latin-1"), body)
             exchange.model, exchange.stream = self._asked.model, self._asked.stream
-            exchange.choice_count = self._asked.n
+            exchange.choice_count, exchange.sampling = self._asked.n, self._asked.sampling
         return self._asked
 
     def replace_headers(self, ours: Headers, *names: bytes) -> None:

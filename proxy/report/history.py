@@ -1,73 +1,203 @@
-"""What /status shows of finished requests: their totals, and the latest failures."""
+"""Keeps the finished requests, and what the worker did meanwhile. Times are seconds since the epoch."""
 
-from collections import Counter, deque
+import asyncio
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from time import monotonic, time
 
 import msgspec
 
-from proxy.exchange import Exchange
-from proxy.observe.observer import RULES
-from proxy.report.log import request_fields
+from proxy.exchange import MAX_LOGGED_CHOICES, Exchange
+from proxy.report.groups import Group, Groups
+from proxy.report.ring import Ring
+from proxy.report.series import Point, Series
+from proxy.runtime.activity import Activity
+from proxy.worker.lifecycle import Change
 
-_FAILURES = 50
+Record = tuple[float, Exchange]
+"""A request, and when it ended."""
+
+# A flood of one kind pushes out only its own kind.
+_SIZES = {"requests": 10_000, "refusals": 10_000, "failures": 1000, "departures": 1000, "worker": 1000}
+_START = 2**24  # well past the ledger, which has the file's first bytes
+_MAX_PENDING = 10_000
+_FILED_AT_ONCE = 250
+_encode = msgspec.json.Encoder().encode
+_RECORD = msgspec.json.Decoder(Record)
+_CHANGE = msgspec.json.Decoder(Change)
 
 
 class Recent(msgspec.Struct):
-    """A history on its way from an old relay to the leading one."""
+    """What an old relay has noted, on its way to the leading one."""
 
     outcomes: dict[str, int]
     first_tokens: int
     first_token_s: float
-    failures: list[tuple[float, Exchange]]
+    failures: list[Record] = []
+    others: list[Record] = []
+    groups: dict[str, Group] = {}
+    points: list[tuple[int, Point]] = []
+
+
+class Reach(msgspec.Struct):
+    """How many of one kind are kept, and when the oldest ended."""
+
+    count: int
+    since: float | None
+
+
+def _went_wrong(exchange: Exchange) -> bool:
+    return exchange.outcome != "completed" or bool(exchange.findings)
+
+
+def _records(lines: Iterable[bytes]) -> Iterator[Record]:
+    for line in lines:
+        with suppress(msgspec.ValidationError):  # a later release wrote it
+            yield _RECORD.decode(line)
 
 
 class History:
-    def __init__(self) -> None:
-        self._failures: deque[tuple[float, Exchange]] = deque(maxlen=_FAILURES)
-        self._clear()
+    """Only the leading relay files records. An old one holds its own until `take` hands them over."""
+
+    def __init__(
+        self, shared_descriptor: int, activity: Activity, worker_changes: Callable[[], Iterable[Change]]
+    ) -> None:
+        self._rings: dict[str, Ring] = {}
+        start = _START
+        for kind, lines in _SIZES.items():
+            self._rings[kind] = ring = Ring(shared_descriptor, start, lines)
+            start = ring.end
+        self._worker_changes = worker_changes
+        self._filed_change: Change | None = None
+        self._pending: deque[Record] = deque(maxlen=_MAX_PENDING)
+        self._outcomes = Counter[str]()
+        self._first_tokens, self._first_token_s = 0, 0.0
+        self._is_leading = False
+        self._activity = activity
+        self.groups = Groups()
+        self.series = Series()
+
+    def set_leading(self, is_leading: bool) -> None:
+        self.file()
+        self._is_leading = is_leading
 
     def note(self, exchange: Exchange) -> None:
         self._outcomes[exchange.outcome or ""] += 1
         if exchange.ttft_s is not None:
             self._first_tokens += 1
             self._first_token_s += exchange.ttft_s
-        if exchange.findings or (exchange.outcome != "completed" and exchange.reason != "client_closed"):
-            self._failures.append((time(), exchange))
+        self._pending.append((time(), exchange))
+        if len(self._pending) >= _FILED_AT_ONCE:
+            self.file()
+
+    def advance(self, live: int) -> None:
+        point = self.series.at(time())
+        point.add(self._activity)
+        point.live = max(point.live, live)
+        self._activity.clear()
+        self.file()
+
+    def file(self) -> None:
+        """Filing many at once costs far less than filing each as it ends."""
+        if not self._is_leading:
+            return
+        lines = defaultdict[str, list[bytes]](list)
+        while self._pending:
+            at, exchange = record = self._pending.popleft()
+            if exchange.finish_reasons:
+                del exchange.finish_reasons[MAX_LOGGED_CHOICES:]
+            self.series.at(at).count(exchange.outcome or "")
+            line = _encode(record)
+            for kind in self._sort(at, exchange):
+                lines[kind].append(line)
+        lines["worker"] = self._new_changes()
+        # As under a limit on the size of files. The log has every request all the same.
+        with suppress(OSError):
+            for kind, of_kind in lines.items():
+                if of_kind:
+                    self._rings[kind].extend(of_kind)
+
+    def _sort(self, at: float, exchange: Exchange) -> tuple[str, ...]:
+        if exchange.outcome == "rejected":
+            self.groups.count(at, exchange)
+            return ("refusals",)
+        if exchange.reason == "client_closed":
+            self.groups.count(at, exchange)
+            return "requests", "departures"
+        if self.groups.count_if_common(at, exchange):
+            return ("refusals",) if exchange.reason else ("requests",)
+        return ("requests", "failures") if _went_wrong(exchange) else ("requests",)
+
+    def _new_changes(self) -> list[bytes]:
+        changes = list(self._worker_changes())
+        if not changes or changes[-1] is self._filed_change:
+            return []
+        self._filed_change = changes[-1]
+        filed = set(chain.from_iterable(islice(self._rings["worker"].pages(), 2)))
+        return [line for line in map(_encode, changes) if line not in filed]
 
     def take(self) -> Recent:
         """All since the last call."""
-        recent = Recent(dict(self._outcomes), self._first_tokens, self._first_token_s, list(self._failures))
-        self._clear()
+        self.advance(0)
+        recent = Recent(dict(self._outcomes), self._first_tokens, self._first_token_s)
+        recent.groups, recent.points = self.groups.by_name, self.series.take()
+        while self._pending:
+            record = self._pending.popleft()
+            (recent.failures if _went_wrong(record[1]) else recent.others).append(record)
+        self._outcomes, self.groups = Counter(), Groups()
+        self._first_tokens, self._first_token_s = 0, 0.0
         return recent
 
     def add(self, recent: Recent) -> None:
         self._outcomes.update(recent.outcomes)
         self._first_tokens += recent.first_tokens
         self._first_token_s += recent.first_token_s
-        in_order = sorted([*self._failures, *recent.failures], key=lambda failure: failure[0])
-        self._failures = deque(in_order, maxlen=_FAILURES)
+        self._pending += sorted([*recent.failures, *recent.others], key=lambda record: record[0])
+        self.series.add(recent.points)
+        for name, group in recent.groups.items():
+            self.groups.add(name, group)
 
-    def describe(self) -> dict[str, object]:
+    async def find(self, wanted: str) -> list[Record]:
+        """Those with this request id or response id, newest first, up to a page of each kind."""
+        self.file()
+        written = b'_id":' + _encode(wanted)
+        found: dict[bytes, None] = {}
+        for kind in ("requests", "refusals", "failures", "departures"):
+            lines: list[bytes] = []
+            for page in self._rings[kind].pages(written):
+                lines += page
+                await asyncio.sleep(0)  # the whole search takes some milliseconds
+                if len(lines) >= _FILED_AT_ONCE:
+                    break
+            found |= dict.fromkeys(lines)
+        records = (one for one in _records(found) if wanted in (one[1].request_id, one[1].response_id))
+        return sorted(records, key=lambda record: -record[0])
+
+    def latest_failures(self, count: int) -> list[Record]:
+        self.file()
+        records = _records(chain.from_iterable(self._rings["failures"].pages()))
+        return list(islice((record for record in records if not self.groups.covers(*record)), count))
+
+    def worker_changes(self) -> list[Change]:
+        """Oldest first. They go further back than those that the lifecycle has."""
+        self.file()
+        changes = []
+        for line in chain.from_iterable(self._rings["worker"].pages()):
+            with suppress(msgspec.ValidationError):
+                changes.append(_CHANGE.decode(line))
+        return changes[::-1]
+
+    def reach(self, kind: str) -> Reach:
+        ring = self._rings[kind]
+        oldest = next(_records(filter(None, [ring.oldest()])), None)
+        return Reach(len(ring), oldest[0] if oldest else None)
+
+    def totals(self) -> dict[str, object]:
         return {
-            "recent_failures": [
-                {"at": at, "message": done.message} | request_fields(done)
-                for at, done in reversed(self._failures)
-            ],
-            "explanations": {
-                name: {"meaning": rule.meaning, "cause": rule.cause, "fix": rule.fix}
-                for _, done in self._failures
-                for name in done.findings or ()
-                if (rule := RULES.get(name))  # another release may have found it
-            },
-            "totals": {
-                "at": monotonic(),
-                "outcomes": dict(self._outcomes),
-                "first_tokens": self._first_tokens,
-                "first_token_s": self._first_token_s,
-            },
+            "at": monotonic(),
+            "outcomes": dict(self._outcomes),
+            "first_tokens": self._first_tokens,
+            "first_token_s": self._first_token_s,
         }
-
-    def _clear(self) -> None:
-        self._outcomes = Counter[str]()
-        self._first_tokens, self._first_token_s = 0, 0.0
-        self._failures.clear()

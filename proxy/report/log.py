@@ -14,14 +14,16 @@ import msgspec
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from proxy.exchange import Exchange
+from proxy.exchange import MAX_LOGGED_CHOICES, Exchange
 from proxy.report.log_writer import LogWriter
 from proxy.settings import Settings
 
 log = structlog.get_logger()
 
-MAX_LOGGED_CHOICES = 256
 _POLL_S = 0.02
+_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+# Nothing is broken when a request ends for one of these. Somebody asked for too much, or chose to end it.
+_MERE_WARNINGS = ("worker_4xx", "inband_4xx", "worker_overloaded", "client_stall", "max_duration")
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
 
 
@@ -29,9 +31,18 @@ def _rounded(seconds: float | None) -> float | None:
     return seconds and int(seconds * 1e6 + 0.5) / 1e6  # `round` takes four times as long
 
 
+def level_of(exchange: Exchange) -> str:
+    if exchange.outcome == "completed" or exchange.reason == "client_closed":
+        return "warning" if exchange.findings else "info"
+    is_no_fault = exchange.outcome in ("rejected", "cancelled") or exchange.reason in _MERE_WARNINGS
+    return "warning" if is_no_fault else "error"
+
+
 def request_fields(exchange: Exchange) -> dict[str, object]:
+    sampling = exchange.sampling or {}
     return {
         "request_id": exchange.request_id,
+        "response_id": exchange.response_id,
         "protocol": exchange.protocol,
         "peer": exchange.peer,
         "client": exchange.client,
@@ -40,6 +51,9 @@ def request_fields(exchange: Exchange) -> dict[str, object]:
         "path": exchange.path,
         "model": exchange.model,
         "stream": exchange.stream,
+        "max_tokens": sampling.get("max_tokens"),
+        "temperature": sampling.get("temperature"),
+        "seed": sampling.get("seed"),
         "status": exchange.status,
         "outcome": exchange.outcome,
         "reason": exchange.reason,
@@ -52,6 +66,7 @@ def request_fields(exchange: Exchange) -> dict[str, object]:
         "bytes_in": exchange.bytes_in,
         "bytes_out": exchange.bytes_out,
         "input_tokens": exchange.input_tokens,
+        "cached_tokens": exchange.cached_tokens,
         "output_tokens": exchange.output_tokens,
         "prefill": exchange.prefill,
         "prefill_target": exchange.prefill_target,
@@ -145,13 +160,13 @@ class Log:
         self._writer.lock_descriptor = os.dup(descriptor)
 
     def request(self, exchange: Exchange) -> None:
-        fields = request_fields(exchange)
+        fields, level = request_fields(exchange), level_of(exchange)
         if self._writes_requests_directly:
             # The same line as structlog's processors would make, in a third of the time.
-            fields["event"], fields["level"] = "request", "info"
+            fields["event"], fields["level"] = "request", level
             self._writer.write_line(_json_line(fields))
         else:
-            log.info("request", **fields)
+            log.log(_LEVELS[level], "request", **fields)
 
     def __enter__(self) -> Self:
         processors: list[Processor] = [structlog.processors.add_log_level, _without_exception_text]

@@ -21,6 +21,7 @@ from tests.support.process import environ_with
 from tests.support.waiting import PATIENCE_S, until
 
 HELD = ("tailrace_requests_inflight", "tailrace_requests_queued", "tailrace_body_bytes")
+OTHERS_FAULTS = ("request", "worker_state", "worker_output", "restart_command_failed", "gpu_lost")
 
 
 class RelayTask:
@@ -174,4 +175,4 @@ async def running(worker, ready=True, **settings):
     for line in reader.lines:
         assert line.get("event") != "not_json", line
         assert "Traceback" not in json.dumps(line), line
-        assert line.get("level") not in ("error", "critical") or line["event"] == "worker_state", line
+        assert line.get("level") not in ("error", "critical") or line["event"] in OTHERS_FAULTS, line

@@ -6,6 +6,7 @@ from proxy.diagnose.check import check
 from proxy.exchange import IN_A_LOOP
 from proxy.relay.feed import Feed
 from proxy.relay.rewriting import MAX_HELD_BYTES, Rewriter, StopLoops
+from proxy.runtime.activity import Activity
 from tests.observe.answers import names, stream
 from tests.support import wire
 from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, only_event, request_body
@@ -76,6 +77,6 @@ async def test_a_loop_is_stopped_beside_the_other_filters(start, also):
 def test_the_error_follows_a_whole_event_when_the_read_ends_inside_a_large_one():
     whole = b"".join(chat_events(LOOP)[:-2])
     read = whole + b'data: {"logprobs": "' + b"x" * MAX_HELD_BYTES
-    feed = Feed(stream().start(), None, len, is_event_stream=True)
+    feed = Feed(stream().start(), None, len, True, Activity(), 0)
     feed.add([read], len(read))
     assert Rewriter(feed, [StopLoops]).rewrite(read, last=False) == (whole, IN_A_LOOP)

@@ -73,6 +73,8 @@ class Counting:
             self._timer.cancel()
         if totals := self._meter.totals():
             exchange.input_tokens, exchange.output_tokens = totals
+            if (cached := self._meter.cached_tokens()) is not None:
+                exchange.cached_tokens = cached
         elif exchange.input_tokens == 0:
             exchange.input_tokens = exchange.output_tokens = None  # the observer saw only blanks
 

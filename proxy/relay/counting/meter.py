@@ -8,7 +8,7 @@ from msgspec import Raw
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES
 from proxy.observe.decoding import NULL, Shape, decode_or_none
-from proxy.observe.reader import Envelope
+from proxy.observe.reader import Envelope, TokenDetails, tokens_in
 from proxy.relay.counting.asking import Change
 from proxy.relay.events import blocks_of, fields_of
 
@@ -40,8 +40,13 @@ class _Usage(Shape):
     completion_tokens: int
 
 
+class _Details(Shape):
+    prompt_tokens_details: TokenDetails | None = None
+
+
 _CHUNK = msgspec.json.Decoder(_Chunk)
 _USAGE = msgspec.json.Decoder(_Usage)
+_DETAILS = msgspec.json.Decoder(_Details)
 
 
 def _around_usage(block: bytes, usage: bytes) -> tuple[bytes, bytes]:
@@ -97,6 +102,11 @@ class Meter:
         prompts = {index // self._per_prompt: usage.prompt_tokens for index, usage in running.items()}
         made = sum(usage.completion_tokens for usage in running.values())
         return (sum(prompts.values()), made) if running else None
+
+    def cached_tokens(self) -> int | None:
+        usage = decode_or_none(_DETAILS, self._last) if self._last else None
+        details = usage.prompt_tokens_details if usage else None
+        return tokens_in(details.cached_tokens) if details else None
 
     def _take_block(self, block: bytes) -> bytes:
         chunk = decode_or_none(_CHUNK, fields_of(block).get(b"data", b""))

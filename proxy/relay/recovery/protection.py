@@ -10,7 +10,6 @@ import msgspec
 
 from proxy.exchange import (
     NOT_ACCEPTED,
-    SHUTDOWN,
     WORKER_LOST,
     EndedError,
     Ending,
@@ -126,10 +125,13 @@ class Protection:
     def conclude(self, exchange: Exchange) -> None:
         """Once the outcome is decided."""
         second, ending = self._second, self._request.ending
+        exchange.lost_worker_at = self._lost_at
         if self._lost_at is not None and exchange.recovery_s is None:
             exchange.recovery_s = monotonic() - self._lost_at
         is_workers_fault = exchange.outcome != "completed" and exchange.reason != "worker_4xx"
-        if ending and (ending.side == "client" or (ending.side == "operator" and ending is not SHUTDOWN)):
+        if ending and (
+            ending.side == "client" or (ending.side == "operator" and ending.reason != "shutdown")
+        ):
             is_workers_fault = False
         if self._lost_at is not None and is_workers_fault and not exchange.recovery_reason:
             exchange.recovery = "failed"

@@ -1,0 +1,47 @@
+"""Finds a request by its own id or its answer's, among the live ones and in the history."""
+
+from datetime import UTC, datetime
+from time import time
+
+from proxy.handover.all_requests import AllRequests
+from proxy.report.accounts import Document, account_of
+from proxy.report.history import History, Reach
+
+MAX_FOUND = 20
+
+
+def _reach_in_words(requests: Reach, failures: Reach) -> str:
+    def told(reach: Reach) -> str:
+        return f"{reach.count:,}, since {datetime.fromtimestamp(reach.since or 0, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+    if not requests.count:
+        return "The history begins when tailrace starts, and no request has been relayed since."
+    words = f"The history goes back to the oldest of the requests that it keeps ({told(requests)})"
+    return f"{words}, and of those that went wrong ({told(failures)})." if failures.count else f"{words}."
+
+
+class Lookup:
+    def __init__(self, requests: AllRequests, history: History) -> None:
+        self._requests = requests
+        self._history = history
+
+    async def find(self, wanted: str) -> tuple[int, Document]:
+        """The status and the document for `GET /requests`."""
+        history = self._history
+        # In this order, one that ends meanwhile is found twice and not missed.
+        live = await self._requests.find(wanted)
+        ended = await history.find(wanted)
+        starts = {exchange.started_at for _, exchange in ended}
+        live = [one for one in live if one.exchange.started_at not in starts][:MAX_FOUND]
+        changes = history.worker_changes()
+        found = [account_of(time(), one.exchange, changes) | {"live": one.row} for one in live]
+        found += [account_of(*record, changes) | {"live": None} for record in ended[: MAX_FOUND - len(live)]]
+        reach = {kind: history.reach(kind) for kind in ("requests", "failures", "refusals")}
+        document: Document = {"requests": found, "more": len(live) + len(ended) > MAX_FOUND, "history": reach}
+        if found:
+            return 200, document
+        message = (
+            f"No request has this id. {_reach_in_words(reach['requests'], reach['failures'])} "
+            "For an earlier one, search the log for the id: each request has a line there."
+        )
+        return 404, document | {"error": {"message": message}}

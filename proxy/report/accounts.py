@@ -1,0 +1,126 @@
+"""Tells what happened to a request: its timeline, its explanations, and what the worker was doing."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from proxy.exchange import Exchange
+from proxy.observe.observer import RULES
+from proxy.report.groups import Group
+from proxy.report.history import History
+from proxy.report.log import request_fields
+from proxy.report.reasons import REASONS, Explanation, name_of
+from proxy.worker.lifecycle import Change
+
+Document = dict[str, object]
+
+_LISTED_FAILURES = 50
+_MAX_CHANGES = 8
+# A crash breaks a request's connection some time before the worker's exit, or a failed probe, is seen.
+_NOTICED_WITHIN_S = 15
+_TROUBLE = ("stopping", "blocked")
+_WORKERS_DOING = frozenset(
+    {
+        *("not_ready", "worker_overloaded", "worker_5xx", "inband_error", "engine_abort"),
+        *("upstream_closed", "worker_silent", "worker_hung", "unfinished"),
+    }
+)
+
+
+def _explanations(exchange: Exchange) -> dict[str, Explanation]:
+    """Another release may have given a name that this one lacks."""
+    name = name_of(exchange.outcome, exchange.reason)
+    found = {name: REASONS[name]} if name in REASONS and (exchange.reason or not exchange.findings) else {}
+    rules = filter(None, map(RULES.get, exchange.findings or ()))
+    return found | {rule.name: Explanation(rule.meaning, rule.cause, rule.fix) for rule in rules}
+
+
+def _changes_around(changes: Sequence[Change], at: float, exchange: Exchange) -> list[Change]:
+    """The worker's state at the request's start, how it came to that, and its changes from then on."""
+    began_at = at - (exchange.duration_s or 0)
+    before = [change for change in changes if change.at <= began_at]
+    since_ready = list(takewhile(lambda change: change.state != "ready", reversed(before)))
+    shown = since_ready[::-1] or before[-1:]
+    shown += [change for change in changes if began_at < change.at <= at]
+    if exchange.reason in _WORKERS_DOING and (not shown or shown[-1].state in ("ready", "suspect")):
+        for change in changes:
+            if at < change.at <= at + _NOTICED_WITHIN_S and change.state in _TROUBLE:
+                shown += [] if change.reason in (None, "operator", "idle") else [change]
+                break
+    return shown[-_MAX_CHANGES:]
+
+
+def _worker_then(around: Sequence[Change], exchange: Exchange) -> str | None:
+    """The one change that best explains how the request ended, if the worker had a part in that."""
+    if exchange.reason not in _WORKERS_DOING and not exchange.recovery:
+        return None
+    telling = [change for change in around if change.state in _TROUBLE] or [
+        change for change in around if change.state != "ready"
+    ]
+    return telling[-1].private_evidence if telling else None
+
+
+def _steps(exchange: Exchange) -> Iterator[tuple[float, str]]:
+    yield 0, "The request's head arrived."
+    if exchange.received_at is not None:
+        received_s = exchange.received_at - exchange.started_at
+        yield received_s, f"The request was whole, with a body of {exchange.bytes_in:,} bytes."
+        queued_s = received_s + (exchange.queue_s or 0)
+        if exchange.queue_s is not None and exchange.outcome != "rejected":
+            yield queued_s, "It left the queue." if exchange.queue_s >= 0.001 else "It had no need to queue."
+        if exchange.prefill_s is not None:
+            yield queued_s + exchange.prefill_s, f"The prefill ended: {exchange.prefill}."
+        if exchange.ttft_s is not None:
+            yield received_s + exchange.ttft_s, "The first output came."
+    if exchange.lost_worker_at is not None:
+        lost_s = exchange.lost_worker_at - exchange.started_at
+        yield lost_s, "Its worker was lost."
+        if exchange.recovery:
+            told = f"Recovery: {exchange.recovery}. {exchange.recovery_reason or ''}"
+            yield lost_s + (exchange.recovery_s or 0), told.strip()
+    if exchange.outcome and exchange.duration_s is not None:
+        events = f" after {exchange.events:,} events" if exchange.events else ""
+        yield exchange.duration_s, f"It ended as {name_of(exchange.outcome, exchange.reason)}{events}."
+
+
+def account_of(at: float, exchange: Exchange, changes: Sequence[Change]) -> Document:
+    """`at` is when it ended, or the present for a live one. The changes are oldest first."""
+    around = _changes_around(changes, at, exchange)
+    return request_fields(exchange) | {
+        "at": at,
+        "started_at": at - (exchange.duration_s or 0),
+        "caller": exchange.caller or None,
+        "message": exchange.message,
+        "sampling": exchange.sampling or {},
+        "timeline": [
+            {"after_s": round(after_s, 6), "what": what}
+            for after_s, what in sorted(_steps(exchange), key=lambda step: step[0])
+        ],
+        "explanations": [{"name": name} | told._asdict() for name, told in _explanations(exchange).items()],
+        "worker_then": _worker_then(around, exchange),
+        "worker": [
+            {"at": one.at, "state": one.state, "reason": one.reason, "evidence": one.private_evidence}
+            for one in around
+        ],
+    }
+
+
+def recent_failures(history: History, changes: Sequence[Change]) -> Document:
+    """The latest that went wrong, and each group by its latest request."""
+    rows = [Group(at, at, 1, exchange) for at, exchange in history.latest_failures(_LISTED_FAILURES)]
+    rows = sorted([*rows, *history.groups.by_name.values()], key=lambda row: -row.at)
+    return {
+        "recent_failures": [
+            request_fields(row.latest)
+            | {
+                "at": row.at,
+                "first_at": row.first_at,
+                "count": row.count,
+                "message": row.latest.message,
+                "worker_then": _worker_then(_changes_around(changes, row.at, row.latest), row.latest),
+            }
+            for row in rows
+        ],
+        "explanations": {
+            name: told._asdict() for row in rows for name, told in _explanations(row.latest).items()
+        },
+    }

@@ -1,0 +1,76 @@
+"""Counts what goes wrong for many requests in one way, so that it takes one row and pushes nothing out."""
+
+from collections import deque
+
+import msgspec
+
+from proxy.exchange import Exchange
+
+# What happens to 20 of 200 requests in a row is the state of things, and no longer news.
+_COMMON_FROM = 20
+_AMONG = 200
+_QUIET_S = 600
+_MAX_GROUPS = 64
+_WORKERS_REFUSALS = ("worker_4xx", "worker_overloaded", "inband_4xx")
+
+
+class Group(msgspec.Struct):
+    first_at: float
+    at: float
+    count: int
+    latest: Exchange
+
+
+def _marks_of(exchange: Exchange) -> list[str]:
+    """What may be common about it. A request that was cut or failed has none, and is never grouped."""
+    if exchange.outcome == "completed":
+        return exchange.findings or []
+    return [exchange.reason] if exchange.reason in _WORKERS_REFUSALS else []
+
+
+def _name_of(exchange: Exchange) -> str:
+    return exchange.reason or " ".join(sorted(exchange.findings or ()))
+
+
+class Groups:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Group] = {}
+        self._requests = 0
+        self._lately: dict[str, deque[tuple[int, float]]] = {}
+        """For each finding or reason, the numbers and times of its latest requests."""
+
+    def count(self, at: float, exchange: Exchange) -> None:
+        """For what is always grouped."""
+        self.add(_name_of(exchange), Group(at, at, 1, exchange))
+
+    def count_if_common(self, at: float, exchange: Exchange) -> bool:
+        """Must see each request that the worker answered, sound ones too."""
+        self._requests += 1
+        if not (marks := _marks_of(exchange)):
+            return False
+        name, is_common = _name_of(exchange), True
+        for mark in marks:
+            lately = self._lately.setdefault(mark, deque(maxlen=_COMMON_FROM))
+            lately.append((self._requests, at))
+            # After a reload, only the group shows that it was common.
+            is_new = len(lately) < _COMMON_FROM
+            is_common &= name in self.by_name if is_new else self._requests - lately[0][0] < _AMONG
+        if is_common:
+            earlier = lately if name not in self.by_name and len(marks) == 1 else [(0, at)]
+            self.add(name, Group(earlier[0][1], at, len(earlier), exchange))
+        return is_common
+
+    def add(self, name: str, group: Group) -> None:
+        if known := self.by_name.pop(name, None):
+            older, newer = (known, group) if known.at <= group.at else (group, known)
+            group = newer
+            if newer.first_at - older.at < _QUIET_S:
+                group.first_at, group.count = min(older.first_at, newer.first_at), older.count + newer.count
+        self.by_name[name] = group
+        if len(self.by_name) > _MAX_GROUPS:
+            del self.by_name[next(iter(self.by_name))]
+
+    def covers(self, at: float, exchange: Exchange) -> bool:
+        """Whether this one was kept by itself before its kind turned out to be common."""
+        group = self.by_name.get(_name_of(exchange)) if _marks_of(exchange) else None
+        return group is not None and group.first_at <= at <= group.at
