@@ -1,6 +1,7 @@
 """Logs what the worker and the hooks print, and keeps what may explain a failure."""
 
 from collections import deque
+from logging import DEBUG, ERROR, INFO, WARNING
 from time import monotonic
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ from proxy.keeper.processes import WORKER
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
 from proxy.worker.errors import ErrorFinder, WorkerError
+from proxy.worker.levels import Levels
 
 log = structlog.get_logger()
 
@@ -22,6 +24,8 @@ _OUTPUT_END_S = 5  # on a busy host, a pipe full of short lines takes seconds to
 _BURST_CHARACTERS = 1024 * 1024
 _CHARACTERS_PER_S = 512 * 1024
 _LINE_OVERHEAD_CHARACTERS = 100
+# How far each level may overdraw, so that a flood of lesser lines does not hide it.
+_RESERVE_CHARACTERS = {DEBUG: 0, INFO: 0, WARNING: 64 * 1024, ERROR: 256 * 1024}
 
 
 class _RateLimitedLog:
@@ -32,6 +36,7 @@ class _RateLimitedLog:
         self._left = float(_BURST_CHARACTERS)
         self._filled_at = monotonic()
         self._skipped = 0
+        self._levels = Levels()
 
     def write(self, line: str) -> bool:
         """Returns whether the line was logged."""
@@ -39,9 +44,10 @@ class _RateLimitedLog:
             self._left = min(self._left + (now - self._filled_at) * _CHARACTERS_PER_S, _BURST_CHARACTERS)
             self._filled_at = now
             self.report_skipped()
-        if self._left > 0:
+        level = self._levels.of(line)
+        if self._left + _RESERVE_CHARACTERS[level] > 0:
             self._left -= len(line) + _LINE_OVERHEAD_CHARACTERS
-            log.info(self._log_event, line=line)
+            log.log(level, self._log_event, line=line)
             return True
         self._skipped += 1
         return False

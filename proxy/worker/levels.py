@@ -1,0 +1,78 @@
+"""The log level of each line that a command prints. No I/O and no clock."""
+
+import re
+from logging import DEBUG, ERROR, INFO, WARNING
+
+# Every mark is at a line's start. What follows may be a prompt, and may be long.
+_HEAD_CHARACTERS = 300
+_KEPT_SPEAKERS = 64
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_MARK = re.compile(
+    # vLLM's "(EngineCore pid=41) ", or torch's "[rank0]: "
+    r"(?P<speaker>(?:\([^()]*pid=\d+[^()]*\) ?|\[rank\d+\]: ?)*)"
+    # A time, as SGLang, TGI and most formats of Python's logging begin with, and perhaps a logger's name
+    r"(?P<time>\[\d{4}-\d\d-\d\d[ T][^\]]{5,60}\]\s*"
+    r"|\d{4}-\d\d-\d\d[ T][\d:.,]+Z?\s+(?:[-|] (?:[a-z_][\w.]* [-|] )?)?)?"
+    r"(?:"
+    # "ERROR 01-02 ...", "ERROR:   ", "ERROR:root:", "[ERROR]" and "[ERROR|file.py:1]"
+    r"\[?(?P<word>TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)[\s:|\]]"
+    # glog's "E0102 03:04:05", and torch's "[E102 03:04:05" or "[E socket.cpp:1]"
+    r"|\[?(?P<letter>[IWEF])(?:\d{3,8} \d\d:\d\d:\d\d| [\w.]+:\d+\])"
+    # "node:41:41 [0] NCCL WARN", in newer releases with a file and line
+    r"|\S+:\d+:\d+ \[\d+\] (?:\S+:\d+ (?:\(\w+\) )?)?NCCL (?P<nccl>INFO|WARN|ERROR)"
+    r"|(?P<warning>\S+:\d+: \w*Warning: )"
+    r"|(?P<error>(?: +[|+] )?(?:Exception Group )?Traceback \(most recent call last\):"
+    r"|(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception): "
+    r"|The above exception was the direct cause|During handling of the above exception"
+    r"|Fatal Python error: |terminate called |[\w./-]+(?: \w+)?: error: )"
+    r")?"
+)
+_LEVELS = {"W": WARNING, "E": ERROR, "C": ERROR, "F": ERROR}
+_TRACEBACK = "Traceback (most recent call last):"
+# An access log's line for a GET that did not fail: uvicorn's, the common format's, or llama.cpp's.
+_ANSWERED_GET = re.compile(
+    r"""[^"']* - (?:\[[^\]]*\] )?"GET /\S* HTTP/[\d.]+" [1-4]\d\d\b"""
+    r"|srv +log_server_r: (?:done )?request: GET /\S* \S+ [1-4]\d\d$"
+)
+
+
+class Levels:
+    """Reads one command's lines in order, since those of a traceback carry no mark of their own."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, tuple[int, bool]] = {}
+        """By process: the level that indented lines take, and whether they are a traceback's frames."""
+
+    def of(self, line: str) -> int:
+        head = line[:_HEAD_CHARACTERS]
+        if "\x1b" in head:
+            head = _COLOUR.sub("", head)
+        if (mark := _MARK.match(head)) is None:
+            return INFO
+        speaker, kind = mark["speaker"], mark.lastgroup
+        if kind == "speaker" and speaker in self._open:
+            level, in_traceback = self._open[speaker]
+            if head.startswith(" ", mark.end()):
+                return level
+            if in_traceback:
+                # The exception, whose class can have any name.
+                self._open[speaker] = level, False
+                return level
+        if kind in ("speaker", "time", None):
+            # SGLang puts words of its own before a traceback.
+            level = ERROR if head.endswith(_TRACEBACK) else INFO
+        elif kind in ("warning", "error"):
+            level = WARNING if kind == "warning" else ERROR
+        else:
+            level = _LEVELS.get(mark[kind][0], INFO)
+        if level > INFO:
+            if len(self._open) >= _KEPT_SPEAKERS:
+                self._open.clear()
+            self._open[speaker] = level, kind != "word" and head.endswith(_TRACEBACK)
+            return level
+        # Another thread's record can come between a traceback's lines.
+        if speaker in self._open and not self._open[speaker][1]:
+            del self._open[speaker]
+        # Our probes are GETs, and come every second. A client's GET has a `request` line of its own.
+        return DEBUG if "GET /" in head and _ANSWERED_GET.match(head) else INFO
