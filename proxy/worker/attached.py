@@ -55,6 +55,11 @@ class AttachedWorker:
     def restart_problem(self) -> str | None:
         return self._saved.restart_problem
 
+    @property
+    def failed_restart(self) -> str | None:
+        problem = self.restart_problem
+        return f"The restart failed: {problem}" if problem and self._saved.restarts else None
+
     def save(self) -> SavedAttached:
         return self._saved
 
@@ -87,15 +92,12 @@ class AttachedWorker:
             return None
         self._saved.needs_a_token = canary is not None and canary.generated
         self._saved.fails_health = failure.stuck
-        if not self._restart_command:
-            advice = "Restart it, or set TAILRACE_WORKER_RESTART_COMMAND."
-        elif problem := (self.restart_problem if self._saved.restarts else await self._restart()):
-            advice = problem
-        else:
-            advice = "TAILRACE_WORKER_RESTART_COMMAND ran, and it has not changed yet."
-            await within(self._settings.stop_timeout_s, self._until_recovered())
-        trouble = "keeps failing its health route" if failure.stuck else "is hung"
-        return f"The attached worker {trouble}. {advice}" if self._life.hung else None
+        if self._restart_command:
+            if not self._saved.restarts:
+                await self._restart()
+            if not self.restart_problem:
+                await within(self._settings.stop_timeout_s, self._until_recovered())
+        return self._describe_hang() if self._life.hung else None
 
     async def until_unblocked(self) -> None:
         if not self._restart_command:
@@ -109,6 +111,8 @@ class AttachedWorker:
                 max(0, self._saved.restarted_at + retry_s - monotonic()), self._until_recovered()
             ):
                 await self._restart()
+                if self._life.hung:
+                    self._life.update(self._describe_hang())
 
     def overlook_obstacle(self) -> None:
         """The only obstacle is the hang, and the lifecycle drops that with the block."""
@@ -116,7 +120,14 @@ class AttachedWorker:
     async def diagnose_start(self) -> FailedStart:
         return FailedStart()
 
-    async def _restart(self) -> str | None:
+    def _describe_hang(self) -> str:
+        trouble = "keeps failing its health route" if self._saved.fails_health else "is hung"
+        advice = "Restart it, or set TAILRACE_WORKER_RESTART_COMMAND."
+        if self._restart_command:
+            advice = self.failed_restart or "TAILRACE_WORKER_RESTART_COMMAND ran, and it has not changed yet."
+        return f"The attached worker {trouble}. {advice}"
+
+    async def _restart(self) -> None:
         """The command runs to its end even if the worker goes meanwhile: it may yet have to start it."""
         saved, command = self._saved, self._launches.current.fill(self._restart_command or ())
         async with asyncio.TaskGroup() as group:
@@ -129,9 +140,8 @@ class AttachedWorker:
             )
             saved.restarts, saved.restarted_at = saved.restarts + 1, monotonic()
             if problem:
-                log.warning("restart_command_failed", message=problem)
+                log.error("restart_command_failed", message=problem)
             watch.cancel()
-        return problem
 
     async def _until_recovered(self) -> None:
         if self._life.hung:

@@ -30,6 +30,10 @@ class Worker(Protocol):
     def restart_problem(self) -> str | None:
         """What went wrong with the last run of the restart command, for a worker that has one."""
 
+    @property
+    def failed_restart(self) -> str | None:
+        """Says so if the restart command was to end this run, and failed."""
+
     def save(self) -> Any: ...
 
     def restore(self, saved: Any) -> None: ...

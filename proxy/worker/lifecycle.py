@@ -1,9 +1,10 @@
 """The worker's states and every move between them. No processes and no waiting."""
 
+import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import msgspec
@@ -169,15 +170,21 @@ class Lifecycle:
         self.current = Change(state, time.time(), reason, evidence, worker_error)
         self.history.append(self.current)
         self._on_change()
-        is_trouble = move in ("doubt", "fail", "block") and reason not in ("operator", "idle")
-        write = log.warning if is_trouble else log.info
-        write(
+        log.log(
+            _level_of(move, reason),
             "worker_state",
             state=state,
             previous=previous,
             reason=reason,
             evidence=self.current.private_evidence,
         )
+
+    def update(self, evidence: str) -> None:
+        """News that changes no state. The history gets it once, however often it comes."""
+        if evidence != self.current.evidence:
+            self.current = replace(self.current, evidence=evidence)
+            self.history.append(replace(self.current, at=time.time()))
+            self._on_change()
 
     def doubt(self, watcher: str, evidence: str) -> None:
         """The worker is suspect for as long as any watcher doubts it."""
@@ -188,6 +195,14 @@ class Lifecycle:
     def trust(self, watcher: str, evidence: str) -> None:
         if self._doubts.pop(watcher, None) and not self._doubts and self.state == "suspect":
             self.move("clear", evidence)
+
+
+def _level_of(move: Move, reason: str | None) -> int:
+    if move == "doubt" or (move, reason) == ("fail", "leftovers"):
+        return logging.WARNING
+    if move == "block" or (move == "fail" and reason not in ("operator", "idle")):
+        return logging.ERROR
+    return logging.INFO
 
 
 @dataclass

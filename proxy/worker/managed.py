@@ -74,6 +74,7 @@ class ManagedWorker:
         self._saved = SavedManaged()
         self._cleaners: set[int] = set()
         self.restart_problem: str | None = None
+        self.failed_restart: str | None = None
         self.starting_evidence = "Starting the worker."
         self.start_timeout_s: float | None = settings.start_timeout_s
         self.start_silence_timeout_s: float | None = None

@@ -193,7 +193,7 @@ class Card:
     def _log_changes(self, reading: Reading) -> None:
         last, self._last = self._last, reading
         if reading.lost and not last.lost:
-            log.warning("gpu_lost", gpu=self.index, fault=reading.fault)
+            log.error("gpu_lost", gpu=self.index, fault=reading.fault)
         if reading.recovery_action and reading.recovery_action != last.recovery_action:
             log.warning(
                 "gpu_needs_recovery",

@@ -24,7 +24,7 @@ from proxy.worker.hang import HangWatch
 from proxy.worker.health import HealthWatch
 from proxy.worker.kinds import Worker
 from proxy.worker.launch import Launches
-from proxy.worker.lifecycle import Backoff, Failure, Lifecycle, State
+from proxy.worker.lifecycle import Backoff, Failure, Lifecycle, Move, State
 from proxy.worker.probes import Canary, Probes
 from proxy.worker.suspicion import Suspicion
 
@@ -50,6 +50,10 @@ class Progress(msgspec.Struct):
     failure: Failure | None = None
     failed_at: float = 0
     failed_canary: Canary | None = None
+    failed_start: Failure | None = None
+    """The last run's failure with its diagnosis, if that run never became ready."""
+    failed_restart: str | None = None
+    """What the worker said of the restart command when the last run ended."""
     restart_wanted: bool = False
     resume_wanted: bool = False
     next_start_at: float = 0
@@ -147,7 +151,15 @@ class Supervisor:
             progress.failed_starts = 0
         self._gpus.follow(launches.current.gpu_plan)
         self.worker.begin_run(str(progress.run))
-        self._life.move("start", self.worker.starting_evidence, reason)
+        self._move_after_setback("start", self.worker.starting_evidence, reason)
+
+    def _move_after_setback(self, move: Move, evidence: str, reason: str | None = None) -> None:
+        """Keeps a failed start or restart in view, since the state that first told of it may last no time."""
+        if failed := self._progress.failed_start:
+            evidence = f"{evidence} The last start failed. {failed.evidence}"
+        elif (problem := self._progress.failed_restart) and problem not in evidence:
+            evidence = f"{evidence} {problem}"
+        self._life.move(move, evidence, reason, failed.worker_error if failed else None)
 
     async def _start(self) -> None:
         await self._gpus.refresh()
@@ -162,7 +174,10 @@ class Supervisor:
         progress.ready_at, progress.failed_starts = monotonic(), 0
         self._parts.launches.note_ready()
         took_s = progress.ready_at - (progress.began_at or 0)
-        self._life.move("answer", f"The worker was ready after {took_s:.1f} s.")
+        evidence = f"The worker was ready after {took_s:.1f} s."
+        if progress.failed_restart:
+            evidence = f"{progress.failed_restart} The worker answers all the same."
+        self._life.move("answer", evidence)
 
     async def _prepare(self) -> Failure | None:
         progress, limit_s = self._progress, self.worker.start_timeout_s
@@ -264,20 +279,24 @@ class Supervisor:
         if failure.reason == "start_failed":
             self._gpus.note_failed_start()
         loss = self._gpus.loss()
+        progress.failed_start, progress.failed_restart = None, self.worker.failed_restart
         if failure.reason == "start_failed" and not loss:
-            await self._count_failed_start(failure)
+            failure = progress.failed_start = await self._count_failed_start(failure)
         if progress.given_up:
+            life.update(failure.evidence)
             return
         wait_s = self._wait_after(failure)
         progress.next_start_at, progress.resume_wanted = monotonic(), False
         if cause := loss or obstacle:
-            life.move("block", cause, "gpu_lost" if loss else failure.reason if life.hung else "not_stopped")
+            reason = "gpu_lost" if loss else failure.reason if life.hung else "not_stopped"
+            self._move_after_setback("block", cause, reason)
         elif failure.reason == "idle":
             life.move("sleep", f"{failure.evidence} The next one starts the worker.", failure.reason)
         else:
-            progress.next_start_at += wait_s if self.worker.backs_off_after(failure) else 0
-            evidence = f"{failure.evidence} The next start is in {wait_s:g} s."
-            life.move("rest", evidence, failure.reason, failure.worker_error)
+            wait_s = wait_s if self.worker.backs_off_after(failure) else 0
+            progress.next_start_at += wait_s
+            sequel = progress.failed_restart or f"The next start is in {wait_s:g} s."
+            life.move("rest", f"{failure.evidence} {sequel}", failure.reason, failure.worker_error)
 
     def _wait_after(self, failure: Failure) -> float:
         progress = self._progress
@@ -290,13 +309,15 @@ class Supervisor:
             progress.backoff = Backoff()
         return progress.backoff.after_failure(served_s, healthy_spell_s=spell_s)
 
-    async def _count_failed_start(self, failure: Failure) -> None:
+    async def _count_failed_start(self, failure: Failure) -> Failure:
+        """Returns the failure with its cause and fix, which are our own words and so may be shown to all."""
         found, launches = await self.worker.diagnose_start(), self._parts.launches
         attempts = self._progress.failed_starts = self._progress.failed_starts + 1
         known = {"evidence": failure.evidence}
         if diagnosis := found.diagnosis:
             known |= {"cause": diagnosis.cause, "fix": diagnosis.fix}
         account = " ".join(known.values())
+        diagnosed = Failure(failure.reason, account, found.worker_error or failure.worker_error)
         if found.worker_error:
             known["worker_error"] = found.worker_error
             account += f" Its error: {found.worker_error}"
@@ -315,13 +336,17 @@ class Supervisor:
                 last_lines=found.last_lines,
             )
         elif has_attempts or is_waking or launches.is_outdated():
-            log.warning("start_failed", attempt=attempts, **known)
+            log.error("start_failed", attempt=attempts, **known)
         else:
             log.error("cannot_start", attempts=attempts, **known, last_lines=found.last_lines)
             self._progress.given_up = f"The worker cannot be started. {account}"
+        return diagnosed
 
     async def _wait_unblocked(self) -> None:
-        self._life.move("unblock", await first(self._until_clear(), self._until_resumed()))
+        evidence = await first(self._until_clear(), self._until_resumed())
+        # The command is tried again during a block.
+        self._progress.failed_restart = self.worker.failed_restart
+        self._move_after_setback("unblock", evidence)
 
     async def _until_clear(self) -> str:
         await self.worker.until_unblocked()
@@ -338,8 +363,9 @@ class Supervisor:
         progress = self._progress
         if (wait_s := progress.next_start_at - monotonic()) > 0:
             await within(wait_s, self._until_restart_wanted())
-        if progress.failure and progress.failure.reason in self._life.restarts:
-            self._life.restarts[progress.failure.reason] += 1
+        failure = progress.failure
+        if failure and failure.reason in self._life.restarts and not progress.failed_restart:
+            self._life.restarts[failure.reason] += 1
         self._begin_run()
 
     async def _wait_for_demand(self) -> None:

@@ -1,12 +1,18 @@
 """A worker that something else runs: /workerz, the restart command and the way back."""
 
 import shlex
+import subprocess
+from itertools import takewhile
 
 import pytest
 
+from tests.control.admin_port import post, status
 from tests.support import wire
 from tests.support.client import fetch
+from tests.support.process import ROOT, TailraceProcess
+from tests.support.stub_worker import COMMAND
 from tests.support.waiting import until
+from tests.worker import managed_rig
 from tests.worker.stalls import (
     CANARY,
     OK,
@@ -94,6 +100,70 @@ async def test_a_failed_restart_command_is_run_again_and_not_cut_short(start, wo
     await wait_status(tailrace, "/workerz", 200)
     (tmp_path / "gone").touch()
     await tailrace.wait_log(event="worker_restart_command_output", line="started")
+
+
+@pytest.mark.parametrize("cause", ["operator", "hung", "unhealthy"])
+@pytest.mark.parametrize(
+    ("command", "why"),
+    [("false", "exited with status 1"), ("/no/such", "cannot be run"), ("sleep 60", "did not end within")],
+    ids=["status", "missing", "timeout"],
+)
+async def test_a_failed_restart_command_is_neither_counted_nor_told_as_a_restart(
+    start, worker, cause, command, why
+):
+    limits = {"START_TIMEOUT": "500ms"} if "sleep" in command else {}
+    tailrace = await start(WORKER_STALL_TIMEOUT=STALL_S, WORKER_RESTART_COMMAND=command, **limits)
+    if cause == "operator":
+        await post(tailrace, "/restart")
+    elif cause == "hung":
+        await hang(tailrace)
+    else:
+        worker.probes["/health"] = UNAVAILABLE
+    assert (await tailrace.wait_log(event="restart_command_failed"))["level"] == "error"
+    worker.probes["/health"] = worker.probes[CANARY] = OK
+    await tailrace.wait_log(**BACK)
+    shown = (await status(tailrace))["worker"]
+    assert not any(shown["restarts"].values())
+    since = list(takewhile(lambda change: change["state"] != "stopping", shown["history"]))
+    assert [change["state"] for change in since[:3]] == ["ready", "starting", "backoff"]
+    for change in since:
+        assert f"The restart failed: TAILRACE_WORKER_RESTART_COMMAND {why}" in change["evidence"]
+
+
+async def test_a_restart_that_works_clears_the_failure_of_the_last(start, tmp_path):
+    tailrace = await start(WORKER_RESTART_COMMAND=shell(tmp_path, "[ -e once ] || { touch once; exit 3; }"))
+    assert [(await post(tailrace, "/restart?wait")).status for _ in range(2)] == [409, 200]
+    shown = (await status(tailrace))["worker"]
+    assert shown["restarts"]["operator"] == 1
+    assert "failed" not in str(shown["history"][:4])
+
+
+async def test_a_restart_command_that_fails_only_when_it_is_run_again_shows_too(start, tmp_path):
+    command = shell(tmp_path, "[ -e once ] && exit 3; touch once")
+    tailrace = await start(
+        WORKER_STALL_TIMEOUT=STALL_S, WORKER_RESTART_COMMAND=command, STOP_TIMEOUT="10ms", START_TIMEOUT="1s"
+    )
+    await hang(tailrace)
+    await tailrace.wait_log(2, event="restart_command_failed")
+    shown = (await status(tailrace))["worker"]
+    assert shown["state"] == "blocked"
+    assert "exited with status 3" in shown["evidence"]
+    assert shown["history"][0]["evidence"] == shown["evidence"]
+
+
+def test_a_failed_restart_is_remembered_across_a_reload(socket_dir):
+    socket = socket_dir / "w.sock"
+    with subprocess.Popen([*COMMAND, "--uds", socket], cwd=ROOT) as stub:
+        try:
+            with TailraceProcess(WORKER_URL=f"unix:{socket}", WORKER_RESTART_COMMAND="false") as tailrace:
+                tailrace.wait_ready()
+                assert managed_rig.admin(tailrace, "/restart?wait", "POST")[0] == 409
+                managed_rig.reload(tailrace)
+                shown = managed_rig.status(tailrace)["worker"]
+                assert "exited with status 1" in shown["evidence"]
+                assert shown["restart_problem"] in shown["evidence"]
+        finally:
+            stub.kill()
 
 
 async def test_an_unhealthy_worker_gets_the_restart_command_too(start, worker):

@@ -8,7 +8,18 @@ from pathlib import Path
 import pytest
 
 from tests.support.process import ROOT, TailraceProcess
-from tests.worker.managed_rig import STUB, admin, complete, launched, launches, managed, send, state
+from tests.worker.managed_rig import (
+    STUB,
+    admin,
+    complete,
+    launched,
+    launches,
+    managed,
+    reload,
+    send,
+    state,
+    status,
+)
 
 STARTS = Path(__file__).with_name("starts")
 
@@ -41,6 +52,28 @@ def test_a_start_before_the_fabric_manager_is_up_is_repeated(socket_dir):
         failed = tailrace.wait_log(event="start_failed")
         assert failed["worker_error"] == error
         assert "nvidia-fabricmanager" in failed["fix"]
+
+
+def test_the_cause_and_fix_of_a_failed_start_stay_in_view_until_a_start_succeeds(socket_dir):
+    error = "torch.OutOfMemoryError: CUDA out of memory. A private word."
+    script = f"""cd {socket_dir}; mkdir tried && echo "{error}" && exit 1
+        until [ -e loaded ]; do sleep 0.02; done; cd {ROOT}; exec {STUB} --uds "$0" """
+    with managed(socket_dir, script) as tailrace:
+        launched(tailrace, 2)
+        failed = tailrace.wait_log(event="start_failed", level="error", cause="The GPU is out of memory.")
+        reload(tailrace)
+        worker = status(tailrace)["worker"]
+        shown = [worker, *worker["history"][:2]]
+        assert [change["state"] for change in shown] == ["starting", "starting", "backoff"]
+        for change in shown:
+            assert f"{failed['cause']} {failed['fix']}" in change["evidence"]
+            assert error in change["evidence"]
+        public = admin(tailrace, "/readyz")[1]
+        assert (failed["cause"] in public, "private" in public) == (True, False)
+        (socket_dir / "loaded").touch()
+        assert "memory" not in tailrace.wait_ready()["evidence"]
+        launched(tailrace, 2).kill()
+        assert state(tailrace, "starting", 3)["evidence"] == "Starting the worker."
 
 
 def test_the_fix_for_a_vllm_without_uds_works_and_is_the_manuals(socket_dir):

@@ -131,6 +131,32 @@ def test_hung_cannot_be_set_from_outside():
         life_in("ready").hung = True
 
 
+@pytest.mark.parametrize(
+    ("state", "move", "reasons", "level"),
+    [
+        ("ready", "fail", ["exit", "hung", "unhealthy", "start_failed", "gpu_lost"], "error"),
+        ("stopping", "block", ["hung", "gpu_lost", "not_stopped"], "error"),
+        ("ready", "doubt", ["health", "stall"], "warning"),
+        ("starting", "fail", ["leftovers"], "warning"),
+        ("ready", "fail", ["operator", "idle"], "info"),
+        ("stopping", "rest", ["exit"], "info"),
+    ],
+)
+def test_a_change_is_logged_at_the_level_of_its_trouble(logged, state, move, reasons, level):
+    for reason in reasons:
+        life_in(state).move(move, "Why.", reason)
+        assert logged[-1]["log_level"] == level
+
+
+def test_news_enters_the_history_once_and_leaves_the_age_of_the_state():
+    life = life_in("blocked")
+    since = life.current.at
+    for _ in range(3):
+        life.update("News.")
+    assert [change.evidence for change in life.history][-2:] == ["On the way.", "News."]
+    assert (life.current.evidence, life.current.at) == ("News.", since)
+
+
 def test_the_history_is_bounded():
     life = life_in("ready")
     for _ in range(200):
