@@ -1,4 +1,10 @@
 # Optional. Needs an adapter that serves tailrace_saturation as a pod metric. See docs/kubernetes.md.
+# For prometheus-adapter, the rule is:
+#   - seriesQuery: 'tailrace_saturation{namespace!="",pod!=""}'
+#     resources:
+#       overrides: {namespace: {resource: namespace}, pod: {resource: pod}}
+#     metricsQuery: 'avg by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))'
+# A capped caller's waiting requests count too, so a batch job can add pods, up to maxReplicas.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

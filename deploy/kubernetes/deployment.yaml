@@ -8,6 +8,7 @@ metadata:
 spec:
   replicas: 2
   # An old pod goes only once its successor is ready, so a rollout needs one spare GPU.
+  # Without one it waits for ever: set maxSurge to 0 and maxUnavailable to 1.
   strategy:
     type: RollingUpdate
     rollingUpdate:
@@ -117,6 +118,7 @@ spec:
             - name: TAILRACE_ADMIN_LISTEN
               value: ":8081"
             # A Service does not retry, so keep serving until every node has dropped this pod.
+            # A cloud load balancer may need longer.
             - name: TAILRACE_DRAIN_DELAY
               value: 20s
             - name: TAILRACE_DRAIN_TIMEOUT
@@ -137,6 +139,7 @@ spec:
             timeoutSeconds: 2
             failureThreshold: 2
           # Far longer than the 10 s after which the keeper replaces a frozen relay by itself.
+          # The relay answers this probe, so a frozen keeper goes unnoticed while its relay serves.
           livenessProbe:
             httpGet: {path: /livez, port: admin}
             periodSeconds: 10
@@ -146,6 +149,8 @@ spec:
             terminationGracePeriodSeconds: 5
           # No CPU limit: throttling would show as gaps in every stream.
           # The memory is for the keeper, the relay with its request bodies, and a second relay after a reload.
+          # The keeper takes under 30 MB, a relay starts at about 65 MB, and all relays share one BODY_BUDGET.
+          # With cgroup v2, passing the limit by default kills the whole container, not the relay alone.
           resources:
             requests:
               cpu: 500m

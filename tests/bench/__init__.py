@@ -1,1 +1,1 @@
-"""The benchmark: `python -m tests.bench`. docs/performance.md has the method."""
+"""The benchmark: `python -m tests.bench`. README.md beside this file has the method."""

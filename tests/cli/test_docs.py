@@ -8,7 +8,9 @@ from proxy.settings import describe
 from tests.support.process import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+every_page = pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "tests/bench/README.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 
 
 def without_code_blocks(page):

@@ -79,11 +79,11 @@ def test_a_finding_is_given_once_at_its_first_place():
 def test_docs_list_every_finding():
     parts = []
     for group in ("Framing", "Ending", "Content", "Output", "Tools", "Responses and Messages", "Timing"):
-        parts.append(f"### {group}\n\n| Name | Meaning | Likely cause | Fix |\n|---|---|---|---|\n")
+        parts.append(f"### {group}\n\n")
         for name, rule in sorted(RULES.items()):
             if rule.group == group:
-                marks = " R" * rule.needs_request + " T" * rule.truncates
-                parts.append(f"| `{name}`{marks} | {rule.meaning} | {rule.cause} | {rule.fix} |\n")
+                marks = " (R)" * rule.needs_request + " (T)" * rule.truncates
+                parts.append(f"- **`{name}`**{marks}: {rule.meaning} *{rule.cause}* {rule.fix}\n")
         parts.append("\n")
     assert len(parts) == len(RULES) + 14
     assert_generated("docs/findings.md", "".join(parts))
