@@ -6,6 +6,7 @@ import shlex
 import socket
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.request import urlopen
 
 import openai
@@ -26,6 +27,8 @@ FLAGS = [
     "--tool-call-parser=hermes",
     # A request and its repeat must do the same arithmetic, since their logprobs are compared exactly.
     "--no-enable-prefix-caching",
+    # On a processor with AMX, vLLM wants kernels for 16-bit weights that the tests' build lacks.
+    *(["--dtype=float32"] if "amx_tile" in Path("/proc/cpuinfo").read_text() else []),
 ]
 
 
