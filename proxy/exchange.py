@@ -12,6 +12,7 @@ MAX_LOGGED_CHOICES = 256
 Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
 Side = Literal["client", "worker", "operator", "tailrace"]
 Recovery = Literal["retried", "continued", "unsupported", "failed"]
+CaptureResult = Literal["written", "too_large", "no_memory", "slow_disk", "disk_error"]
 Prefill = Literal["handed_off", "skipped", "refused", "failed", "fell_back", "unfinished"]
 
 
@@ -91,6 +92,18 @@ OWN_FAULT = Ending(
 )
 
 
+class Capture(msgspec.Struct, gc=False):
+    """Where a request was stored, and how to send it again."""
+
+    path: str
+    """Of both files, less the suffix."""
+    method: str
+    target: str
+    headers: list[tuple[str, str]]
+    had_key: bool
+    body_at: int | None = None
+
+
 class Exchange(msgspec.Struct, eq=False, gc=False, omit_defaults=True):
     """What is reported of a request. Times are from `time.monotonic`. None means unknown, or not reached."""
 
@@ -150,6 +163,8 @@ class Exchange(msgspec.Struct, eq=False, gc=False, omit_defaults=True):
     ttft_s: float | None = None
     max_gap_s: float | None = None
     per_token_s: float | None = None
+    capture: Capture | None = None
+    capture_problem: str | None = None
     is_uncounted: bool = False
     """The engine worked for it, and its tokens are unknown or incomplete."""
 

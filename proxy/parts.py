@@ -10,6 +10,7 @@ import msgspec
 from proxy.admin.control import Control, Shown
 from proxy.admin.drain import Drain
 from proxy.admin.lookup import Lookup
+from proxy.capture.captures import Captures
 from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
@@ -37,6 +38,7 @@ from proxy.report.metrics import Metrics
 from proxy.report.service_metrics import service_metrics
 from proxy.report.traces import open_traces
 from proxy.report.worker_metrics import gpu_metrics, worker_metrics
+from proxy.runtime.address import address_of
 from proxy.runtime.loop_lag import TICK_S, LoopLag
 from proxy.runtime.tasks import Changes
 from proxy.settings import Configuration
@@ -59,6 +61,8 @@ class Learned(msgspec.Struct):
     models: set[str] = msgspec.field(default_factory=set)
     name: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
     """By which this instance knows a second attempt of its own that a balancer sends back to it."""
+    capture_dir: str | None = None
+    """The one that the relay which saved this has tried."""
 
     def save(self) -> "Learned":
         return self
@@ -86,15 +90,16 @@ class Parts:
         self.changes = Changes(self.state.save_soon)
         """Of all that the state holds, and of this relay's role."""
         self.hurry = asyncio.Event()
-        self.learned = Learned()
+        self.learned = Learned(capture_dir=str(settings.capture_dir) if settings.capture_dir else None)
         self.metrics = Metrics(self.learned.models, lambda: log.dropped, settings.clients.labels)
         self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
         self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
         self.probes = Probes(self.launches, settings.health_path, self.lag.lost_s)
+        self.captures = Captures(settings, address_of(welcome.ports.main[0]), self.metrics.count_capture)
         self._build_relay()
         self._build_supervisor(welcome)
         self.history = History(welcome.ledger_descriptor, self.relay.activity, lambda: self.life.history)
-        self.lookup = Lookup(self.requests, self.history)
+        self.lookup = Lookup(self.requests, self.history, self.captures)
         self.drain = Drain(settings, self.admission, self.requests, self.changes)
         shown = Shown(link.version, self.launches, self.gpus, self.history, self.admission)
         self.control = Control(
@@ -122,6 +127,7 @@ class Parts:
             self.traces.begin if self.traces else None,
             Asking(lambda: self.admission.worker_lost_at) if settings.count_tokens else None,
             settings.clients.has_priorities,
+            self.captures if settings.capture_dir else None,
         )
         self.relay = Relay(
             lambda attempt: connect_to(launches.address, attempt),

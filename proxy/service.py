@@ -108,6 +108,10 @@ class Service:
             message = "This release cannot read the state of the running one. Restart tailrace to use it."
             raise RefusedError(NOT_UP, message) from None
         stack.callback(self._send_last_report)
+        stack.push_async_callback(parts.captures.close)
+        # A folder that has gone bad since it was named must not keep a lost relay from being replaced.
+        if (welcome.state or {}).get("learned", {}).get("capture_dir") != parts.learned.capture_dir:
+            await parts.captures.check_folder()
         access = Access(settings.admin_token, [address_of(listening) for listening in welcome.ports.admin])
         app = Admin(parts.control, parts.lookup, parts.metrics, access).app()
         self._admin = await stack.enter_async_context(
@@ -163,6 +167,7 @@ class Service:
     async def _lead(self) -> Ending | None:
         parts = self._parts
         parts.launches.apply_settings()
+        parts.captures.trim()
         parts.gpus.follow(parts.launches.current.gpu_plan)
         await self._admin.accept()
         if self._grpc:
@@ -254,6 +259,7 @@ class Service:
             parts.budget.sweep,
             self._fold_metrics,
             self._file_history,
+            parts.captures.collect,
             garbage.advance,
             parts.state.save,
             parts.succession.report,

@@ -1,6 +1,7 @@
 """Every TAILRACE_* variable, declared once. `tailrace config` and docs/settings.md derive from this."""
 
 import difflib
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,6 +78,12 @@ def _check_gpus(names: tuple[str, ...]) -> tuple[str, ...]:
     if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", name) for name in names):
         raise ValueError("each GPU is an index, or a UUID as `nvidia-smi -L` prints it")
     return names
+
+
+def _parse_folder(text: str | Path) -> Path:
+    if not str(text).isprintable():
+        raise ValueError("it has a character that cannot be printed")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  # pathlib's raises for an unknown user
 
 
 def _parse_allow_list(text: str) -> tuple[Allowed, ...]:
@@ -264,6 +271,13 @@ class Settings(BaseModel):
     prefill_on_failure: Annotated[Literal["error", "local"], AnyCase] = _setting(
         "error", "After a failed prefill: `error` answers 502, and `local` lets our worker do the prefill."
     )
+
+    capture_dir: Annotated[Path, PlainValidator(_parse_folder)] | None = _setting(
+        None,
+        "Stores the request and the answer of each one that failed or has a finding, prompts included.",
+        "/var/lib/tailrace/captures",
+    )
+    capture_budget_bytes: Size = _setting("1GiB", "The most that captures take on disk. The oldest go first.")
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = _setting(
         "info", "`debug`, `info`, `warning` or `error`."

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from time import time
 
+from proxy.capture.captures import Captures
 from proxy.handover.all_requests import AllRequests
 from proxy.report.accounts import Document, account_of
 from proxy.report.history import History, Reach
@@ -21,9 +22,10 @@ def _reach_in_words(requests: Reach, failures: Reach) -> str:
 
 
 class Lookup:
-    def __init__(self, requests: AllRequests, history: History) -> None:
+    def __init__(self, requests: AllRequests, history: History, captures: Captures) -> None:
         self._requests = requests
         self._history = history
+        self._captures = captures
 
     async def find(self, wanted: str) -> tuple[int, Document]:
         """The status and the document for `GET /requests`."""
@@ -35,7 +37,10 @@ class Lookup:
         live = [one for one in live if one.exchange.started_at not in starts][:MAX_FOUND]
         changes = history.worker_changes()
         found = [account_of(time(), one.exchange, changes) | {"live": one.row} for one in live]
-        found += [account_of(*record, changes) | {"live": None} for record in ended[: MAX_FOUND - len(live)]]
+        shown = ended[: MAX_FOUND - len(live)]
+        captures = await self._captures.describe([exchange for _, exchange in shown])
+        for record, capture in zip(shown, captures, strict=True):
+            found.append(account_of(*record, changes) | {"live": None, "capture": capture})
         reach = {kind: history.reach(kind) for kind in ("requests", "failures", "refusals")}
         document: Document = {"requests": found, "more": len(live) + len(ended) > MAX_FOUND, "history": reach}
         if found:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
+from typing import Protocol
 
 from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
@@ -21,6 +22,16 @@ from proxy.relay.worker_request import WorkerRequest
 BeginSpan = Callable[[Exchange, Mapping[str, str]], Headers]
 
 
+class Recorder(Protocol):
+    """It may put a sink of its own in front of the request's."""
+
+    def begin(self, request: Request, for_worker: WorkerRequest) -> None:
+        """The request is whole, and as the client sent it."""
+
+    def conclude(self, request: Request) -> None:
+        """The outcome is decided, and not yet reported."""
+
+
 @dataclass(frozen=True, slots=True)
 class Extras:
     """Those that a setting turns on are None while it is off."""
@@ -31,6 +42,7 @@ class Extras:
     begin_span: BeginSpan | None = None
     asking: Asking | None = None
     tells_priority: bool = False
+    recorder: Recorder | None = None
 
     def edit(self, request: Request, for_worker: WorkerRequest, admission: Admission) -> Change | None:
         """Sets the request's priority, and asks for its usage. Returns what the second of those changed."""

@@ -65,6 +65,7 @@ class Relay:
         self._report = report
         self._extras, self.peers = extras, extras.peers
         self._handoff, self._begin_span = extras.handoff, extras.begin_span
+        self._recorder = extras.recorder
         self._live: dict[Request, None] = {}
         self._finishes = Changes()
         self.evidence, self.activity = options.evidence, options.activity
@@ -78,6 +79,8 @@ class Relay:
         try:
             traced = self._begin_span(exchange, incoming) if self._begin_span and exchange.reported else None
             for_worker = request.for_worker = await receive(request)
+            if self._recorder and exchange.reported:
+                self._recorder.begin(request, for_worker)
             if traced:
                 for_worker.replace_headers(traced, b"traceparent", b"tracestate")
             exchange.received_at = monotonic()
@@ -190,6 +193,8 @@ class Relay:
             if exchange.reported:
                 if exchange.queue_s is not None:
                     self.evidence.used_at = now
+                if self._recorder:
+                    self._recorder.conclude(request)
                 self._report(exchange)
 
     def _conclude(self, request: Request) -> None:

@@ -21,11 +21,11 @@ class Group(msgspec.Struct):
     latest: Exchange
 
 
-def _marks_of(exchange: Exchange) -> list[str]:
-    """What may be common about it. A request that was cut or failed has none, and is never grouped."""
-    if exchange.outcome == "completed":
-        return exchange.findings or []
-    return [exchange.reason] if exchange.reason in _WORKERS_REFUSALS else []
+def _may_be_common(exchange: Exchange) -> bool:
+    """A request that was cut or failed is never grouped."""
+    return (
+        bool(exchange.findings) if exchange.outcome == "completed" else exchange.reason in _WORKERS_REFUSALS
+    )
 
 
 def _name_of(exchange: Exchange) -> str:
@@ -37,7 +37,7 @@ class Groups:
         self.by_name: dict[str, Group] = {}
         self._requests = 0
         self._lately: dict[str, deque[tuple[int, float]]] = {}
-        """For each finding or reason, the numbers and times of its latest requests."""
+        """For each reason or set of findings, the numbers and times of its latest requests."""
 
     def count(self, at: float, exchange: Exchange) -> None:
         """For what is always grouped."""
@@ -46,18 +46,22 @@ class Groups:
     def count_if_common(self, at: float, exchange: Exchange) -> bool:
         """Must see each request that the worker answered, sound ones too."""
         self._requests += 1
-        if not (marks := _marks_of(exchange)):
+        if not _may_be_common(exchange):
             return False
-        name, is_common = _name_of(exchange), True
-        for mark in marks:
-            lately = self._lately.setdefault(mark, deque(maxlen=_COMMON_FROM))
-            lately.append((self._requests, at))
+        name = _name_of(exchange)
+        lately = self._lately[name] = self._lately.pop(name, None) or deque(maxlen=_COMMON_FROM)
+        lately.append((self._requests, at))
+        if len(self._lately) > _AMONG:
+            del self._lately[next(iter(self._lately))]
+        known = self.by_name.get(name)
+        if len(lately) < _COMMON_FROM:
             # After a reload, only the group shows that it was common.
-            is_new = len(lately) < _COMMON_FROM
-            is_common &= name in self.by_name if is_new else self._requests - lately[0][0] < _AMONG
+            is_common = known is not None and at - known.at < _QUIET_S
+        else:
+            is_common = self._requests - lately[0][0] < _AMONG
         if is_common:
-            earlier = lately if name not in self.by_name and len(marks) == 1 else [(0, at)]
-            self.add(name, Group(earlier[0][1], at, len(earlier), exchange))
+            uncounted = [then for _, then in lately if not known or then > known.at] or [at]
+            self.add(name, Group(uncounted[0], at, len(uncounted), exchange))
         return is_common
 
     def add(self, name: str, group: Group) -> None:
@@ -72,5 +76,5 @@ class Groups:
 
     def covers(self, at: float, exchange: Exchange) -> bool:
         """Whether this one was kept by itself before its kind turned out to be common."""
-        group = self.by_name.get(_name_of(exchange)) if _marks_of(exchange) else None
+        group = self.by_name.get(_name_of(exchange)) if _may_be_common(exchange) else None
         return group is not None and group.first_at <= at <= group.at

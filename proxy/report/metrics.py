@@ -9,7 +9,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
-from proxy.exchange import Exchange, Outcome, Recovery
+from proxy.exchange import CaptureResult, Exchange, Outcome, Recovery
 from proxy.observe.choice import KNOWN_REASONS
 from proxy.observe.observer import RULES
 from proxy.report.batched import BatchedHistogram, HistogramCounts, Tally, TallyCounts
@@ -92,6 +92,7 @@ class Metrics:
         self._client_uncounted = counter(
             "client_uncounted", "Each caller's requests whose tokens are unknown.", "client"
         )
+        self._captures = counter("captures", "Requests to be captured, by what came of it.", "result")
         self._log_dropped = counter("log_dropped", "Log lines that found no reader.")
         self._own_log_dropped = 0
         self._prefill = histogram("prefill_seconds", "Time spent on the prefill worker.", _FIRST_TOKEN_BOUNDS)
@@ -117,6 +118,8 @@ class Metrics:
             self._findings[name,] = 0
         for result in get_args(Recovery):
             self._recoveries[result,] = 0
+        for result in get_args(CaptureResult):
+            self._captures[result,] = 0
         for caller in callers:
             self._client_input[caller,] = self._client_output[caller,] = self._client_uncounted[caller,] = 0
             for outcome in get_args(Outcome):
@@ -157,6 +160,9 @@ class Metrics:
         ):
             if seconds is not None:
                 histogram.pending.append(seconds)
+
+    def count_capture(self, result: str) -> None:
+        self._captures[result,] += 1
 
     def _count_tokens(self, exchange: Exchange, caller: str) -> None:
         if given := exchange.input_tokens:

@@ -1,0 +1,157 @@
+"""Decides which requests are captured, hands them to the writer's thread, and counts what comes of that."""
+
+import errno
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+import structlog
+
+from proxy.capture import files
+from proxy.capture.errands import Errands
+from proxy.capture.folder import Folder, TooLargeError, new_name
+from proxy.capture.recording import Recording, Room
+from proxy.exchange import Exchange
+from proxy.relay.request import Request
+from proxy.relay.worker_request import WorkerRequest
+from proxy.runtime.address import Address
+from proxy.settings import PREFIX, Settings, SettingsError
+
+log = structlog.get_logger()
+
+_DISK_WAIT_S = 2
+_QUIET_S = 60
+_PROBLEMS = {
+    "no_memory": "It was not captured, since too many requests were being recorded or waited for the disk.",
+    "too_large": f"It was not captured, since it was over {PREFIX}CAPTURE_BUDGET or the limit on an answer.",
+    "slow_disk": "It was not captured, since the disk was too far behind.",
+}
+_GONE = f"The files are not there: newer ones took {PREFIX}CAPTURE_BUDGET, or the disk refused them."
+_NO_ANSWER = "The disk does not answer, so the files may not be there yet."
+
+
+def _is_wanted(exchange: Exchange) -> bool:
+    if exchange.outcome == "rejected" or exchange.reason == "client_closed":
+        return False
+    return exchange.outcome != "completed" or bool(exchange.findings)
+
+
+class Captures:
+    """With no CAPTURE_DIR it records nothing, but can still tell of what an earlier relay captured."""
+
+    def __init__(self, settings: Settings, listening: Address, count: Callable[[str], None]) -> None:
+        path, header = settings.capture_dir, settings.client_header
+        self._folder = Folder(path.absolute(), settings.capture_budget_bytes) if path else None
+        self._client_header = header.lower().encode() if header else None
+        self._listening = listening
+        self._count = count
+        self._room = Room()
+        self._errands = Errands()
+        self._writing: deque[tuple[Future[None], Recording]] = deque()
+        self._warned_at = -float(_QUIET_S)
+
+    async def check_folder(self) -> None:
+        if (folder := self._folder) is None:
+            return
+        try:
+            await self._errands.ask(folder.try_writing, _DISK_WAIT_S)
+        except TimeoutError:
+            return  # a slow disk costs captures, and no more
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # and so does a full one
+                raise SettingsError(
+                    f"{PREFIX}CAPTURE_DIR cannot be used: {folder.path}: {error.strerror}. Name a folder "
+                    "that tailrace's user can write to, such as /var/lib/tailrace/captures under systemd."
+                ) from None
+
+    def trim(self) -> None:
+        """The budget may have been lowered."""
+        if self._folder:
+            self._errands.submit(self._folder.trim)
+
+    def begin(self, request: Request, for_worker: WorkerRequest) -> None:
+        if not for_worker.websocket:
+            body, route = request.body.data, request.exchange.route
+            request.sink = Recording(request.sink, for_worker, body, route, self._room)
+
+    def conclude(self, request: Request) -> None:
+        recording, exchange, folder = request.sink, request.exchange, self._folder
+        if not isinstance(recording, Recording) or folder is None:
+            return
+        if not _is_wanted(exchange):
+            recording.release()
+            return
+        self.collect()
+        recording.charge_rest()
+        if not recording.problem:
+            name = new_name()
+            capture = files.plan(str(folder.path / name), recording, exchange, self._client_header)
+            contents = (
+                files.request_file(capture, recording, exchange),
+                files.response_file(recording, exchange),
+            )
+            if done := self._errands.submit(lambda: folder.write(name, *contents)):
+                self._writing.append((done, recording))
+                exchange.capture = capture
+                return
+        exchange.capture_problem = recording.problem or "slow_disk"
+        self._lose(exchange.capture_problem, _PROBLEMS[exchange.capture_problem])
+        recording.release()
+
+    def collect(self, now: float = 0) -> None:
+        """Frees and counts those that the thread is done with."""
+        while self._writing and self._writing[0][0].done():
+            done, recording = self._writing.popleft()
+            recording.release()
+            match done.exception():
+                case None:
+                    self._count("written")
+                case TooLargeError():
+                    self._lose("too_large", _PROBLEMS["too_large"])
+                case OSError(strerror=why):
+                    self._lose("disk_error", f"It could not be written to {PREFIX}CAPTURE_DIR: {why}.")
+                case error:
+                    self._count("disk_error")
+                    log.error("internal_error", job="capture", exc_info=error)
+
+    def _lose(self, result: str, message: str) -> None:
+        self._count(result)
+        if monotonic() - self._warned_at >= _QUIET_S:
+            self._warned_at = monotonic()
+            log.warning("capture_lost", result=result, message=message)
+
+    async def describe(self, exchanges: list[Exchange]) -> list[dict[str, str | None] | None]:
+        """For `GET /requests`. It waits a moment for those that are still being written."""
+        paths = [Path(one.capture.path + files.RESPONSE) for one in exchanges if one.capture]
+        present = None
+        with suppress(OSError):  # which a timeout is, too
+            present = (
+                await self._errands.ask(lambda: set(filter(Path.exists, paths)), _DISK_WAIT_S)
+                if paths
+                else None
+            )
+        return [self._describe(exchange, present) for exchange in exchanges]
+
+    def _describe(self, exchange: Exchange, present: set[Path] | None) -> dict[str, str | None] | None:
+        if (capture := exchange.capture) is None:
+            problem = _PROBLEMS.get(exchange.capture_problem or "")
+            return {"request": None, "response": None, "curl": None, "problem": problem} if problem else None
+        response = capture.path + files.RESPONSE
+        return {
+            "request": capture.path + files.REQUEST,
+            "response": response,
+            "curl": files.curl_line(capture, self._listening),
+            "problem": _NO_ANSWER if present is None else None if Path(response) in present else _GONE,
+        }
+
+    async def close(self) -> None:
+        if self._writing:
+            with suppress(TimeoutError):
+                await self._errands.ask(lambda: None, _DISK_WAIT_S)
+        self.collect()
+        for _ in self._writing:
+            self._count("slow_disk")
+        self._errands.close()

@@ -1,0 +1,50 @@
+"""Runs blocking jobs in turn on one thread, which a disk that never answers may keep for good."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MAX_WAITING = 2000
+
+
+class Errands:
+    """Not a ThreadPoolExecutor, since the interpreter waits for those threads before it exits."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, job: Callable[[], T]) -> Future[T] | None:
+        """None if too many are waiting."""
+        if self._queue.qsize() >= MAX_WAITING:
+            return None
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="capture writer", daemon=True)
+            self._thread.start()
+        done = Future[T]()
+        self._queue.put((job, done))
+        return done
+
+    async def ask(self, job: Callable[[], T], timeout_s: float) -> T:
+        """Raises what the job does, or TimeoutError. All earlier jobs have run by the time it returns."""
+        if (done := self.submit(job)) is None:
+            raise TimeoutError
+        return await asyncio.wait_for(asyncio.wrap_future(done), timeout_s)
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _run(self) -> None:
+        while errand := self._queue.get():
+            job, done = errand
+            if done.set_running_or_notify_cancel():
+                try:
+                    done.set_result(job())
+                except Exception as error:  # noqa: BLE001  # whoever submitted it is told
+                    done.set_exception(error)
+            del errand, job, done  # or the last capture's bytes would stay until the next one

@@ -1,0 +1,217 @@
+"""CAPTURE_DIR: what is stored, what never is, and what a bad disk costs."""
+
+import asyncio
+import errno
+import json
+import os
+import random
+import stat
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from proxy.capture import errands, folder, hiding, recording
+from proxy.cli import main
+from tests.history.rig import WHOLE, account, ask, cut
+from tests.keeper.rig import attached
+from tests.support import wire
+from tests.support.process import TailraceProcess
+from tests.support.streams import EVENTS_BY_PATH, chat_events, event
+from tests.support.waiting import until
+
+FLAWED = wire.STREAM_HEAD + wire.chunked(chat_events()[:-1])
+KEY = "sk-0123456789abcdef"
+
+
+@pytest.fixture
+def where(tmp_path):
+    return tmp_path / "it's new" / "captures"
+
+
+@pytest.fixture
+def check(capsys):
+    def check(capture):
+        main(["check", "--json", str(capture["response"]), "--request", str(capture["request"])])
+        verdict = json.loads(capsys.readouterr().out)
+        return verdict["outcome"], verdict["reason"], [found["name"] for found in verdict["findings"]]
+
+    return check
+
+
+async def capture_of(tailrace, request_id):
+    await tailrace.request_line(request_id=request_id)
+    return (await account(tailrace, request_id))["capture"]
+
+
+async def wait_count(tailrace, result, count):
+    async def reached():
+        return await tailrace.metric("tailrace_captures_total", result=result) == count
+
+    await until(reached, f"{count} captures counted as {result}")
+
+
+@pytest.mark.parametrize("path", EVENTS_BY_PATH)
+async def test_check_gives_a_capture_the_logs_verdict(start, where, check, path):
+    tailrace, events = await start(CAPTURE_DIR=where), EVENTS_BY_PATH[path]
+    long = events([f" w{number}" for number in range(2000)])
+    answers = {
+        "unfinished": wire.STREAM_HEAD + wire.chunked(long[:-4]),
+        "error": wire.STREAM_HEAD + wire.chunked([event({"type": "error", "error": {"code": 500}}, "error")]),
+        "garbled": wire.STREAM_HEAD + wire.chunked(events(["\ufffd"] * 3)),
+        "plain": wire.response(b"{}"),
+        "500": wire.response(status="500 Oh"),
+    }
+    for name, answer in answers.items():
+        _, response = await tailrace.relay(ask(name, path=path), answer)
+        assert response.body in Path((await capture_of(tailrace, name))["response"]).read_bytes()
+    await cut(tailrace, ask("cut", path=path), events()[:3])
+    await cut(tailrace, ask("cut-inside", path=path), [events()[0][:20]])
+    (await tailrace.begin(ask("headless", path=path)))[1].close()
+    for name in (*answers, "cut", "cut-inside", "headless"):
+        line = await tailrace.request_line(request_id=name)
+        assert check(await capture_of(tailrace, name)) == (
+            line["outcome"],
+            line["reason"],
+            line["findings"] or [],
+        )
+        assert Path(line["capture"] + ".request").exists()
+    await wait_count(tailrace, "written", 8)
+
+
+async def test_sound_answers_refusals_and_departed_clients_leave_nothing(start, where):
+    tailrace = await start(CAPTURE_DIR=where)
+    _, response = await tailrace.relay(ask("whole"), WHOLE)
+    assert response.body == b"".join(chat_events())
+    await tailrace.fetch(ask("refused", target="/nowhere"))
+    (await tailrace.begin_stream(ask("left")))[0].close()
+    assert [await capture_of(tailrace, name) for name in ("whole", "refused", "left")] == [None] * 3
+    await tailrace.relay(ask("flawed"), FLAWED)
+    capture = await capture_of(tailrace, "flawed")
+    assert set(map(str, where.iterdir())) == {capture["request"], capture["response"]}
+
+
+async def test_files_are_private_hold_no_credential_and_have_names_of_ours(start, where):
+    tailrace = await start(CAPTURE_DIR=where)
+    headers = [("Authorization", f"Bearer {KEY}"), ("Cookie", "a=hush"), ("X-Odd", "hush")]
+    tools = [{"type": "mcp", "headers": {"X-API-Key": "hush"}}, {"authorization_token": 'hu\\"sh-hush'}]
+    request = ask("../../x", *headers, target="/v1/chat/completions?key=hush&beta=true", tools=tools)
+    refusal = json.dumps({"error": {"message": f"{KEY} is wrong"}}).encode()
+    call, response = await tailrace.relay(request, wire.response(refusal, [("Set-Cookie", "hush")], "401 No"))
+    assert (b"hush" in call.body, response.body) == (True, refusal)
+    await capture_of(tailrace, "../../x")
+    assert stat.S_IMODE(where.stat().st_mode) == 0o700
+    for path in where.iterdir():
+        assert (path.name.startswith("tailrace-2"), stat.S_IMODE(path.stat().st_mode)) == (True, 0o600)
+        head, _, body = path.read_bytes().partition(b"\r\n\r\n")
+        assert b"hush" not in head + body
+        assert KEY.encode() not in head + body
+        assert len(body) == len(call.body if path.suffix == ".request" else refusal)
+        json.loads(body)
+
+
+def test_a_credential_is_hidden_wherever_a_window_ends():
+    field = b'"password": "hush", "note": "%b", "text": "\\"password\\": \\"kept\\""' % KEY.encode()
+    expected = field.replace(b"hush", b"****").replace(KEY.encode(), b"*" * len(KEY))
+    for padding in (b" " * size for size in range(32 * 1024 - len(field), 32 * 1024 + 1)):
+        assert b"".join(hiding.with_stars(memoryview(padding + field), [KEY.encode()])) == padding + expected
+
+
+@pytest.mark.parametrize("on_unix", [False, True])
+async def test_the_curl_line_sends_the_clients_own_request_again(start, worker, where, socket_dir, on_unix):
+    listen = {"LISTEN": f"unix:{socket_dir}/main.sock"} if on_unix else {}
+    tailrace = await start(CAPTURE_DIR=where, COUNT_TOKENS="true", CLIENT_HEADER="X-Team", **listen)
+    request = ask("a", ("X-Team", "a'b $(exit 1)"), ("Authorization", f"Bearer {KEY}"), user="\r\n\r\né")
+    first, _ = await tailrace.relay(request, FLAWED)
+    capture = await capture_of(tailrace, "a")
+    assert Path(capture["request"]).read_bytes().endswith(request.partition(b"\r\n\r\n")[2])
+    options = {"shell": True, "env": {"PATH": os.environ["PATH"], "OPENAI_API_KEY": "new"}}
+    sending = asyncio.ensure_future(asyncio.to_thread(subprocess.check_output, capture["curl"], **options))
+    again = await worker.next_call()
+    again.send(WHOLE)
+    assert b"[DONE]" in await sending
+    assert (again.body, again.header("Authorization")) == (first.body, "Bearer new")
+    assert again.header("X-Team") == "a'b $(exit 1)"
+
+
+async def test_the_oldest_go_at_the_budget_and_nothing_else_is_removed(start, where):
+    where.mkdir(parents=True)
+    old = "tailrace-20200101T000000.000000Z-0000000"
+    others = [where / name for name in ("notes.request", f"{old}0.request.bak", "target")]
+    for path in (*others, where / f"{old}1.response", where / f"{old}2.request.part"):
+        path.write_bytes(bytes(9000))
+    (link := where / f"{old}1.request").symlink_to("target")
+    (inner := where / f"{old}3.response").mkdir()
+    tailrace = await start(CAPTURE_DIR=where, CAPTURE_BUDGET="8KiB")
+    for number in range(10):
+        await tailrace.relay(ask(f"r{number}"), FLAWED)
+    await tailrace.relay(ask("huge", user="x" * 9000), FLAWED)
+    await wait_count(tailrace, "too_large", 1)
+    kept = [(await capture_of(tailrace, f"r{number}"))["problem"] is None for number in range(10)]
+    assert kept == sorted(kept)
+    ours = set(where.iterdir()) - {*others, link, inner}
+    assert (len(ours), len(list(where.iterdir()))) == (2 * sum(kept), 2 * sum(kept) + 5)
+    assert 6000 < sum(path.stat().st_size for path in ours) <= 8192
+
+
+async def test_a_full_disk_costs_counted_captures_and_leaves_no_half(start, where, monkeypatch):
+    tailrace, opened = await start(CAPTURE_DIR=where), folder._open_privately
+
+    def on_a_full_disk(path, flags):
+        return os.open("/dev/full", os.O_WRONLY) if ".response" in path else opened(path, flags)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_open_privately", on_a_full_disk)
+        assert (await tailrace.relay(ask("lost"), FLAWED))[1].ending == "complete"
+        await wait_count(tailrace, "disk_error", 1)
+    assert os.strerror(errno.ENOSPC) in (await tailrace.wait_log(event="capture_lost"))["message"]
+    assert "not there" in (await capture_of(tailrace, "lost"))["problem"]
+    where.rmdir()
+    await tailrace.relay(ask("kept"), FLAWED)
+    assert (await capture_of(tailrace, "kept"))["problem"] is None
+
+
+async def test_a_disk_that_does_not_answer_holds_no_stream_up(start, where, monkeypatch):
+    tailrace, reached, answers = await start(CAPTURE_DIR=where), threading.Event(), threading.Event()
+    opened = folder._open_privately
+    monkeypatch.setattr(errands, "MAX_WAITING", 2)
+    monkeypatch.setattr(
+        folder, "_open_privately", lambda *given: reached.set() or (answers.wait() and opened(*given))
+    )
+    try:
+        for number in range(5):
+            assert (await tailrace.relay(ask(f"r{number}"), FLAWED))[1].ending == "complete"
+            await until(reached.is_set, "the writer to reach the disk")
+        await wait_count(tailrace, "slow_disk", 2)
+        assert "does not answer" in (await capture_of(tailrace, "r0"))["problem"]
+        assert "too far behind" in (await capture_of(tailrace, "r4"))["problem"]
+    finally:
+        answers.set()
+    await wait_count(tailrace, "written", 3)
+
+
+async def test_recordings_share_bounded_memory_and_give_it_back(start, where, monkeypatch):
+    monkeypatch.setattr(recording, "ROOM_BYTES", 100_000)
+    tailrace = await start(CAPTURE_DIR=where)
+    noise = random.Random(0).randbytes(200_000)
+    assert (await tailrace.relay(ask("large"), wire.response(noise, status="500 Oh")))[1].body == noise
+    await wait_count(tailrace, "no_memory", 1)
+    for number in range(3):
+        await tailrace.relay(ask("whole", user="x" * 60_000), WHOLE)
+        await tailrace.relay(ask("flawed", user="x" * 60_000), FLAWED)
+        await wait_count(tailrace, "written", number + 1)
+
+
+async def test_a_folder_that_cannot_be_used_is_a_bad_setting_at_the_start_and_in_a_reload(worker, tmp_path):
+    (tmp_path / "file").touch()
+    with TailraceProcess(WORKER_URL=worker.url, CAPTURE_DIR=tmp_path / "file") as process:
+        assert await asyncio.to_thread(process.wait) == 2
+    async with attached(worker, CAPTURE_DIR=tmp_path / "good") as tailrace:
+        ran = await asyncio.to_thread(tailrace.process.reload, f"CAPTURE_DIR={tmp_path}/file/under")
+        assert (ran.returncode, "TAILRACE_CAPTURE_DIR cannot be used" in ran.stderr) == (2, True)
+        (tmp_path / "good").rmdir()
+        (tmp_path / "good").touch()
+        (await tailrace.leader()).kill()
+        await tailrace.wait_log(event="relay_restarted")
+        assert (await tailrace.relay(ask("a"), WHOLE))[1].status == 200
