@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
+from proxy.console.arguments import add_admin_commands, add_admin_flag
 from proxy.report.log_writer import write_to_stderr
 from proxy.runtime.process import fill_closed_streams
 from proxy.runtime.values import show_command
@@ -42,6 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         "command", nargs="*", metavar="COMMAND", help="starts the worker, in place of TAILRACE_WORKER_COMMAND"
     )
 
+    add_admin_commands(commands.add_parser, _use_admin_port)
+
     reloading = commands.add_parser(
         "reload",
         help="change settings or upgrade, with the model loaded and streams open",
@@ -58,9 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="take this command's environment in place of the running one",
     )
-    reloading.add_argument(
-        "--admin", metavar="ADDRESS", help="the instance's admin address (default: TAILRACE_ADMIN_LISTEN)"
-    )
+    add_admin_flag(reloading)
     reloading.set_defaults(run=_reload)
 
     checking = commands.add_parser(
@@ -92,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
     doctor.set_defaults(run=_doctor)
 
-    config = commands.add_parser("config", help="print every setting, its value and its meaning")
+    config = commands.add_parser("config", help="print every setting as this shell has it, with its meaning")
     config.set_defaults(run=_config)
     return parser
 
@@ -116,10 +117,27 @@ def _serve(arguments: argparse.Namespace) -> int:
     return _refuse(ending.message, ending.status) if ending.message else ending.status
 
 
+def _use_admin_port(arguments: argparse.Namespace) -> int:
+    from proxy.console.errors import INTERRUPTED, CommandError
+    from proxy.console.text import printable
+
+    try:
+        from proxy.console.commands import run
+
+        run(arguments)
+    except CommandError as error:
+        sys.stdout.flush()
+        return _refuse("\n".join(map(printable, error.lines)), error.status)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0
+
+
 def _reload(arguments: argparse.Namespace) -> int:
     import asyncio
 
-    from proxy.console.reload import ReloadError, admin_address, read_changes, reload
+    from proxy.console.environment import admin_address
+    from proxy.console.reload import ReloadError, read_changes, reload
     from proxy.settings import SettingsError
 
     whole = os.environ if arguments.environment else None
@@ -192,6 +210,12 @@ def _config(arguments: argparse.Namespace) -> int:
         print(textwrap.fill(setting.meaning, 100, initial_indent="    # ", subsequent_indent="    # "))
     for warning in warnings_about(os.environ, settings):
         print(f"tailrace: {warning}", file=sys.stderr)
+    sys.stdout.flush()
+    print(
+        "tailrace: These are this shell's settings. For those of a running server, "
+        'see "settings" in `tailrace status --json`.',
+        file=sys.stderr,
+    )
     return 0
 
 

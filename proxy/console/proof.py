@@ -5,11 +5,10 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from proxy.console.environment import LOOPBACK_OF
 from proxy.keeper.reloads import key_of
 from proxy.runtime.address import Address, TcpAddress, UnixAddress, address_of
 from proxy.runtime.sockets import peer_of
-
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def is_run_by_owner_of(pid: str, connected: socket.socket) -> bool:
@@ -46,15 +45,11 @@ def _has_port(listening: socket.socket, wanted: TcpAddress) -> bool:
     if not isinstance(bound, TcpAddress) or bound.port != wanted.port or not _is_tcp_here(listening):
         return False
     is_dual = bound.host == "::" and not listening.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
-    host = _LOOPBACK_OF.get(wanted.host, wanted.host)
+    host = LOOPBACK_OF.get(wanted.host, wanted.host)
     for family, _, _, _, name in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
         with suppress(OSError), socket.socket(family) as probe:
             probe.bind(name)  # fails for another machine's address
-            if (
-                bound.host == name[0]
-                or is_dual
-                or (bound.host in _LOOPBACK_OF and family == listening.family)
-            ):
+            if bound.host == name[0] or is_dual or (bound.host in LOOPBACK_OF and family == listening.family):
                 return True
     return False
 

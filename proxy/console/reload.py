@@ -9,10 +9,10 @@ from time import monotonic
 from proxy.console.proof import holds, is_run_by_owner_of
 from proxy.keeper.program import NOT_UP, Program, changed_variables, own_relay_command
 from proxy.keeper.reloads import Advertised, advertised, key_of
-from proxy.runtime.address import Address, parse_address
+from proxy.runtime.address import Address
 from proxy.runtime.channel import Channel, Message
 from proxy.runtime.tasks import first, within
-from proxy.settings import NAMES, PREFIX, Settings, SettingsError, describe, given, nearest_setting
+from proxy.settings import NAMES, PREFIX, SettingsError, describe, given, nearest_setting
 
 _GREETING_S = 5
 _ANSWER_S = 600
@@ -47,19 +47,6 @@ def read_changes(assignments: Sequence[str]) -> dict[str, str]:
             )
         changes[PREFIX + short] = value
     return changes
-
-
-def admin_address(flag: str | None, environ: Mapping[str, str]) -> Address:
-    text = (
-        flag or given(environ).get(f"{PREFIX}ADMIN_LISTEN") or Settings.model_fields["admin_listen"].default
-    )
-    try:
-        return parse_address(text.strip())
-    except ValueError as error:
-        name = "--admin" if flag else f"{PREFIX}ADMIN_LISTEN"
-        raise SettingsError(
-            f"{name} is not valid: {error}. Example: 127.0.0.1:8081 or unix:admin.sock"
-        ) from None
 
 
 async def reload(

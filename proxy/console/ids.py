@@ -1,0 +1,37 @@
+"""Finds a request by an id as people paste it."""
+
+import re
+
+from proxy.console.errors import BAD_USAGE, CommandError
+from proxy.console.instance import Document, Instance
+
+_MAX_CHARACTERS = 512
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_LABEL = re.compile(rf"^[{_QUOTES}]?(?:x-request-id|request_id|response_id|id)[{_QUOTES}]?\s*[:=]", re.I)
+
+
+def checked(text: str, what: str) -> str:
+    """A URL would drop bytes that are not UTF-8, and so name something else."""
+    if len(text) > _MAX_CHARACTERS or re.search("[\ud800-\udfff]", text):
+        raise CommandError(f"This {what} is too long, or is not UTF-8. Copy it again.", status=BAD_USAGE)
+    return text
+
+
+def readings_of(pasted: str) -> list[str]:
+    """As it is first, since quotes and commas can be part of an id."""
+    written = checked(pasted, "id").strip()
+    bare = _LABEL.sub("", written).strip().removesuffix(",").strip(_QUOTES).strip()
+    if not written:
+        raise CommandError(
+            "The id is empty. Give a request's, from its X-Request-Id header, or an answer's.",
+            status=BAD_USAGE,
+        )
+    return [written, bare] if bare and bare != written else [written]
+
+
+async def look_up(instance: Instance, readings: list[str]) -> tuple[str, Document]:
+    """The first reading that names a request, or else the last, with the instance's answer."""
+    for wanted in readings:
+        if (found := await instance.find(wanted))["requests"]:
+            break
+    return wanted, found

@@ -1,0 +1,19 @@
+"""Puts into words the parts of the admin port's answers that several commands show."""
+
+from datetime import UTC, datetime
+
+from proxy.console.instance import Document
+
+
+def moment(at: float) -> str:
+    """In UTC, as in the log."""
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def worker_state(change: Document) -> str:
+    return f"{change['state']} ({change['reason']})" if change["reason"] else str(change["state"])
+
+
+def verdict(request: Document) -> str:
+    name = "/".join(filter(None, [request["outcome"], request["reason"]]))
+    return f"{name}, with {', '.join(request['findings'])}" if request["findings"] else name
