@@ -27,6 +27,7 @@ FLAGS = [
     "--window-size=1200,1000",
     *(["--no-sandbox"] if os.geteuid() == 0 else []),
 ]
+TAB, ENTER = "\ue004", "\ue007"
 
 
 class Browser:
@@ -35,7 +36,6 @@ class Browser:
         wanted = {
             "goog:chromeOptions": {"binary": binary, "args": FLAGS},
             "goog:loggingPrefs": {"browser": "ALL", "performance": "ALL"},
-            "unhandledPromptBehavior": "ignore",
         }
         self._path += "/" + self.call("", capabilities={"alwaysMatch": wanted})["sessionId"]
 
@@ -74,11 +74,34 @@ class Browser:
         self.call(self._element(selector) + "/clear")
         self.call(self._element(selector) + "/value", text=text)
 
-    def answer(self, *, yes):
-        """Closes the open dialog, and returns its question."""
-        question = self.call("/alert/text", "GET")
-        self.call("/alert/accept" if yes else "/alert/dismiss")
-        return question
+    def devtools(self, command, **params):
+        return self.call("/goog/cdp/execute", cmd=command, params=params)
+
+    def point_at(self, x, y):
+        self.devtools("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
+
+    def tap(self, x, y):
+        self.devtools("Input.dispatchTouchEvent", type="touchStart", touchPoints=[{"x": x, "y": y}])
+        self.devtools("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
+    def press(self, key):
+        strokes = [{"type": kind, "value": key} for kind in ("keyDown", "keyUp")]
+        self.call("/actions", actions=[{"type": "key", "id": "keyboard", "actions": strokes}])
+
+    def prefer(self, scheme):
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        self.devtools("Emulation.setEmulatedMedia", features=features)
+
+    @contextlib.contextmanager
+    def as_phone(self):
+        screen = {"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": True}
+        self.devtools("Emulation.setDeviceMetricsOverride", **screen)
+        self.devtools("Emulation.setTouchEmulationEnabled", enabled=True)
+        try:
+            yield
+        finally:
+            self.devtools("Emulation.setTouchEmulationEnabled", enabled=False)
+            self.devtools("Emulation.clearDeviceMetricsOverride")
 
     def console(self):
         """The messages since the last call."""

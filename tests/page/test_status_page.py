@@ -2,69 +2,59 @@
 
 import contextlib
 import json
+import re
 import signal
-import socket
+import subprocess
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
+import psutil
 import pytest
 
 from proxy.observe.observer import RULES
-from tests.page.browser import chromium
-from tests.support.process import ROOT
-from tests.worker.managed_rig import admin, eventually, managed
+from proxy.report.reasons import REASONS
+from tests.page.browser import ENTER, TAB, chromium
+from tests.page.rig import CALLER, EVENTS, ID, SILENT, WAITING, opened
+from tests.support.process import ROOT, TailraceProcess
+from tests.support.stub_worker import COMMAND
+from tests.worker.managed_rig import SERVE, admin, eventually, managed, reload, send, status
 
 pytestmark = pytest.mark.xdist_group("page")
 
 GIB = 2**30
 CARD = {"uuid": "GPU-aaaaaaaa", "name": "Stand-in", "used": 60 * GIB, "total": 80 * GIB, "pids": []}
 CARD |= {"percent": 93, "celsius": 61, "milliwatts": 412_000, "ecc": [0, 0]}
+MUTE_CARD = {"uuid": "GPU-bbbbbbbb", "name": "Mute", "pids": []}
+QUICK_GPUS = "from proxy.worker import gpus\ngpus._PERIOD_S, gpus._PATIENCE_S = 0.05, 2"
 ENDLESS = {"max_tokens": 100_000, "pace": 0.05}
-MARKUP = "<img/src=x/onerror=alert(1)><b>&amp;\"'"
-ROWS = "return [...document.getElementById(arguments[0]).rows].map(r => [...r.cells].map(c => c.textContent))"
+MARKUP = "<img/src=x/onerror=alert(1)><b>&amp;\"'`x`"
+CANCEL = "#requests [data-action=cancel]"
+# A request whose body never comes is live, and takes no slot.
+UPLOADING = {"unsent": 1}
 
 
-class Page:
-    def __init__(self, browser, tailrace, stack):
-        self.browser, self.tailrace, self._stack = browser, tailrace, stack
+def set_card(folder, **values):
+    draft = folder / "draft"
+    draft.write_text(json.dumps([CARD | values, MUTE_CARD]))
+    draft.replace(folder / "cards.json")
 
-    def ask(self, request_id, caller=b"team", *, unsent=0, **fields):
-        """A streaming request whose answer nobody reads."""
-        body = json.dumps({"model": "stub", "prompt": "x", "stream": True} | fields).encode()
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-        head += b"X-Request-Id: %b\r\nX-Team: %b\r\n" % (request_id.encode(), caller)
-        client = self._stack.enter_context(socket.create_connection(self.tailrace.address.split(":")))
-        client.sendall(head + b"Content-Length: %d\r\n\r\n%b" % (len(body) + unsent, body))
 
-    def wait(self, look, expected):
-        """Refreshes by hand, which spares a second for each step."""
-        seen = []
+def with_gpus(folder, script=SERVE, **settings):
+    set_card(folder)
+    env = {"PYTHONPATH": str(ROOT / "tests/worker/stand_in_nvml"), "STAND_IN_NVML": f"{folder}/cards.json"}
+    return managed(
+        folder, script, prelude=QUICK_GPUS, env=env, CLIENT_HEADER="X-Team", GPUS="0,1", **settings
+    )
 
-        def shown():
-            self.browser.run("return refresh()")
-            seen[:] = [look()]
-            return seen == [expected]
 
-        with contextlib.suppress(AssertionError):
-            eventually(shown)
-        assert seen == [expected]
+def told(name):
+    explanation = REASONS.get(name) or RULES[name]
+    return f"Cause{explanation.cause}Fix{explanation.fix}".replace("`", "")
 
-    def wait_text(self, selector, expected):
-        self.wait(lambda: self.browser.text(selector), expected)
 
-    def rows(self, table):
-        return [row for row in self.browser.run(ROWS, table) if len(row) > 1]
-
-    def wait_column(self, table, column, expected):
-        self.wait(lambda: [row[column] for row in self.rows(table)], expected)
-
-    def failure(self, request_id):
-        self.wait(lambda: request_id in [row[1] for row in self.rows("failures")], True)
-        return next(row for row in self.rows("failures") if row[1] == request_id)
-
-    def confirm(self, selector):
-        self.browser.click(selector)
-        return self.browser.answer(yes=True)
+def number(text):
+    return float(text.replace(",", ""))
 
 
 @pytest.fixture(scope="module")
@@ -74,167 +64,487 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def served():
+def folder():
     with tempfile.TemporaryDirectory(prefix="tailrace-") as name:
-        cards = Path(name, "cards.json")
-        cards.write_text(json.dumps([CARD, {"uuid": "GPU-bbbbbbbb", "name": "Mute", "pids": []}]))
-        env = {"PYTHONPATH": str(ROOT / "tests/worker/stand_in_nvml"), "STAND_IN_NVML": str(cards)}
-        with managed(Path(name), env=env, CLIENT_HEADER="X-Team", MAX_INFLIGHT=3, GPUS="0,1") as tailrace:
-            tailrace.wait_ready()
-            yield tailrace
+        yield Path(name)
 
 
-@contextlib.contextmanager
-def opened(browser, tailrace):
-    # Another tailrace's page would go on polling. Leaving a site costs a new renderer, so only then.
-    if browser.call("/url", "GET") != f"{tailrace.admin_url}/":
-        browser.open("about:blank")
-    browser.console(), browser.requested()
-    browser.open(tailrace.admin_url)
-    with contextlib.ExitStack() as stack:
-        yield Page(browser, tailrace, stack)
-    requested = {url for url in browser.requested() if not url.startswith("data:")}
-    assert f"{tailrace.admin_url}/status" in requested
-    assert [url for url in requested if not url.startswith(f"{tailrace.admin_url}/")] == []
+@pytest.fixture(scope="module")
+def served(folder):
+    with with_gpus(folder, MAX_INFLIGHT=3, CAPTURE_DIR=folder / "captures") as tailrace:
+        tailrace.wait_ready()
+        yield tailrace
 
 
 @pytest.fixture
-def page(browser, served):
-    """Each test also shows that the page asks only the admin port, and leaves the console empty."""
-    eventually(lambda: json.loads(admin(served, "/status")[1])["live"] == 0)
+def page(browser, served, folder):
+    """Each test also shows that the page leaves the console empty."""
+    eventually(lambda: status(served)["live"] == 0)
     with opened(browser, served) as page:
-        page.wait_text("#state", "ready")
+        page.wait_text("#state", "worker ready")
         yield page
+    set_card(folder)
+    admin(served, "/resume", "POST")
     assert browser.console() == []
 
 
-def test_the_gpus_are_shown_and_what_a_card_does_not_report_is_blank(page):
-    full = ["0: Stand-in", "60.0 of 80.0 GiB", "93%", "61 °C", "412 W", ""]
-    page.wait(lambda: page.rows("gpus"), [full, ["1: Mute", "", "", "", "", ""]])
+def start(page, *request_ids, **fields):
+    """One after another, so that their order is known."""
+    before, clients = page.column("requests", ID), []
+    for count, request_id in enumerate(request_ids, 1):
+        clients.append(page.ask(request_id, **(fields or ENDLESS)))
+        page.wait_column("requests", ID, [*before, *request_ids[:count]])
+    return clients
 
 
-def test_live_requests_say_what_they_wait_for_and_can_be_listed_by_caller(page):
+def cancel(page, request_id):
+    eventually(lambda: admin(page.tailrace, f"/cancel?id={request_id}", "POST")[0] == 200)
+    page.tailrace.wait_log(request_id=request_id)
+
+
+def test_the_version_and_the_gpus_are_shown_and_what_a_card_does_not_report_is_blank(page):
+    full = ["0: Stand-in", "60.0 of 80.0 GiB", "93%", "61 °C", "412 W", "none seen"]
+    page.wait(lambda: page.rows("gpus"), [full, ["1: Mute", "", "", "", "", "none seen"]])
+    assert page.browser.text("#version") == f"Version {version('tailrace')}."
+
+
+def test_a_silent_gpu_driver_is_named_and_leaves_no_old_readings(page, folder):
+    page.wait_words("#gpus", "Stand-in")
+    set_card(folder, hangs=True)
+    page.wait_words("#gpus", "The GPU driver has not answered")
+    assert "The GPU driver has not answered" in page.browser.text("#alerts")
+    assert page.rows("gpus") == []
+    set_card(folder)
+    page.wait_text("#alerts", "")
+
+
+def test_live_requests_show_their_progress_and_can_be_listed_by_caller(page):
     phases = {"worker": ENDLESS, "first token": {"pace": 30}, "client": {"max_tokens": 10**7}}
-    phases |= {"queue": {}, "upload": {"unsent": 1}}
+    phases |= {"queue": {}, "upload": UPLOADING}
     for count, fields in enumerate(phases.values(), 1):
         page.ask(f"r{count}", b"odd" if count % 2 else b"even", **fields)
-        page.wait_column("requests", 5, [*phases][:count])
-    assert page.rows("requests")[0][:4] == ["r1", "odd", "stub", "/v1/completions"]
-    page.browser.click("#caller option[value=even]")
-    page.wait_column("requests", 0, ["r2", "r4"])
-    assert page.browser.text("#live") == "2 of 5"
+        page.wait_column("requests", WAITING, [*phases][:count])
+    streaming, *_, uploading = page.rows("requests")
+    assert streaming[:4] == ["r1", "odd", "stub", "/v1/completions"]
+    page.wait(lambda: number(page.rows("requests")[0][EVENTS]) > number(streaming[EVENTS]))
+    assert re.fullmatch(r"[\d.]+ m?s", page.rows("requests")[0][SILENT])
+    assert (uploading[EVENTS], uploading[SILENT]) == ("", "")
+    assert page.browser.text("#slots") == "3 of 3 slots, 1 of 1,024 queued"
+    assert page.rows("callers") == [["odd", "3", "0"], ["even", "2", "1"]]
+    page.click("#callers [data-client=even]")
+    page.wait_column("requests", ID, ["r2", "r4"])
+    assert page.browser.text("#live") == "2 of 5, from even"
+    page.click("#all-callers")
+    page.wait_column("requests", ID, ["r1", "r2", "r3", "r4", "r5"])
 
 
 @pytest.mark.parametrize("request_id", ["a/b?c#d%2F&+", ".."])
-def test_cancel_ends_that_request_alone(page, request_id):
-    page.ask(request_id, **ENDLESS)
-    page.wait_column("requests", 0, [request_id])
-    page.ask("neighbour", **ENDLESS)
-    page.wait_column("requests", 0, [request_id, "neighbour"])
-    assert request_id in page.confirm("#requests button")
-    page.wait_column("requests", 0, ["neighbour"])
-    assert page.failure(request_id)[3:] == ["cancelled\noperator", "An operator cancelled this request."]
+def test_cancel_ends_its_own_row_and_no_other_with_that_id(page, request_id):
+    for count, caller in enumerate([b"team", b"team", b"other"], 1):
+        page.ask(request_id, caller, **ENDLESS)
+        page.wait_column("requests", ID, [request_id] * count)
+    first, _, third = (row["key"] for row in status(page.tailrace)["requests"])
+    question = page.confirm("#requests tr:nth-child(2) [data-action=cancel]")
+    assert question == f"Cancel the request {request_id} from team?"
+    assert page.failure(request_id) == (
+        f"cancelled/operator An operator cancelled this request.{told('cancelled/operator')}"
+    )
+    page.wait_column("requests", CALLER, ["team", "other"])
+    assert [row["key"] for row in status(page.tailrace)["requests"]] == [first, third]
+    page.click("#failures button")
+    page.wait_words("#accounts", "3 requests have this id.")
+    assert [text.split()[0] for text in page.texts("article > :first-child")] == [
+        "open",
+        "open",
+        "cancelled/operator",
+    ]
 
 
 def test_an_action_that_is_refused_says_why(page):
-    page.ask("gone", **ENDLESS)
-    page.wait_column("requests", 0, ["gone"])
-    page.browser.click("#requests button")
-    assert admin(page.tailrace, "/cancel?id=gone", "POST")[0] == 200
-    page.tailrace.wait_log(request_id="gone")
-    page.browser.answer(yes=True)
-    page.wait_text("#notice", "No live request has this id. GET /status lists them.")
+    start(page, "gone")
+    page.click(CANCEL)
+    cancel(page, "gone")
+    page.answer(yes=True)
+    page.wait_words("#notice", "No live request has this id.")
     [message] = page.browser.console()
     assert "404" in message
 
 
-def test_focus_and_selected_text_outlive_a_refresh(page):
-    page.ask("kept", **ENDLESS)
-    page.wait_column("requests", 0, ["kept"])
-    page.browser.run("""document.querySelector("#requests button").focus();
-        getSelection().selectAllChildren(document.querySelector("#requests td"))""")
-    page.ask("later", **ENDLESS)
-    page.wait_column("requests", 0, ["kept", "later"])
-    held = page.browser.run("return [document.activeElement.tagName, String(getSelection())]")
-    assert held == ["BUTTON", "kept"]
+def test_an_ended_request_keeps_its_place_until_the_pointer_leaves(page):
+    start(page, "above", "aimed-at")
+    button = "#requests tr:nth-child(2) [data-action=cancel]"
+    page.browser.point_at(*page.reach(button))
+    place = page.place(button)
+    cancel(page, "above"), cancel(page, "aimed-at")
+    page.ask("newcomer", **ENDLESS)
+    page.wait_column("requests", WAITING, ["ended", "ended", "worker"])
+    assert page.place(button) == pytest.approx(place, abs=1)
+    assert re.fullmatch(r"Rows held since \d\d:\d\d:\d\d", page.badge("requests"))
+    page.browser.click(button)
+    assert page.browser.text("#dialog") == ""
+    page.browser.point_at(1, 1)
+    page.wait_column("requests", ID, ["newcomer"])
+    assert page.badge("requests") == ""
 
 
-def test_drain_asks_first_and_resume_undoes_it(page):
-    page.browser.click("#drain")
-    page.browser.answer(yes=False)
+@pytest.mark.parametrize("table", ["callers", "requests", "failures", "groups", "history"])
+def test_the_row_under_the_pointer_stays_while_all_around_it_changes(page, table):
+    """Near the top of the page and at its end, where scrolling alone could not make up for it."""
+    page.ask("refused", path=b"/nowhere")
+    start(page, f"{table}-0", **UPLOADING), cancel(page, f"{table}-0")
+    page.wait_column("requests", ID, [])
+    leaving = start(page, "a", "b", **UPLOADING)
+    page.search("refused")
+    row = f"#{table} tr:first-child"
+    page.browser.point_at(*page.reach(row))
+    page.wait(lambda: page.badge(table).startswith("Rows held"))
+    page.browser.run("window.aimedAt = document.querySelector(arguments[0])", row)
+    place = page.place(row)
+
+    def assert_in_place():
+        assert page.browser.run("return aimedAt === document.querySelector(arguments[0])", row)
+        assert page.place(row) == pytest.approx(place, abs=1)
+
+    coming = [page.ask(f"{table}-{count}", b"busy%d" % (count % 3), **UPLOADING) for count in range(1, 10)]
+    page.wait_text("#live", "11")
+    assert_in_place()
+    cancel(page, f"{table}-1")
+    for client in [*leaving, *coming]:
+        client.close()
+    page.wait_text("#live", "0")
+    assert_in_place()
+    for action, pill in [("/drain", "drained"), ("/resume", "")]:
+        admin(page.tailrace, action, "POST")
+        page.wait_text("#drain-state", pill)
+        assert_in_place()
+    page.browser.run("steadily(ACTIONS.closeResult)")
+    assert_in_place()
+    if table == "failures":
+        assert page.badge(table).endswith(", 1 more to show")
+        page.browser.point_at(1, 1)
+        page.wait(lambda: page.texts("#failures button")[:2], ["failures-1", "failures-0"])
+
+
+def test_the_keyboard_focus_holds_its_row_and_survives_the_request(page):
+    start(page, "before", "focused")
+    page.browser.run("document.querySelector('#requests tr:nth-child(2) button').focus()")
+    page.browser.press(TAB)
+    place = page.place(":focus")
+    cancel(page, "before"), cancel(page, "focused")
+    page.wait_column("requests", WAITING, ["ended", "ended"])
+    assert page.texts("#requests tr:nth-child(2) :focus") == ["Cancel"]
+    assert page.place(":focus") == pytest.approx(place, abs=1)
+    page.browser.press(ENTER)
+    assert page.browser.text("#dialog") == ""
+    page.look_away()
+    page.wait_column("requests", ID, [])
+
+
+def test_selected_text_outlives_its_request(page):
+    start(page, "kept")
+    page.browser.run("getSelection().selectAllChildren(document.querySelector('#requests tr').cells[1])")
+    cancel(page, "kept")
+    page.wait_column("requests", WAITING, ["ended"])
+    assert page.browser.run("return String(getSelection())") == "team"
+
+
+def test_a_touch_holds_the_rows_for_a_while_and_not_for_ever(page):
+    with page.browser.as_phone():
+        start(page, "upper", "touched")
+        cell = "#requests tr:nth-child(2) td:nth-child(2)"
+        page.browser.tap(*page.reach(cell))
+        place = page.place(cell)
+        # The hold must not run out on a slow machine before it has been seen.
+        assert page.browser.run("const until = touch.until; touch.until += 1e6; return isFinite(until)")
+        cancel(page, "upper")
+        page.wait_column("requests", WAITING, ["ended", "worker"])
+        assert page.place(cell) == pytest.approx(place, abs=1)
+        page.browser.run("touch.until -= 1e6 + TOUCH_HOLD_MS")
+        page.wait_column("requests", ID, ["touched"])
+
+
+def test_drain_asks_first_becomes_drained_and_resume_undoes_it(page):
+    [client] = start(page, "last-one")
+    page.click("#drain")
+    page.answer(yes=False)
     assert admin(page.tailrace, "/readyz")[0] == 200
     page.confirm("#drain")
-    page.wait_text("#state", "draining")
+    page.wait_text("#drain-state", "draining")
     assert admin(page.tailrace, "/readyz")[0] == 503
-    page.browser.click("#resume")
-    page.wait_text("#state", "ready")
+    client.close()
+    page.wait_text("#drain-state", "drained")
+    assert page.browser.run("return document.title") == "tailrace: drained, worker ready"
+    page.click("#resume")
+    page.wait_text("#drain-state", "")
     assert admin(page.tailrace, "/readyz")[0] == 200
 
 
 def test_restart_replaces_the_worker_and_the_history_tells_of_it(page):
-    def worker():
-        return json.loads(admin(page.tailrace, "/status")[1])["worker"]
-
-    before = worker()["pid"]
+    before = status(page.tailrace)["worker"]["pid"]
     page.confirm("#restart")
+    page.wait_text("#restarts", "restarts: 1 operator")
     page.tailrace.wait_ready(count=2)
-    page.wait_text("#state", "ready")
-    after = worker()
+    page.wait_text("#state", "worker ready")
+    after = status(page.tailrace)["worker"]
     assert after["pid"] != before
-    assert page.browser.text("#restarts") == "restarts: 1 operator"
     assert [row[1:] for row in page.rows("history")] == [
-        [c["state"], c["evidence"]] for c in after["history"]
+        [change["state"], change["evidence"]] for change in after["history"]
     ]
+
+
+def test_a_drain_hides_no_blocked_worker_and_only_a_confirmed_action_unblocks_it(page, folder):
+    admin(page.tailrace, "/drain", "POST")
+    set_card(folder, lost=True)
+    page.wait_text("#state", "worker blocked")
+    assert page.browser.text("#drain-state") == "drained"
+    cause = status(page.tailrace)["worker"]["evidence"]
+    assert "GPU 0 is lost" in cause
+    assert cause in page.browser.text("#alerts")
+    page.click("#resume")
+    page.wait_text("#drain-state", "")
+    # As when someone else has resumed since the page last heard.
+    page.browser.run("return ACTIONS.resume()")
+    page.click("#unblock")
+    assert cause in page.answer(yes=False)
+    assert status(page.tailrace)["worker"]["state"] == "blocked"
+    page.confirm("#unblock")
+    page.wait_text("#state", "worker ready")
 
 
 def test_a_finding_comes_with_its_meaning_cause_and_fix(page):
     page.ask("one-of-two", n=2)
     findings = page.tailrace.wait_log(request_id="one-of-two")["findings"]
-    told = page.failure("one-of-two")[4]
     assert findings
     for name in findings:
-        rule = RULES[name]
-        assert f"{name} {rule.meaning} {rule.cause} {rule.fix}".replace("`", "") in told
+        assert f"{name} {RULES[name].meaning}".replace("`", "") + told(name) in page.failure("one-of-two")
 
 
-def test_the_charts_fill_by_themselves(page):
-    page.ask("charted")
-    bars = "return ['#rate rect', '#ttft rect', '#outcomes .good'].map(s => document.querySelector(s))"
-    eventually(lambda: all(page.browser.run(bars)))
-    assert page.browser.text("#ttft-now").startswith("mean ")
+def test_the_search_tells_all_about_a_request_by_either_id(page):
+    page.ask("sought", b"evals", n=2, temperature=0.25, seed=7)
+    page.tailrace.wait_log(request_id="sought")
+
+    def account():
+        return json.loads(admin(page.tailrace, "/requests?id=sought")[1])["requests"][0]
+
+    capture = eventually(lambda: (one := account()["capture"]) and one["curl"] and one)
+    page.search("sought")
+    assert page.texts(".request dd")[:3] == ["sought", "cmpl-stub", "evals"]
+    assert page.texts(".timeline dd") == [step["what"] for step in account()["timeline"]]
+    sampling = dict(zip(page.texts(".sampling dt"), page.texts(".sampling dd"), strict=True))
+    assert sampling == {"n": "2", "temperature": "0.25", "seed": "7"}
+    assert told("truncated/unfinished") in page.texts("#accounts .told")[0]
+    assert page.texts(".worker dd")[0].startswith("ready ")
+    assert page.texts(".capture :is(dd, pre)") == [capture["request"], capture["response"], capture["curl"]]
+    page.search("cmpl-stub")
+    assert page.texts(".request dd")[0] == "sought"
+    message = json.loads(admin(page.tailrace, "/requests?id=unheard-of")[1])["error"]["message"]
+    assert page.search("unheard-of") == message
+    [logged] = page.browser.console()
+    assert "404" in logged
+
+
+def test_the_charts_weigh_the_mean_and_label_their_scales(page):
+    def point(at, **counts):
+        zeros = ("started", "events", "first_tokens", "first_token_s", "longest_first_token_s", "live")
+        return {"at": at, "outcomes": {}} | dict.fromkeys(zeros, 0) | counts
+
+    now = 1_800_000_062
+    many = {"first_tokens": 99, "first_token_s": 27.0, "longest_first_token_s": 0.5, "started": 5001}
+    points = [
+        point(now - 892, **many, outcomes={"completed": 5000, "truncated": 1}),
+        point(now - 7, events=1500, live=40),
+        point(now - 2, events=600, first_tokens=1, first_token_s=2.0, longest_first_token_s=2.0),
+    ]
+    series = {"now": now, "step_s": 5, "span_s": 900, "points": points}
+    shown = page.browser.run(
+        """showCharts({series: arguments[0], live: 40});
+        const texts = selector => [...document.querySelectorAll(selector)].map(one => one.textContent);
+        const broken = document.querySelector("#rate path.bad").getBBox();
+        return [texts("figure strong"), texts("#events .scale span"), texts("#ttft .scale span"),
+            texts("#events text").map(time => Number(time.slice(3)) % 15), broken.x, broken.height]""",
+        series,
+    )
+    headlines, scales = ["300", "40", "5,001", "290 ms"], [["400", "200", "0"], ["2 s", "1 s", "0"]]
+    assert shown == [headlines, *scales, [5, 10, 0], 5, 2]
 
 
 def test_markup_from_clients_stays_text(page):
     page.ask(MARKUP, MARKUP.encode(), model=MARKUP, **ENDLESS)
     page.wait(lambda: [row[:3] for row in page.rows("requests")], [[MARKUP] * 3])
-    assert page.browser.text("#caller option:last-child") == f"{MARKUP} (1)"
-    assert page.browser.run("return document.querySelectorAll('img, b').length") == 0
-    page.confirm("#requests button")
-    assert page.failure(MARKUP)[2] == MARKUP
-    assert page.browser.run("return document.querySelectorAll('img, b').length") == 0
+    assert page.column("callers", 0) == [MARKUP]
+    assert page.confirm(CANCEL) == f"Cancel the request {MARKUP} from {MARKUP}?"
+    page.failure(MARKUP)
+    assert page.rows("failures")[0][1] == MARKUP * 3
+    page.search(MARKUP)
+    assert page.texts(".request dd").count(MARKUP) == 3
+    assert page.texts("img, b") == []
 
 
-def test_names_that_are_long_or_not_unicode_do_not_break_the_page(page):
+SIDEWAYS = """return [...document.querySelectorAll("html, header, .scroll, tr, section, dialog")]
+    .filter(one => one.scrollWidth > one.clientWidth).map(one => one.outerHTML.slice(0, 200))"""
+SMALL_TARGETS = """return [...document.querySelectorAll("button, input")].filter(one => {
+    const {width, height} = one.getBoundingClientRect();
+    return one.checkVisibility() && Math.min(width, height) < 44;
+}).map(one => one.outerHTML)"""
+UNCOVERED = """const one = document.querySelector(arguments[0]), box = one.getBoundingClientRect();
+    return box.right <= 360 && one.contains(document.elementFromPoint(box.right - 1, box.top + 8))"""
+
+
+def test_a_phone_shows_everything_with_large_targets_even_for_long_or_broken_names(page, folder):
+    set_card(folder, ecc=[0, 2])
     page.ask("bytes", b"caf\xe9", model="\ud800", **ENDLESS)
-    page.wait_column("requests", 0, ["bytes"])
-    page.ask("long", b"c" * 4000, model="m" * 100_000, **ENDLESS)
-    page.wait_column("requests", 0, ["bytes", "long"])
-    assert len(admin(page.tailrace, "/status")[1]) < 50_000
-    assert page.browser.run("return document.documentElement.scrollWidth <= innerWidth")
+    page.wait_column("requests", ID, ["bytes"])
+    page.ask("i" * 120, b"c" * 4000, model="m" * 100_000, **ENDLESS)
+    page.wait_column("requests", ID, ["bytes", "i" * 120])
+    assert "m" * 1000 not in admin(page.tailrace, "/status")[1]
+    page.ask("x", path=b"/nowhere"), page.ask("y", n=2), page.failure("y")
+    admin(page.tailrace, "/drain", "POST")
+    page.wait_words("#alerts", "GPU 0: 2 ECC.")
+    page.search("y")
+    assert page.browser.run(SIDEWAYS) == []
+    with page.browser.as_phone():
+        page.browser.run("scrollTo(0, 0)")
+        assert page.browser.run("return innerWidth") == 360
+        assert page.browser.run(UNCOVERED, "#alerts .bad strong")
+        for selector in ("#gpus .bad", "#callers button", "#requests td:nth-child(2)"):
+            page.reach(selector)
+            assert page.browser.run(UNCOVERED, selector), selector
+        assert page.browser.run(f"showPills('worker stopping', 'warn', 'draining'); {SIDEWAYS}") == []
+        page.browser.tap(*page.reach("#requests tr:nth-child(2) [data-action=cancel]"))
+        page.wait_words("#question", "Cancel the request iii")
+        assert page.browser.run(SIDEWAYS) == page.browser.run(SMALL_TARGETS) == []
 
 
-def test_the_page_asks_for_the_token_keeps_it_and_notices_when_tailrace_is_gone(browser, socket_dir):
-    with managed(socket_dir, ADMIN_TOKEN="clé") as tailrace, opened(browser, tailrace) as page:
-        page.wait_text("#notice", "This page needs TAILRACE_ADMIN_TOKEN.")
-        assert browser.text("main") == browser.text("#drain") == ""
-        assert admin(tailrace, "/cancel?id=any", "POST")[0] == 401
-        browser.type("#token", "“wrong”\n")
-        page.wait_text("#notice", "That token was refused.")
-        browser.type("#token", " clé \n")
-        page.wait_text("#state", "ready")
-        browser.call("/refresh")
-        page.wait_text("#state", "ready")
-        assert browser.text("#login") == browser.text("#notice") == ""
-        assert [message for message in browser.console() if "401" not in message] == []
+@pytest.mark.parametrize(("scheme", "is_dark"), [("dark", True), ("light", False)])
+def test_every_colour_of_text_stands_out_in_light_and_in_dark(page, scheme, is_dark):
+    def luminance(name):
+        script = "return getComputedStyle(document.body).getPropertyValue(arguments[0])"
+        digits = page.browser.run(script, f"--{name}")[1:]
+        channels = bytes.fromhex(digits if len(digits) == 6 else "".join(2 * digit for digit in digits))
+        linear = [((channel / 255 + 0.055) / 1.055) ** 2.4 for channel in channels]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
+
+    page.browser.prefer(scheme)
+    for ground in map(luminance, ["page", "card"]):
+        for name in ("ink", "soft", "good", "warn", "bad", "calm"):
+            contrast = luminance(name) / ground if is_dark else ground / luminance(name)
+            assert contrast >= 4.5, name  # WCAG 2, level AA
+
+
+def test_long_streams_are_charted_and_those_that_a_crash_cuts_outlast_the_refusals(browser, socket_dir):
+    error = "torch.OutOfMemoryError: CUDA out of memory."
+    script = f"""cd {socket_dir}; if ! mkdir first; then mkdir second && echo "{error}" && exit 1
+        until [ -e loaded ]; do sleep 0.05; done; fi; {SERVE}"""
+    with managed(socket_dir, script, CLIENT_HEADER="X-Team") as tailrace:
+        tailrace.wait_ready()
+        with opened(browser, tailrace) as page:
+            streams = [f"long-{count}" for count in range(40)]
+            for request_id in streams:
+                page.ask(request_id, **ENDLESS)
+
+            def counted(name):
+                return sum(point[name] for point in status(tailrace)["series"]["points"])
+
+            eventually(lambda: counted("first_tokens") == 40 and counted("events") > 400)
+            browser.call("/refresh")
+            page.wait_text("#live", "40", refresh=False)
+            assert number(page.headline("events")) > 0
+            assert (page.headline("open"), page.headline("rate")) == ("40", "40")
+            assert re.fullmatch(r"[1-9][\d.]* m?s", page.headline("ttft"))
+            assert all(page.bars(chart, "calm") for chart in ("events", "open", "ttft"))
+
+            psutil.Process(status(tailrace)["worker"]["pid"]).kill()
+            failed = tailrace.wait_log(event="start_failed")
+            for _ in range(200):
+                with send(tailrace.address, "POST", "/v1/completions", {"prompt": "x"}) as answer:
+                    assert answer.status == 503
+            page.wait_words("#groups", "200 times")
+            [[when, _, refusal]] = page.rows("groups")
+            assert re.fullmatch(r"[\d:]{8}200 timessince [\d:]{8}", when)
+            assert told("rejected/not_ready") in refusal
+            assert sorted(page.texts("#failures button")) == sorted(streams)
+            for cut in page.column("failures", 2):
+                assert f"WorkerThe worker was ended by signal 9.{told('truncated/upstream_closed')}" in cut
+            assert all(page.bars("rate", tone) for tone in ("bad", "warn"))
+
+            admin(tailrace, "/drain", "POST")
+            page.wait_text("#drain-state", "drained")
+            page.wait_text("#state", "worker starting")
+            assert failed["cause"] == "The GPU is out of memory."
+            assert f"{failed['cause']} {failed['fix']}".replace("`", "") in browser.text("#evidence")
+            page.click("#failures [data-id=long-7]")
+            page.wait_words("#accounts .worker", "stopping The worker was ended by signal 9.")
+            assert page.texts(".request dd")[0] == "long-7"
+            assert 0 <= page.place("#found")[1] < browser.run("return innerHeight") - 100
+        assert browser.console() == []
+
+
+def test_a_restart_command_that_failed_is_not_shown_as_a_restart(browser, socket_dir):
+    with contextlib.ExitStack() as stack:
+        stub = stack.enter_context(subprocess.Popen([*COMMAND, "--uds", socket_dir / "w.sock"]))
+        stack.callback(stub.kill)
+        attached = TailraceProcess(WORKER_URL=f"unix:{socket_dir}/w.sock", WORKER_RESTART_COMMAND="false")
+        stack.enter_context(attached).wait_ready()
+        page = stack.enter_context(opened(browser, attached))
+        page.wait_text("#state", "worker ready")
+        page.confirm("#restart")
+        page.wait_words("#alerts", "The last restart failed.")
+        assert "exited with status 1" in browser.text("#alerts")
+        page.wait_text("#state", "worker ready")
+        assert browser.text("#restarts") == "no restarts"
+        assert browser.text("#gpus") == "No GPU is watched."
+
+
+def assert_stale(page):
+    page.wait_text("#state", "no answer", refresh=False)
+    [since] = re.findall(r"since \d\d:\d\d:\d\d", page.browser.text("#trouble"))
+    assert page.texts("section .badge") == [f"Stale {since}"] * len(page.texts("section"))
+    assert page.texts("#data :is(button, input):enabled, dialog[open]") == []
+    assert float(page.browser.run("return getComputedStyle(byId('history').closest('div')).opacity")) < 1
+
+
+def test_a_frozen_or_stopped_tailrace_makes_every_panel_stale_until_it_answers(browser, socket_dir):
+    with managed(socket_dir) as tailrace, opened(browser, tailrace) as page:
+        page.wait_text("#state", "worker ready")
+        [client] = start(page, "frozen-in")
+        page.click(CANCEL)
+        # The keeper too, which would replace a frozen relay.
+        with contextlib.ExitStack() as frozen:
+            for process in (psutil.Process(tailrace.pid), tailrace.relay):
+                process.suspend()
+                frozen.callback(process.resume)
+            assert_stale(page)
+        page.look_away()
+        page.wait_text("#state", "worker ready", refresh=False)
+        assert browser.text("#trouble") == "".join(page.texts(".badge")) == ""
+        assert page.texts("#drain:enabled") == ["Drain"]
+        client.close()
         tailrace.send_signal(signal.SIGTERM)
-        page.wait_text("#state", "no answer")
+        tailrace.wait()
+        assert_stale(page)
+
+
+def test_the_page_keeps_its_token_and_loses_all_data_when_that_is_refused(browser, socket_dir):
+    with managed(socket_dir, ADMIN_TOKEN="clé") as tailrace, opened(browser, tailrace) as page:
+        page.wait_text("#trouble", "This page needs TAILRACE_ADMIN_TOKEN.")
+        browser.type("#token", "“wrong”\n")
+        page.wait_text("#trouble", "That token was refused.")
+        everything = "return [document.body.innerHTML.replaceAll(' style=\"\"', ''), byId('token').value]"
+        empty = browser.run(everything)
+        browser.type("#token", " clé \n")
+        page.wait_text("#state", "worker ready")
+        browser.call("/refresh")
+        page.wait_text("#state", "worker ready")
+        assert browser.text("#login") == browser.text("#trouble") == ""
+        [client] = start(page, "private")
+        assert "private" in page.search("private")
+        page.click(CANCEL)
+        reload(tailrace, "ADMIN_TOKEN=other")
+        page.wait_text("#trouble", "That token was refused.", refresh=False)
+        assert browser.run(everything) == empty
+        assert browser.run("return [document.title, view.status]") == ["tailrace: locked", None]
+        browser.type("#token", "other\n")
+        page.wait_text("#state", "worker ready")
+        assert page.texts("#accounts *") == []
+        client.close()
+        assert [message for message in browser.console() if "Failed to load resource" not in message] == []

@@ -1,0 +1,159 @@
+// Talks to tailrace: the polling, the token, what happens when there is no answer, and the buttons.
+
+const PERIOD_MS = 1000, HIDDEN_PERIOD_MS = 10000, STALE_MS = 3000, TIMEOUT_MS = 10000, NOTICE_MS = 15000;
+// What was asked before the token was refused must not bring data back, so a refusal replaces this object.
+let view = newView();
+
+function newView() {
+  return { status: null, answeredAt: null, caller: "", asked: 0, shown: 0, searched: 0, noticeUntil: 0 };
+}
+
+function lock(message) {
+  view = newView();
+  touch.box = null;
+  steadily(() => byId("data").replaceChildren());
+  showPills("locked", "bad");
+  say("trouble", message);
+}
+
+// The answer's document, or null if it is not for this view. Throws if tailrace does not answer.
+async function ask(path, query = {}, method = "GET") {
+  const token = sessionStorage.getItem("token"), asker = view, search = String(new URLSearchParams(query));
+  // A header's characters are bytes, and fetch throws on any other.
+  const headers = token ? { Authorization: String.fromCharCode(...new TextEncoder().encode(`Bearer ${token}`)) } : {};
+  const answer = await fetch(search ? `${path}?${search}` : path, { method, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  // A proxy in front may refuse the token with a page of its own.
+  const body = answer.status === 401 ? null : await answer.json();
+  if (asker !== view || token !== sessionStorage.getItem("token")) return null;
+  byId("login").hidden = answer.status !== 401;
+  if (answer.status === 401) lock(token ? "That token was refused." : "This page needs TAILRACE_ADMIN_TOKEN.");
+  else if (answer.status === 403) lock(body.error.message);
+  else if (answer.status >= 500) throw new Error(`HTTP ${answer.status}`);
+  return asker === view ? body : null;
+}
+
+// A reload may close the connection once.
+const read = (path, query) => ask(path, query).catch(() => ask(path, query));
+
+function showStale() {
+  const since = view.answeredAt && clock(view.answeredAt);
+  steadily(() => {
+    showPills("no answer", "bad");
+    say("trouble", since ? `tailrace has not answered since ${since}. What is shown is from then.` : "tailrace does not answer.");
+    byId("dialog")?.close();
+    byId("data").disabled = true;
+    for (const section of document.querySelectorAll("section")) setBadge(section, `Stale since ${since}`);
+  });
+}
+
+function showFresh(status) {
+  Object.assign(view, { status, answeredAt: Date.now() / 1000 });
+  steadily(() => {
+    const data = byId("data");
+    if (!data.firstChild) data.append(byId("panels").content.cloneNode(true));
+    if (data.disabled) for (const section of document.querySelectorAll("section")) setBadge(section, "");
+    data.disabled = false;
+    say("trouble", "");
+    if (Date.now() > view.noticeUntil) say("notice", "");
+    showStatus(status, view.caller);
+  });
+}
+
+async function refresh() {
+  const asker = view, number = ++view.asked, caller = view.caller;
+  const isNews = () => asker === view && number >= view.shown && caller === view.caller;
+  // A frozen tailrace neither answers nor refuses. The request stays open, in case it is only slow.
+  const patience = setTimeout(() => isNews() && showStale(), STALE_MS);
+  try {
+    const status = await read("status", caller ? { client: caller } : {});
+    if (!status || !isNews()) return;
+    view.shown = number;
+    showFresh(status);
+  } catch (error) {
+    console.debug(error);
+    if (isNews()) showStale();
+  } finally {
+    clearTimeout(patience);
+  }
+}
+
+async function poll() {
+  await refresh();
+  setTimeout(pollWhenDue, PERIOD_MS);
+}
+
+// A hidden tab still shows the state in its title.
+function pollWhenDue() {
+  if (document.hidden && Date.now() - 1000 * view.answeredAt < HIDDEN_PERIOD_MS) setTimeout(pollWhenDue, PERIOD_MS);
+  else poll();
+}
+
+async function act(path, query) {
+  const asker = view, unanswered = { error: { message: `tailrace did not answer. The ${path} may still take effect.` } };
+  const message = (await ask(path, query, "POST").catch(() => unanswered))?.error?.message ?? "";
+  if (asker !== view) return;
+  view.noticeUntil = Date.now() + NOTICE_MS;
+  steadily(() => say("notice", message));
+  if (message) byId("notice").scrollIntoView({ block: "nearest" });
+  await refresh();
+}
+
+// Not `confirm`, which would stop the page, and leave it looking live.
+function confirmThen(question, label, path, query) {
+  patch(byId("question"), question);
+  patch(byId("yes"), label);
+  byId("yes").onclick = () => {
+    byId("dialog").close();
+    act(path, query);
+  };
+  byId("dialog").showModal();
+}
+
+const ACTIONS = {
+  drain: () => confirmThen("Refuse new requests, and let the open ones finish?", "Drain", "drain"),
+  resume: () => act("resume", { unblock: 0 }),
+  restart: () => confirmThen("Drain, then restart the worker? Loading the model can take minutes.", "Restart", "restart"),
+  unblock() {
+    const { worker, draining } = view.status;
+    const question = `Start it although that may not be mended?${draining.includes("operator") ? " This also ends the drain." : ""}`;
+    confirmThen(["The worker is blocked:", make("blockquote", "", prose(worker.evidence)), question], "Start it", "resume", { unblock: 1 });
+  },
+  cancel({ key, id, client }) {
+    const question = ["Cancel the request ", make("bdi", "", id), ...client ? [" from ", make("bdi", "", client)] : [], "?"];
+    confirmThen(question, "End it", "cancel", { key });
+  },
+  dismiss: () => byId("dialog").close(),
+  chooseCaller({ client = "" }) {
+    view.caller = client === view.caller ? "" : client;
+    // The other callers' rows have not ended, so they must not be held and marked.
+    steadily(() => byId("requests").replaceChildren());
+    refresh();
+  },
+  async lookUp({ id }) {
+    const asker = view, number = ++view.searched;
+    byId("wanted").value = id;
+    const found = await read("requests", { id }).catch(() => ({ error: { message: "tailrace did not answer. Try again." } }));
+    if (found && asker === view && number === view.searched) showFound(id, found);
+  },
+  closeResult() {
+    byId("found").hidden = true;
+    byId("accounts").replaceChildren();
+  },
+};
+
+addEventListener("click", event => {
+  const pressed = event.target.closest("button[data-action]:enabled:not([aria-disabled])");
+  if (pressed) ACTIONS[pressed.dataset.action](pressed.dataset);
+});
+addEventListener("submit", event => {
+  event.preventDefault();
+  if (event.target.id === "search") {
+    ACTIONS.lookUp({ id: byId("wanted").value.trim() });
+    return;
+  }
+  sessionStorage.setItem("token", byId("token").value.trim());
+  byId("token").value = "";
+  refresh();
+});
+addEventListener("visibilitychange", () => document.hidden || refresh());
+poll();
