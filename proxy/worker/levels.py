@@ -30,6 +30,8 @@ _MARK = re.compile(
 )
 _LEVELS = {"W": WARNING, "E": ERROR, "C": ERROR, "F": ERROR}
 _TRACEBACK = "Traceback (most recent call last):"
+# What comes before a traceback that the worker lives through, as in a healthy start of vLLM.
+_HARMLESS = re.compile(r"Exception ignored|but failed to import$")
 # An access log's line for a GET that did not fail: uvicorn's, the common format's, or llama.cpp's.
 _ANSWERED_GET = re.compile(
     r"""[^"']* - (?:\[[^\]]*\] )?"GET /\S* HTTP/[\d.]+" [1-4]\d\d\b"""
@@ -43,19 +45,21 @@ class Levels:
     def __init__(self) -> None:
         self._open: dict[str, tuple[int, bool]] = {}
         """By process: the level that indented lines take, and whether they are a traceback's frames."""
+        self._last = ""
 
     def of(self, line: str) -> int:
-        head = line[:_HEAD_CHARACTERS]
+        before, head = self._last, line[:_HEAD_CHARACTERS]
+        self._last = head
         if "\x1b" in head:
             head = _COLOUR.sub("", head)
         if (mark := _MARK.match(head)) is None:
             return INFO
         speaker, kind = mark["speaker"], mark.lastgroup
-        if kind == "speaker" and speaker in self._open:
+        if kind in ("speaker", "error") and speaker in self._open:
             level, in_traceback = self._open[speaker]
-            if head.startswith(" ", mark.end()):
+            if kind == "speaker" and head.startswith(" ", mark.end()):
                 return level
-            if in_traceback:
+            if in_traceback and not head.endswith(_TRACEBACK):
                 # The exception, whose class can have any name.
                 self._open[speaker] = level, False
                 return level
@@ -66,6 +70,8 @@ class Levels:
             level = WARNING if kind == "warning" else ERROR
         else:
             level = _LEVELS.get(mark[kind][0], INFO)
+        if kind == "error" and head.endswith(_TRACEBACK) and _HARMLESS.search(before):
+            level = WARNING
         if level > INFO:
             if len(self._open) >= _KEPT_SPEAKERS:
                 self._open.clear()

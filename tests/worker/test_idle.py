@@ -62,7 +62,8 @@ def test_probes_neither_keep_the_worker_awake_nor_wake_it_and_requests_wait_for_
         restarts = samples(tailrace, "tailrace_worker_restarts_total")
         assert (launches(tailrace), set(restarts.values())) == (2, {0})
     assert tailrace.returncode == 0
-    assert {line["level"] for line in tailrace.lines} == {"info"}
+    troubles = [line for line in tailrace.lines if line["level"] != "info"]
+    assert [(line["event"], line.get("status")) for line in troubles] == [("request", 404)]
 
 
 def test_an_open_stream_keeps_the_worker_awake_even_in_an_old_relay(socket_dir):

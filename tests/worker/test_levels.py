@@ -79,7 +79,11 @@ def test_unmarked_lines_belong_to_their_own_process_traceback_until_it_ends():
         (INFO, engine + "  a table"),
         (WARNING, "a.py:1: UserWarning: old"),
         (WARNING, "  warnings.warn("),
-        (INFO, "Loading"),
+        (INFO, "Module torchcodec was found but failed to import"),
+        (WARNING, TRACEBACK),
+        (WARNING, "    find_spec(name)"),
+        (WARNING, "ModuleNotFoundError: No module named 'torchcodec'"),
+        (ERROR, TRACEBACK),
     ]
     levels = Levels()
     assert [(levels.of(line), line) for _, line in script] == script
