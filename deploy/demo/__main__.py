@@ -12,14 +12,14 @@ from pathlib import Path
 
 from deploy.demo import worker
 from deploy.demo.announce import announce, say
-from proxy.runtime.address import Address
-from proxy.settings import SettingsError, load_settings
+from proxy.settings import Settings, SettingsError, load_settings
 
 TAILRACE = (sys.executable, "-m", "proxy")
 WORKER_VENV = Path(".venv-worker").absolute()
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PR_SET_PDEATHSIG = 1
 CANNOT_START = 1
+YEAR_S = 365 * 24 * 3600
 
 
 def main() -> int:
@@ -39,9 +39,14 @@ def main() -> int:
         # On the PATH rather than in the command, since vLLM runs other programs of its environment.
         env["PATH"] = f"{WORKER_VENV / 'bin'}{os.pathsep}{env.get('PATH', os.defpath)}"
 
+    if "TAILRACE_WORKER_COMMAND" in env:
+        env.setdefault("TAILRACE_RECOVER", "true")
+        # vLLM's throughput lines go on for 20 s after a request, and would push the curl line away.
+        env.setdefault("VLLM_LOG_STATS_INTERVAL", str(YEAR_S))
+
     # A mistyped setting should not cost an installation of several minutes first.
     try:
-        listen = load_settings(env).listen
+        settings = load_settings(env)
     except SettingsError as error:
         print(textwrap.indent(str(error), "tailrace: "), file=sys.stderr)
         return 2
@@ -53,20 +58,20 @@ def main() -> int:
         except subprocess.CalledProcessError:
             say("The worker was not installed; see above. Set TAILRACE_WORKER_COMMAND to use your own.")
             return 1
-    status = asyncio.run(serve(env, listen))
+    status = asyncio.run(serve(env, settings))
     if status == CANNOT_START and own_worker is worker.VLLM:
         say("vLLM did not start; see above. To use the CPU instead: CUDA_VISIBLE_DEVICES= make run")
     return status
 
 
-async def serve(env: dict[str, str], listen: Address) -> int:
+async def serve(env: dict[str, str], settings: Settings) -> int:
     # A second signal makes tailrace skip its drain. In a session of its own it hears only the ones
     # passed on below, and not the terminal's copy as well.
     tailrace = await asyncio.create_subprocess_exec(
         *TAILRACE, env=env, start_new_session=True, preexec_fn=stop_with_parent
     )
     async with asyncio.TaskGroup() as tasks:
-        announcer = tasks.create_task(announce(tailrace.pid, listen, env), name="announce")
+        announcer = tasks.create_task(announce(tailrace.pid, settings), name="announce")
         stopping = False
 
         def pass_on(number: signal.Signals) -> None:

@@ -1,4 +1,4 @@
-"""Shows progress until tailrace is ready, then prints a curl line that the worker accepts."""
+"""Shows progress until tailrace is ready, then prints curl lines that the worker accepts."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,7 @@ import json
 import shlex
 import socket
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
@@ -15,9 +14,13 @@ import psutil
 
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
 from proxy.runtime.sockets import peer_of
+from proxy.settings import Settings
 
 POLL_S = 0.2
 PROGRESS_S = 5
+WATCH_S = 1
+LOG_DELAY_S = 0.5
+EVENTS_BEFORE_CRASH = 5
 HEALTH_TIMEOUT_S = 5
 ANSWER_TIMEOUT_S = 60
 EXAMPLES: dict[str, dict[str, Any]] = {
@@ -31,14 +34,16 @@ EXAMPLES: dict[str, dict[str, Any]] = {
 class Endpoint:
     url: str
     unix_socket: str | None = None
+    token: str | None = None
 
     async def ask(self, path: str, body: object = None, *, timeout_s: float) -> tuple[int | None, bytes]:
         """Returns the status and the body; the status is None when no answer came."""
         connector = aiohttp.UnixConnector(self.unix_socket) if self.unix_socket else None
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else None
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                aiohttp.ClientSession(connector=connector) as session,
+                aiohttp.ClientSession(connector=connector, headers=headers) as session,
                 session.request("POST" if body else "GET", self.url + path, json=body) as response,
             ):
                 return response.status, await response.read()
@@ -50,14 +55,50 @@ def say(text: str) -> None:
     print(f"==> {text}", flush=True)
 
 
-async def announce(pid: int, listen: Address, env: Mapping[str, str]) -> None:
+async def announce(pid: int, settings: Settings) -> None:
     say("Starting tailrace. Ctrl-C stops it and any worker that it started.")
-    endpoint = await wait_until_ready(pid, listen, attached="TAILRACE_WORKER_COMMAND" not in env)
-    model = env.get("TAILRACE_MODEL", "MODEL")
+    endpoint = await wait_until_ready(pid, settings.listen, attached=settings.attached)
+    model = settings.model or "MODEL"
     listed = await listed_models(endpoint)
     if listed and model not in listed:
         model = listed[0]
-    say(await invitation(endpoint, model))
+    path, text = await invitation(endpoint, model)
+    # The log is written in batches, and the trial's lines must not come after ours.
+    await asyncio.sleep(LOG_DELAY_S)
+    say(text)
+    if path and settings.recover and not settings.attached:
+        others = [found for found in listening_endpoints(pid, settings.admin_listen) if found != endpoint]
+        admins = [replace(found, token=settings.admin_token) for found in others]
+        await offer_crashes(admins, curl(endpoint, path, model, "-sS", max_tokens=100, temperature=0))
+
+
+async def offer_crashes(admins: list[Endpoint], stream: str) -> None:
+    """Once for each worker, since the line holds its pid."""
+    offered = None
+    while True:
+        for admin in admins:
+            if (pid := await resting_worker(admin)) and pid != offered:
+                if offered:
+                    await asyncio.sleep(LOG_DELAY_S)
+                offered = pid
+                # The stream itself sets the kill off, since no delay suits both a CPU and a GPU.
+                kill = shlex.join(["sed", "-u", f"{2 * EVENTS_BEFORE_CRASH}e kill -9 {pid}"])
+                say(
+                    "To see a stream survive a crash, paste this. It kills the worker after "
+                    f"{EVENTS_BEFORE_CRASH} events, and the answer goes on once the model has loaded again:"
+                    f"\n\n{stream} | {kill}\n"
+                )
+        await asyncio.sleep(WATCH_S)
+
+
+async def resting_worker(admin: Endpoint) -> int | None:
+    """The worker's pid, if it is ready and no request is open."""
+    _, body = await admin.ask("/status", timeout_s=HEALTH_TIMEOUT_S)
+    try:
+        status = json.loads(body)
+        return int(status["worker"]["pid"]) if status["ready"] and not status["live"] else None
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 async def wait_until_ready(pid: int, listen: Address, *, attached: bool) -> Endpoint:
@@ -106,22 +147,22 @@ async def listed_models(endpoint: Endpoint) -> list[str]:
         return []
 
 
-async def invitation(endpoint: Endpoint, model: str) -> str:
-    """Tries each example for one token, so that the line shown is one that works."""
+async def invitation(endpoint: Endpoint, model: str) -> tuple[str | None, str]:
+    """Tries each example for one token. Returns the path that worked, if any, and what to say."""
     for path, example in EXAMPLES.items():
         trial = {"model": model, **example, "max_tokens": 1}
         status, _ = await endpoint.ask(path, trial, timeout_s=ANSWER_TIMEOUT_S)
         if status == 200:
-            return f"Ready. Paste this into another terminal:\n\n{curl(endpoint, path, model)}\n"
+            return path, f"Ready. Paste this into another terminal:\n\n{curl(endpoint, path, model)}\n"
         if status == 401:
             line = curl(endpoint, path, model, "-H", "Authorization: Bearer KEY")
-            return f"Ready. The worker wants its API key in place of KEY:\n\n{line}\n"
+            return None, f"Ready. The worker wants its API key in place of KEY:\n\n{line}\n"
     line = curl(endpoint, next(iter(EXAMPLES)), model)
-    return f"Ready, but a trial request failed. This one shows why:\n\n{line}\n"
+    return None, f"Ready, but a trial request failed. This one shows why:\n\n{line}\n"
 
 
-def curl(endpoint: Endpoint, path: str, model: str, *options: str) -> str:
-    body = json.dumps({"model": model, **EXAMPLES[path], "max_tokens": 48, "stream": True})
+def curl(endpoint: Endpoint, path: str, model: str, *options: str, **sampling: int) -> str:
+    body = json.dumps({"model": model, **EXAMPLES[path], "max_tokens": 48, **sampling, "stream": True})
     via = ["--unix-socket", endpoint.unix_socket] if endpoint.unix_socket else []
     content_type = ["-H", "Content-Type: application/json"]
     return shlex.join(["curl", "-N", *via, endpoint.url + path, *content_type, *options, "-d", body])

@@ -37,7 +37,10 @@ VLLM = Worker(
 TRANSFORMERS = Worker(
     title="`transformers serve` for the CPU",
     requirements=Path(__file__).with_name("worker-cpu.txt"),
-    command="transformers serve {model} --host 127.0.0.1 --port {port} --device cpu",
+    # In float32, an answer that is continued after a crash is the one that it would have been.
+    # At `info`, a throughput line follows each request, and would push the curl line away.
+    command="python -m deploy.demo.cpu_server serve {model} --host 127.0.0.1 --port {port} --device cpu "
+    "--dtype float32 --log-level warning",
 )
 
 

@@ -1,11 +1,14 @@
 import contextlib
+import json
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
@@ -17,6 +20,7 @@ from tests.support.process import TailraceProcess
 
 STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("stand_in_worker.py"))])
 COMMAND = STAND_IN + " serve {model} --uds {socket}"
+CRASH_LINE = r"curl .* kill -9 .*\n"
 NO_PACKAGES = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
 
 
@@ -60,7 +64,7 @@ def answer_to(line):
 def test_the_worker_suits_the_machine_and_serves_the_default_model(tmp_path, nvidia_smi, env, expected):
     venv = tmp_path / ".venv-worker"
     script(tmp_path / "bin/nvidia-smi", nvidia_smi)
-    script(venv / "bin" / expected.command.split()[0], f'exec {STAND_IN} "$@"')
+    script(venv / "bin" / expected.command.split()[0], f'[ "$1" = -m ] && shift 2; exec {STAND_IN} "$@"')
     shutil.copyfile(expected.requirements, venv / "installed.txt")
     env = env | NO_PACKAGES | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     with MakeRun(tmp_path, env, MODEL="", WORKER_URL="") as job:
@@ -85,6 +89,34 @@ def test_the_curl_line_follows_a_unix_socket_and_quotes_the_model(tmp_path, sock
     assert not (tmp_path / ".venv-worker").exists()
 
 
+def test_an_idle_demo_prints_nothing_after_its_curl_lines(tmp_path):
+    with MakeRun(tmp_path, WORKER_COMMAND=STAND_IN + " serve {model} --port {port}") as job:
+        last_line = job.wait_output(CRASH_LINE)
+        port = job.wait_output(r"(?<=--port )\d+")
+
+        def probes():
+            with urlopen(f"http://127.0.0.1:{port}/probes", timeout=TIMEOUT_S) as answer:
+                return int(answer.read())
+
+        before = probes()
+        wait_for(lambda: probes() >= before + 2, probes)
+        assert job.output.endswith(last_line + "\n")
+        assert '"event"' not in job.output.partition("==> Ready")[2]
+
+
+def test_the_crash_line_kills_the_worker_and_gets_the_whole_answer(tmp_path):
+    command = f"{STAND_IN} serve {{model}} --uds {{socket}} --counts"
+    with MakeRun(tmp_path, WORKER_COMMAND=command, ADMIN_TOKEN="a-long-secret-token") as job:
+        line = job.wait_output(CRASH_LINE)
+        events = re.findall(r"(?m)^data: (.*)", answer_to(line))
+        assert events.pop() == "[DONE]"
+        text = "".join(json.loads(event)["choices"][0]["delta"].get("content", "") for event in events)
+        assert text == "".join(f" {number}" for number in range(20))
+        job.wait_output('"recovery":"continued"')
+        # The next worker gets a line with its own pid.
+        wait_for(lambda: len(set(re.findall(CRASH_LINE, job.output))) == 2, lambda: job.output)
+
+
 def test_a_model_without_a_chat_template_gets_a_completions_line(tmp_path):
     with MakeRun(tmp_path, WORKER_COMMAND=COMMAND + " --no-chat-template", MODEL="base") as job:
         assert "answer from base" in answer_to(job.curl_line())
@@ -96,6 +128,7 @@ def test_an_attached_worker_is_asked_for_its_model_and_left_running(tmp_path, so
         with MakeRun(tmp_path, WORKER_URL=f"unix:{socket}") as job:
             assert "answer from theirs" in answer_to(job.curl_line())
         assert attached.poll() is None
+    assert "kill" not in job.output
     assert not (tmp_path / ".venv-worker").exists()
 
 
