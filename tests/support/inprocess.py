@@ -54,12 +54,16 @@ class Tailrace:
             return self.ending.status
 
         keeper = Keeper(Program([], environ, []), spawn)
-        self.request_stop = keeper.request_stop
+        self._keeper, self.is_stopping = keeper, False
         self.task = asyncio.create_task(run(), name="tailrace")
         self.log = log
         self.worker = worker
         self.address = self.admin_address = None
         self._clients = []
+
+    def request_stop(self):
+        self.is_stopping = True
+        self._keeper.request_stop()
 
     async def wait_log(self, count=1, **fields):
         """The `count`th log line with these fields, earlier lines included."""
@@ -161,7 +165,8 @@ async def running(worker, ready=True, **settings):
                     await tailrace.wait_log(event="worker_state", state="ready")
                 yield tailrace
                 tailrace.close_clients()
-                if not tailrace.task.done():
+                # One that is stopping may close its admin port at any moment.
+                if not (tailrace.task.done() or tailrace.is_stopping):
                     await tailrace.wait_idle()
             finally:
                 tailrace.close_clients()
