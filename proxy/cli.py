@@ -7,6 +7,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from proxy.console.arguments import add_admin_commands, add_admin_flag
 from proxy.report.log_writer import write_to_stderr
@@ -211,11 +212,13 @@ def _config(arguments: argparse.Namespace) -> int:
     for warning in warnings_about(os.environ, settings):
         print(f"tailrace: {warning}", file=sys.stderr)
     sys.stdout.flush()
-    print(
-        "tailrace: These are this shell's settings. For those of a running server, "
-        'see "settings" in `tailrace status --json`.',
-        file=sys.stderr,
-    )
+    # `tailrace config >/dev/null` checks the settings, and is silent if they are sound.
+    if not os.path.samestat(os.fstat(1), Path(os.devnull).stat()):
+        print(
+            "tailrace: These are this shell's settings. For those of a running server, "
+            'see "settings" in `tailrace status --json`.',
+            file=sys.stderr,
+        )
     return 0
 
 

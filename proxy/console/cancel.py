@@ -11,6 +11,7 @@ from proxy.console.text import counted
 from proxy.console.words import moment, verdict
 
 _MAX_NAMED = 10
+_MAX_FOUND = 20  # /requests lists no more
 _AFTERMATH = "The requests may have been cancelled. `tailrace status` lists those that are live."
 
 
@@ -48,7 +49,7 @@ async def _cancel_by_id(instance: Instance, progress: Progress, ids: list[str], 
     live = [request["live"] for request in found["requests"] if request["live"]]
     if not live:
         raise _not_live(wanted, found)
-    is_partial = found["more"] and len(live) == len(found["requests"])
+    is_partial = len(live) >= _MAX_FOUND
     callers = Counter(row["client"] or "" for row in live)
     if client is None:
         if len(callers) > 1 or is_partial:

@@ -79,7 +79,8 @@ class _Follower:
 
     def _stopped(self, what: str) -> CommandError:
         failures = [change["evidence"] for change in self.changes if change["reason"] == "start_failed"]
-        causes = [f"The worker's last start failed. {evidence}" for evidence in failures[-1:]]
+        # The longest has the diagnosis. tailrace may have gone before it was asked for that of the last.
+        causes = [f"The worker failed to start. {max(failures, key=len)}"] if failures else []
         return CommandError(what, *causes, "The last lines of its log have more.")
 
     def has_worker(self) -> bool:

@@ -77,3 +77,11 @@ def test_a_fault_of_our_own_is_not_mistaken_for_a_worker_that_cannot_start(socke
     ran = subprocess.run([sys.executable, "-m", "proxy"], cwd=ROOT, env=environ, capture_output=True)
     assert ran.returncode == os.EX_SOFTWARE
     assert b"internal_error" in ran.stdout
+
+
+def test_config_says_whose_settings_it_shows_and_keeps_that_off_stdout(capsys):
+    assert main(["config"]) == 0
+    printed = capsys.readouterr()
+    assert all(line.startswith(("TAILRACE_", "    # ")) for line in printed.out.splitlines())
+    assert "this shell's settings" in printed.err
+    assert "`tailrace status --json`" in printed.err
