@@ -1,6 +1,7 @@
 """Finds a request by an id as people paste it."""
 
 import re
+from contextlib import suppress
 
 from proxy.console.errors import BAD_USAGE, CommandError
 from proxy.console.instance import Document, Instance
@@ -12,9 +13,10 @@ _LABEL = re.compile(rf"^[{_QUOTES}]?(?:x-request-id|request_id|response_id|id)[{
 
 def checked(text: str, what: str) -> str:
     """A URL would drop bytes that are not UTF-8, and so name something else."""
-    if len(text) > _MAX_CHARACTERS or re.search("[\ud800-\udfff]", text):
-        raise CommandError(f"This {what} is too long, or is not UTF-8. Copy it again.", status=BAD_USAGE)
-    return text
+    if len(text) <= _MAX_CHARACTERS:
+        with suppress(UnicodeError):
+            return text.encode(errors="surrogateescape").decode()  # the C locale leaves UTF-8 undecoded
+    raise CommandError(f"This {what} is too long, or is not UTF-8. Copy it again.", status=BAD_USAGE)
 
 
 def readings_of(pasted: str) -> list[str]:

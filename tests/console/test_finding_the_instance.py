@@ -7,10 +7,13 @@ import subprocess
 import sys
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
+from proxy.admin.access import Access
 from proxy.cli import main
 from proxy.console import instance
 from proxy.console.environment import admin_address, admin_token
+from proxy.runtime.address import TcpAddress
 from proxy.settings import load_settings
 from tests.console.rig import HOSTILE, is_plain, other_server
 from tests.support import wire
@@ -181,3 +184,11 @@ def test_neither_the_keeper_nor_a_command_loads_what_it_has_no_use_for():
         "import proxy.console.commands; assert 'pydantic' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_a_server_that_lacks_the_token_it_needs_is_told_apart_from_a_wrong_token(run):
+    request = make_mocked_request("GET", "/status")
+    refusal = Access(None, [TcpAddress("0.0.0.0", 8081)]).refusal(request)
+    with other_server(lambda _: wire.response(refusal.body, status=f"{refusal.status} No")) as (address, _):
+        ran = run(address, "status")
+    assert (ran.status, "`tailrace reload ADMIN_TOKEN=...`" in ran.err) == (1, True)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +27,10 @@ def test_a_stream_cut_by_a_crash_is_explained_and_can_be_judged_again(served, st
         assert part in on_one_line(shown)
     judged = ask(*shlex.split(re.search("Judge it +tailrace (.*)", shown)[1]))
     assert judged.out.startswith("truncated")
+    Path(json.loads(ask("show", "cut", "--json").out)["requests"][0]["capture"]["response"]).unlink()
+    problem = json.loads(ask("show", "cut", "--json").out)["requests"][0]["capture"]["problem"]
+    shown = on_one_line(ask("show", "cut").out)
+    assert (problem in shown, "Judge it" in shown) == (True, False)
     eventually(lambda: status(served)["ready"])
     assert re.search("Last failure, .* ago: The worker was ended by signal 9", ask("status").out)
     ran = ask("cancel", "cut")
@@ -107,3 +112,8 @@ def test_a_callers_requests_are_all_cancelled_and_an_unknown_one_gets_the_names(
     assert (ran.status, "evals, chat" in ran.err) == (1, True)
     assert "Cancelled 2 requests of evals" in ask("cancel", "--client", "evals").out
     eventually(lambda: streams.live() == [("a", "chat")])
+
+
+def test_a_callers_name_works_in_the_c_locale(streams, ask):
+    streams.open("a", "团队")
+    assert ask("cancel", "--client", "团队".encode().decode("ascii", "surrogateescape")).status == 0
