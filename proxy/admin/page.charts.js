@@ -21,35 +21,32 @@ function roundUp(value) {
   return power * [1, 2, 4, 6, 8, 10].find(step => step * power >= value * (1 - 1e-9));
 }
 
-// Each layer has a `style`, a `value` for a point, and perhaps a `name`. Bars are stacked, the first lowest.
-function chart(id, { now, span_s, step_s, points }, { bars, line, caption, least, label = COMPACT.format }) {
-  const highest = most(points, point => Math.max(sum(bars, bar => bar.value(point)), line?.value(point) ?? 0));
+// Each layer has a `style`, a `value` for a point, and perhaps a `name`. `bars` and `behind` are two stacks.
+function chart(id, { now, span_s, step_s, points }, { bars, behind = [], caption, least, label = COMPACT.format }) {
+  const highest = most(points, point => most([bars, behind], layers => sum(layers, layer => layer.value(point))));
   const top = roundUp(Math.max(least, highest)), end = (Math.floor(now / step_s) + 1) * step_s;
-  const x = at => at - (end - span_s), floors = points.map(() => 100);
-  const paths = bars.map(({ style, value }) => drawn("path", { class: style, d: points.map((point, index) => {
-    if (!value(point)) return "";
-    const height = Math.max(LEAST_BAR, 100 * value(point) / top);
-    floors[index] -= height;
-    return `M${x(point.at)} ${floors[index].toFixed(2)}h${step_s}v${height.toFixed(2)}h-${step_s}z`;
-  }).join("") }));
-  if (line) {
-    paths.push(drawn("path", { class: line.style, d: points.map((point, index) => {
-      const y = (100 - 100 * line.value(point) / top).toFixed(2), follows = points[index - 1]?.at === point.at - step_s;
-      return `${follows ? "L" : "M"}${x(point.at)} ${y}h${step_s}`;
+  const x = at => at - (end - span_s);
+  const stack = layers => {
+    const floors = points.map(() => 100);
+    return layers.map(({ style, value }) => drawn("path", { class: style, d: points.map((point, index) => {
+      if (!value(point)) return "";
+      const height = Math.max(LEAST_BAR, 100 * value(point) / top);
+      floors[index] -= height;
+      return `M${x(point.at)} ${floors[index].toFixed(2)}h${step_s}v${height.toFixed(2)}h-${step_s}z`;
     }).join("") }));
-  }
+  };
   const ticks = [];
   for (let at = Math.ceil((end - span_s) / LABEL_EVERY_S) * LABEL_EVERY_S; at < end; at += LABEL_EVERY_S) ticks.push(at);
   const grid = [...[0, 50, 100].map(y => `M0 ${y}H${span_s}`), ...ticks.map(at => `M${x(at)} 0V104`)].join("");
   const times = ticks.map(at => drawn("text",
-    { x: `${100 * x(at) / span_s}%`, y: 17, "text-anchor": x(at) > 0.95 * span_s ? "end" : "middle" },
+    { x: `${100 * x(at) / span_s}%`, y: 17, "text-anchor": x(at) > 0.98 * span_s ? "end" : "middle" },
     TIME.format(at * 1000).slice(0, 5)));
-  const named = [line, ...bars].filter(layer => layer?.name), [headline, unit, detail] = caption;
+  const named = [...behind, ...bars].filter(layer => layer.name), [headline, unit, detail] = caption;
   patch(byId(id),
     make("figcaption", "", make("p", "", make("strong", "", headline), ` ${unit}`), make("p", "", detail)),
     make("div", "scale", [top, top / 2, 0].map(value => make("span", "", value ? label(value) : "0"))),
     drawn("svg", { class: "plot", viewBox: `0 0 ${span_s} 100`, preserveAspectRatio: "none", "aria-hidden": true },
-      drawn("path", { class: "grid", d: grid }), ...paths),
+      drawn("path", { class: "grid", d: grid }), ...stack(behind), ...stack(bars)),
     drawn("svg", { class: "times" }, ...times),
     make("div", "legend", named.map(({ name, style }) => make("span", style, name))));
 }
@@ -74,16 +71,14 @@ function showCharts({ series, live }) {
   });
   chart("rate", series, {
     bars: Object.entries(OUTCOME_TONES).map(([name, style]) => ({ name, style, value: point => ended(point, style) / step_s })),
-    line: { name: "started", style: "ink line", value: point => point.started / step_s },
+    behind: [{ name: "started", style: "calm faint", value: point => point.started / step_s }],
     caption: [whole(total("started")), `started ${period}`,
       `${figure(rateNow("started"))} a second now, ${whole(sum(points, point => ended(point, "bad")))} broken`],
     least: 1,
   });
   chart("ttft", series, {
-    bars: [
-      { name: "mean", style: "calm", value: mean },
-      { name: "longest", style: "calm faint", value: point => point.first_tokens > 1 ? point.longest_first_token_s - mean(point) : 0 },
-    ],
+    bars: [{ name: "mean", style: "calm", value: mean }],
+    behind: [{ name: "longest", style: "calm faint", value: point => point.longest_first_token_s }],
     caption: total("first_tokens")
       ? [span(total("first_token_s") / total("first_tokens")), `mean ${period}`, `longest ${span(peak("longest_first_token_s"))}`]
       : ["–", `none ${period}`, ""],

@@ -108,7 +108,7 @@ class Page:
 
     def bars(self, chart, tone):
         script = "return document.querySelector(arguments[0]).getAttribute('d').split('M').length - 1"
-        return self.browser.run(script, f"#{chart} path.{tone}")
+        return self.browser.run(script, f"#{chart} path.{tone}:not(.faint)")
 
 
 @contextlib.contextmanager

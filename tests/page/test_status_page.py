@@ -12,13 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from proxy.exchange import DRAIN_CUT
 from proxy.observe.observer import RULES
 from proxy.report.reasons import REASONS
 from tests.page.browser import ENTER, TAB, chromium
 from tests.page.rig import CALLER, EVENTS, ID, SILENT, WAITING, opened
 from tests.support.process import ROOT, TailraceProcess
 from tests.support.stub_worker import COMMAND
-from tests.worker.managed_rig import SERVE, admin, eventually, managed, reload, send, status
+from tests.worker.managed_rig import SERVE, STUB, admin, eventually, managed, reload, send, status
 
 pytestmark = pytest.mark.xdist_group("page")
 
@@ -493,6 +494,20 @@ def test_a_restart_command_that_failed_is_not_shown_as_a_restart(browser, socket
         page.wait_text("#state", "worker ready")
         assert browser.text("#restarts") == "no restarts"
         assert browser.text("#gpus") == "No GPU is watched."
+
+
+def test_a_request_that_a_drain_cuts_and_a_new_command_that_fails_are_named_as_such(browser, socket_dir):
+    good = f"{STUB} --uds {{socket}}"
+    with TailraceProcess(env={"TMPDIR": str(socket_dir)}, WORKER_COMMAND=good, DRAIN_TIMEOUT=0) as tailrace:
+        tailrace.wait_ready()
+        with opened(browser, tailrace) as page:
+            page.wait_text("#state", "worker ready")
+            start(page, "too-long")
+            page.confirm("#drain")
+            assert page.failure("too-long").startswith(f"cancelled/shutdown {DRAIN_CUT.message}")
+            reload(tailrace, f"WORKER_COMMAND={good} --no-such-flag")
+            page.confirm("#restart")
+            page.wait_words("#alerts", "The changed worker command failed, so the last good one is used.")
 
 
 def assert_stale(page):
