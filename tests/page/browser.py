@@ -93,10 +93,10 @@ class Browser:
         self.devtools("Emulation.setEmulatedMedia", features=features)
 
     @contextlib.contextmanager
-    def as_phone(self):
-        screen = {"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": True}
-        self.devtools("Emulation.setDeviceMetricsOverride", **screen)
-        self.devtools("Emulation.setTouchEmulationEnabled", enabled=True)
+    def screen(self, width, height, *, touch=False):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": touch}
+        self.devtools("Emulation.setDeviceMetricsOverride", **metrics)
+        self.devtools("Emulation.setTouchEmulationEnabled", enabled=touch)
         try:
             yield
         finally:

@@ -190,7 +190,6 @@ def test_an_ended_request_keeps_its_place_until_the_pointer_leaves(page):
 
 @pytest.mark.parametrize("table", ["callers", "requests", "failures", "groups", "history"])
 def test_the_row_under_the_pointer_stays_while_all_around_it_changes(page, table):
-    """Near the top of the page and at its end, where scrolling alone could not make up for it."""
     page.ask("refused", path=b"/nowhere")
     start(page, f"{table}-0", **UPLOADING), cancel(page, f"{table}-0")
     page.wait_column("requests", ID, [])
@@ -226,6 +225,21 @@ def test_the_row_under_the_pointer_stays_while_all_around_it_changes(page, table
         page.wait(lambda: page.texts("#failures button")[:2], ["failures-1", "failures-0"])
 
 
+@pytest.mark.parametrize("actions", [("/drain", "/resume"), ("/resume", "/drain")])
+def test_a_row_stays_as_an_alert_comes_or_goes_on_a_page_too_short_to_scroll(page, actions):
+    def take(action):
+        admin(page.tailrace, action, "POST")
+        page.wait(lambda: bool(page.browser.text("#alerts")), action == "/drain")
+
+    with page.browser.screen(1200, 3000):
+        start(page, "steady")
+        take(actions[0])
+        page.browser.point_at(*page.reach(CANCEL))
+        place = page.place(CANCEL)
+        take(actions[1])
+        assert page.place(CANCEL) == pytest.approx(place, abs=1)
+
+
 def test_the_keyboard_focus_holds_its_row_and_survives_the_request(page):
     start(page, "before", "focused")
     page.browser.run("document.querySelector('#requests tr:nth-child(2) button').focus()")
@@ -250,7 +264,7 @@ def test_selected_text_outlives_its_request(page):
 
 
 def test_a_touch_holds_the_rows_for_a_while_and_not_for_ever(page):
-    with page.browser.as_phone():
+    with page.browser.screen(360, 740, touch=True):
         start(page, "upper", "touched")
         cell = "#requests tr:nth-child(2) td:nth-child(2)"
         page.browser.tap(*page.reach(cell))
@@ -403,7 +417,7 @@ def test_a_phone_shows_everything_with_large_targets_even_for_long_or_broken_nam
     page.wait_words("#alerts", "GPU 0: 2 ECC.")
     page.search("y")
     assert page.browser.run(SIDEWAYS) == []
-    with page.browser.as_phone():
+    with page.browser.screen(360, 740, touch=True):
         page.browser.run("scrollTo(0, 0)")
         assert page.browser.run("return innerWidth") == 360
         assert page.browser.run(UNCOVERED, "#alerts .bad strong")
