@@ -5,10 +5,15 @@ from time import time
 
 from proxy.capture.captures import Captures
 from proxy.handover.all_requests import AllRequests
+from proxy.relay.headers import request_id_from
 from proxy.report.accounts import Document, account_of
 from proxy.report.history import History, Reach
 
 MAX_FOUND = 20
+_REPLACED = (
+    " If a client sent this id, tailrace replaced it, since a request's id must be 1 to 128 ASCII characters "
+    "with no space. The answer's X-Request-Id header has the new one."
+)
 
 
 def _reach_in_words(requests: Reach, failures: Reach) -> str:
@@ -49,4 +54,6 @@ class Lookup:
             f"No request has this id. {_reach_in_words(reach['requests'], reach['failures'])} "
             "For an earlier one, search the log for the id: each request has a line there."
         )
+        if request_id_from(wanted) != wanted:
+            message += _REPLACED
         return 404, document | {"error": {"message": message}}

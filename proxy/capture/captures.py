@@ -24,12 +24,16 @@ log = structlog.get_logger()
 
 _DISK_WAIT_S = 2
 _QUIET_S = 60
+_MAX_UNWRITTEN = 1000
 _PROBLEMS = {
     "no_memory": "It was not captured, since too many requests were being recorded or waited for the disk.",
     "too_large": f"It was not captured, since it was over {PREFIX}CAPTURE_BUDGET or the limit on an answer.",
     "slow_disk": "It was not captured, since the disk was too far behind.",
 }
-_GONE = f"The files are not there: newer ones took {PREFIX}CAPTURE_BUDGET, or the disk refused them."
+_GONE = (
+    f"The files are not there: newer ones took {PREFIX}CAPTURE_BUDGET, someone removed them, "
+    "or the disk refused them."
+)
 _NO_ANSWER = "The disk does not answer, so the files may not be there yet."
 
 
@@ -50,12 +54,20 @@ class Captures:
         self._count = count
         self._room = Room()
         self._errands = Errands()
-        self._writing: deque[tuple[Future[None], Recording]] = deque()
+        self._writing: deque[tuple[Future[None], Recording, str]] = deque()
+        self._unwritten: dict[str, str] = {}
+        """By path, why the thread could not write the latest such captures."""
         self._warned_at = -float(_QUIET_S)
 
     async def check_folder(self) -> None:
         if (folder := self._folder) is None:
             return
+        # A relative one begins with the working directory, and the history can hold only UTF-8.
+        if not str(folder.path).isprintable():
+            raise SettingsError(
+                f"{PREFIX}CAPTURE_DIR cannot be used: {str(folder.path)!a} has a character that cannot be "
+                "printed. Name a folder by its full path, without such a character."
+            )
         try:
             await self._errands.ask(folder.try_writing, _DISK_WAIT_S)
         except TimeoutError:
@@ -81,9 +93,11 @@ class Captures:
         recording, exchange, folder = request.sink, request.exchange, self._folder
         if not isinstance(recording, Recording) or folder is None:
             return
-        if not _is_wanted(exchange):
+        if not (_is_wanted(exchange) and self._hand_over(recording, exchange, folder)):
             recording.release()
-            return
+
+    def _hand_over(self, recording: Recording, exchange: Exchange, folder: Folder) -> bool:
+        """Returns whether the thread has it."""
         self.collect()
         recording.charge_rest()
         if not recording.problem:
@@ -94,28 +108,32 @@ class Captures:
                 files.response_file(recording, exchange),
             )
             if done := self._errands.submit(lambda: folder.write(name, *contents)):
-                self._writing.append((done, recording))
+                self._writing.append((done, recording, capture.path))
                 exchange.capture = capture
-                return
+                return True
         exchange.capture_problem = recording.problem or "slow_disk"
         self._lose(exchange.capture_problem, _PROBLEMS[exchange.capture_problem])
-        recording.release()
+        return False
 
     def collect(self, now: float = 0) -> None:
         """Frees and counts those that the thread is done with."""
         while self._writing and self._writing[0][0].done():
-            done, recording = self._writing.popleft()
+            done, recording, path = self._writing.popleft()
             recording.release()
             match done.exception():
                 case None:
                     self._count("written")
                 case TooLargeError():
-                    self._lose("too_large", _PROBLEMS["too_large"])
+                    self._unwritten[path] = _PROBLEMS["too_large"]
+                    self._lose("too_large", self._unwritten[path])
                 case OSError(strerror=why):
-                    self._lose("disk_error", f"It could not be written to {PREFIX}CAPTURE_DIR: {why}.")
+                    self._unwritten[path] = f"It could not be written to {PREFIX}CAPTURE_DIR: {why}."
+                    self._lose("disk_error", self._unwritten[path])
                 case error:
                     self._count("disk_error")
                     log.error("internal_error", job="capture", exc_info=error)
+            if len(self._unwritten) > _MAX_UNWRITTEN:
+                del self._unwritten[next(iter(self._unwritten))]
 
     def _lose(self, result: str, message: str) -> None:
         self._count(result)
@@ -133,11 +151,15 @@ class Captures:
                 if paths
                 else None
             )
+        self.collect()
         return [self._describe(exchange, present) for exchange in exchanges]
 
     def _describe(self, exchange: Exchange, present: set[Path] | None) -> dict[str, str | None] | None:
-        if (capture := exchange.capture) is None:
-            problem = _PROBLEMS.get(exchange.capture_problem or "")
+        capture = exchange.capture
+        problem = (
+            self._unwritten.get(capture.path) if capture else _PROBLEMS.get(exchange.capture_problem or "")
+        )
+        if problem or capture is None:
             return {"request": None, "response": None, "curl": None, "problem": problem} if problem else None
         response = capture.path + files.RESPONSE
         return {

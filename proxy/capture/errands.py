@@ -20,12 +20,16 @@ class Errands:
         self._thread: threading.Thread | None = None
 
     def submit(self, job: Callable[[], T]) -> Future[T] | None:
-        """None if too many are waiting."""
+        """None if too many are waiting, or the system allows no more threads."""
         if self._queue.qsize() >= MAX_WAITING:
             return None
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="capture writer", daemon=True)
-            self._thread.start()
+            thread = threading.Thread(target=self._run, name="capture writer", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                return None
+            self._thread = thread
         done = Future[T]()
         self._queue.put((job, done))
         return done

@@ -17,6 +17,7 @@ MAX_CAPTURES = 100_000
 _UNFINISHED = ".part"
 _SUFFIXES = (REQUEST, RESPONSE, REQUEST + _UNFINISHED, RESPONSE + _UNFINISHED)
 _OUR_FILE = re.compile(r"(tailrace-\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{8})\.(?:request|response)(?:\.part)?")
+_BLOCK_BYTES = 4096
 _REST_PER_SCAN = 20
 _QUICK_SCAN_S = 0.01
 
@@ -32,6 +33,11 @@ def new_name() -> str:
 
 def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def _on_disk(file_bytes: int) -> int:
+    """A file takes whole blocks, which for a short refusal is over ten times its length."""
+    return -(-file_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def _is_ours(status: os.stat_result) -> bool:
@@ -65,7 +71,7 @@ class Folder:
     ) -> None:
         """Both files appear whole, or neither does."""
         contents = {REQUEST: list(request), RESPONSE: list(response)}
-        size = sum(len(piece) for pieces in contents.values() for piece in pieces)
+        size = sum(_on_disk(sum(map(len, pieces))) for pieces in contents.values())
         if size > self._budget_bytes:
             raise TooLargeError
         self._create()
@@ -101,7 +107,7 @@ class Folder:
                     if (named := _OUR_FILE.fullmatch(entry.name)) and _is_ours(
                         status := entry.stat(follow_symlinks=False)
                     ):
-                        sizes[named[1]] = sizes.get(named[1], 0) + status.st_size
+                        sizes[named[1]] = sizes.get(named[1], 0) + _on_disk(status.st_size)
         self._sizes, self._held_bytes = {name: sizes[name] for name in sorted(sizes)}, sum(sizes.values())
         self._is_stale = False
         self._next_scan_at = began_at + (monotonic() - began_at - _QUICK_SCAN_S) * _REST_PER_SCAN

@@ -14,15 +14,18 @@ _KEPT_HEADERS = frozenset(
     }
 )
 _KEPT_PARAMETERS = ("stream", "beta", "starting_after")
+# The history keeps the target and the headers too, and long ones would leave it room for fewer requests.
+_MAX_PATH_BYTES, _MAX_PARAMETER_CHARACTERS = 512, 32
 _PLAIN_VALUE = re.compile(rb"[ -~]{1,256}")
 _CREDENTIAL_NAME = re.compile(rb"auth|key|token|secret|password|cookie", re.IGNORECASE)
 # Anything shorter, such as `EMPTY`, guards nothing, and would be found in ordinary text.
-_CREDENTIAL = re.compile(rb"[\w.~+/=-]{8,4096}+\Z")
+# Stars in place of a quote or a backslash could break the JSON around them.
+_CREDENTIAL = re.compile(rb'[^"\\]{8,4096}+\Z')
 _MAX_CREDENTIALS = 8
 # Requests name MCP servers with their keys, and Responses repeats them in its answers.
 _KEY_ENDINGS = (
-    *(b"authorization", b"api_key", b"api-key", b"apikey", b"secret", b"password", b"cookie"),
-    *(b"access_token", b"auth_token", b"auth-token", b"authorization_token", b"refresh_token"),
+    *(b"authorization", b"api_key", b"apikey", b"secret", b"password", b"cookie", b"-key", b"-token"),
+    *(b"access_token", b"auth_token", b"authorization_token", b"refresh_token"),
 )
 _STRING_AFTER_KEY = re.compile(rb'"\s{0,8}:\s{0,8}"((?:[^"\\\n]|\\.){1,4096}+)')
 # A search holds the interpreter's lock, so the event loop gets it back between two windows.
@@ -31,17 +34,20 @@ _LONGEST_MATCH_BYTES = 9 * 1024
 
 
 def harmless_headers(headers: Headers, also: bytes | None = None) -> list[tuple[str, str]]:
-    return [
-        (name.decode(), value.decode())
+    """Of a name that is repeated, the last value."""
+    kept = {
+        name.lower(): (name.decode(), value.decode())
         for name, value in headers
         if (name.lower() in _KEPT_HEADERS or name.lower() == also) and _PLAIN_VALUE.fullmatch(value)
-    ]
+    }
+    return list(kept.values())
 
 
 def harmless_target(target: bytes) -> str:
     path, _, query = target.partition(b"?")
-    kept = [pair for pair in parse_qsl(query[:1024].decode("latin-1")) if pair[0] in _KEPT_PARAMETERS]
-    return quote(path, safe="/%:@=+,") + (f"?{urlencode(kept)}" if kept else "")
+    pairs = parse_qsl(query[:1024].decode("latin-1"))
+    kept = {name: value[:_MAX_PARAMETER_CHARACTERS] for name, value in pairs if name in _KEPT_PARAMETERS}
+    return quote(path[:_MAX_PATH_BYTES], safe="/%:@=+,") + (f"?{urlencode(kept)}" if kept else "")
 
 
 def credentials_in(headers: Headers, target: bytes) -> list[bytes]:

@@ -194,7 +194,10 @@ class Relay:
                 if exchange.queue_s is not None:
                     self.evidence.used_at = now
                 if self._recorder:
-                    self._recorder.conclude(request)
+                    try:
+                        self._recorder.conclude(request)
+                    except Exception:  # the request must still have its line
+                        log.exception("internal_error", request_id=exchange.request_id)
                 self._report(exchange)
 
     def _conclude(self, request: Request) -> None:

@@ -49,7 +49,7 @@ class Groups:
         if not _may_be_common(exchange):
             return False
         name = _name_of(exchange)
-        lately = self._lately[name] = self._lately.pop(name, None) or deque(maxlen=_COMMON_FROM)
+        lately = self._lately[name] = self._lately.pop(name, deque(maxlen=_COMMON_FROM))
         lately.append((self._requests, at))
         if len(self._lately) > _AMONG:
             del self._lately[next(iter(self._lately))]

@@ -10,7 +10,7 @@ class Explanation(NamedTuple):
 
 
 _WORKERS_OUTPUT = "Read the worker's output at that time (`event=worker_output` in the log)."
-_RECOVER = "`TAILRACE_RECOVER=true` gives such requests a second attempt."
+RECOVER_HINT = "`TAILRACE_RECOVER=true` gives such requests a second attempt."
 
 REASONS: dict[str, Explanation] = {
     "completed": Explanation(
@@ -101,7 +101,7 @@ REASONS: dict[str, Explanation] = {
     "failed/upstream_closed": Explanation(
         "The worker took the request, and gave no answer that could be used.",
         "It crashed or was killed before it answered, or its answer was not valid.",
-        f"{_WORKERS_OUTPUT} {_RECOVER}",
+        f"{_WORKERS_OUTPUT} {RECOVER_HINT}",
     ),
     "failed/prefill_failed": Explanation(
         "The prefill worker did not compute the prompt.",
@@ -146,7 +146,7 @@ REASONS: dict[str, Explanation] = {
     "timed_out/worker_hung": Explanation(
         "The worker hung while it had this request.",
         "Its engine made no progress for any request, as after a GPU or NCCL fault.",
-        f"Look for Xid errors in the kernel's log, and send the request again. {_RECOVER}",
+        f"Look for Xid errors in the kernel's log, and send the request again. {RECOVER_HINT}",
     ),
     "timed_out/max_duration": Explanation(
         "The request was at the worker for longer than is allowed.",
@@ -156,7 +156,7 @@ REASONS: dict[str, Explanation] = {
     "truncated/upstream_closed": Explanation(
         "The worker's connection broke in the middle of the answer.",
         "The worker crashed, or was killed, as the kernel does when memory runs out.",
-        f"{_WORKERS_OUTPUT} {_RECOVER}",
+        f"{_WORKERS_OUTPUT} {RECOVER_HINT}",
     ),
     "truncated/unfinished": Explanation(
         "The answer ended cleanly, but with a part missing.",

@@ -8,21 +8,24 @@ import random
 import stat
 import subprocess
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from proxy.capture import errands, folder, hiding, recording
+from proxy.capture import errands, files, folder, hiding, recording
+from proxy.capture.captures import Captures
 from proxy.cli import main
+from proxy.settings import SettingsError, load_settings
 from tests.history.rig import WHOLE, account, ask, cut
 from tests.keeper.rig import attached
 from tests.support import wire
 from tests.support.process import TailraceProcess
-from tests.support.streams import EVENTS_BY_PATH, chat_events, event
-from tests.support.waiting import until
+from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, event
+from tests.support.waiting import PATIENCE_S, until
 
 FLAWED = wire.STREAM_HEAD + wire.chunked(chat_events()[:-1])
-KEY = "sk-0123456789abcdef"
+KEY = "sk-0123456789:abcdef!"
 
 
 @pytest.fixture
@@ -95,7 +98,8 @@ async def test_sound_answers_refusals_and_departed_clients_leave_nothing(start, 
 async def test_files_are_private_hold_no_credential_and_have_names_of_ours(start, where):
     tailrace = await start(CAPTURE_DIR=where)
     headers = [("Authorization", f"Bearer {KEY}"), ("Cookie", "a=hush"), ("X-Odd", "hush")]
-    tools = [{"type": "mcp", "headers": {"X-API-Key": "hush"}}, {"authorization_token": 'hu\\"sh-hush'}]
+    theirs = dict.fromkeys(("X-API-Key", "Private-Token", "Subscription-Key"), "hush")
+    tools = [{"type": "mcp", "headers": theirs}, {"authorization_token": 'hu\\"sh-hush'}]
     request = ask("../../x", *headers, target="/v1/chat/completions?key=hush&beta=true", tools=tools)
     refusal = json.dumps({"error": {"message": f"{KEY} is wrong"}}).encode()
     call, response = await tailrace.relay(request, wire.response(refusal, [("Set-Cookie", "hush")], "401 No"))
@@ -135,6 +139,51 @@ async def test_the_curl_line_sends_the_clients_own_request_again(start, worker, 
     assert again.header("X-Team") == "a'b $(exit 1)"
 
 
+async def test_a_change_that_keeps_the_bodys_length_does_not_reach_the_capture(start, where):
+    tailrace = await start(CAPTURE_DIR=where, COUNT_TOKENS="true")
+    body = b'{"stream":true,"stream_options":{"include_usage":null,"continuous_usage_stats":null}}'
+    call, _ = await tailrace.relay(wire.post(CHAT, body, [("X-Request-Id", "a")]), FLAWED)
+    assert json.loads(call.body)["stream_options"]["include_usage"] is True
+    assert Path((await capture_of(tailrace, "a"))["request"]).read_bytes().endswith(body)
+
+
+async def test_a_long_head_takes_little_of_the_history(start, where):
+    tailrace = await start(CAPTURE_DIR=where)
+    target = f"/v1/responses/{'x' * 6000}?{'beta=1&' * 100}stream={'y' * 1000}"
+    await tailrace.relay(
+        ask("a", *[("Accept", "z" * 250)] * 90, target=target), wire.response(status="500 Oh")
+    )
+    curl = (await capture_of(tailrace, "a"))["curl"]
+    assert (len(curl) < 1500, "application/json" in curl) == (True, True)
+
+
+async def test_a_fault_in_capturing_does_not_cost_the_request_its_line(start, where, monkeypatch):
+    tailrace = await start(CAPTURE_DIR=where)
+    monkeypatch.setattr(files, "plan", None)
+    assert (await tailrace.relay(ask("a"), FLAWED))[1].ending == "complete"
+    assert (await tailrace.request_line())["findings"] == ["done_missing"]
+    tailrace.log.lines.remove(await tailrace.wait_log(event="internal_error"))
+
+
+def test_a_thread_that_the_system_refuses_is_asked_for_again(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with closing(errands.Errands()) as writer:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            assert writer.submit(int) is None
+        assert writer.submit(int).result(PATIENCE_S) == 0
+
+
+async def test_a_relative_folder_under_a_name_that_is_not_utf8_is_a_bad_setting(tmp_path, monkeypatch):
+    (odd := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    monkeypatch.chdir(odd)
+    settings = load_settings({"TAILRACE_CAPTURE_DIR": "captures"})
+    with pytest.raises(SettingsError, match="cannot be printed"):
+        await Captures(settings, settings.listen, print).check_folder()
+
+
 async def test_the_oldest_go_at_the_budget_and_nothing_else_is_removed(start, where):
     where.mkdir(parents=True)
     old = "tailrace-20200101T000000.000000Z-0000000"
@@ -143,16 +192,18 @@ async def test_the_oldest_go_at_the_budget_and_nothing_else_is_removed(start, wh
         path.write_bytes(bytes(9000))
     (link := where / f"{old}1.request").symlink_to("target")
     (inner := where / f"{old}3.response").mkdir()
-    tailrace = await start(CAPTURE_DIR=where, CAPTURE_BUDGET="8KiB")
+    tailrace = await start(CAPTURE_DIR=where, CAPTURE_BUDGET="32KiB")
     for number in range(10):
         await tailrace.relay(ask(f"r{number}"), FLAWED)
-    await tailrace.relay(ask("huge", user="x" * 9000), FLAWED)
+    await tailrace.relay(ask("huge", user="x" * 33_000), FLAWED)
     await wait_count(tailrace, "too_large", 1)
+    huge = await capture_of(tailrace, "huge")
+    assert (huge["request"], huge["curl"], "was over" in huge["problem"]) == (None, None, True)
     kept = [(await capture_of(tailrace, f"r{number}"))["problem"] is None for number in range(10)]
-    assert kept == sorted(kept)
+    assert kept == [False] * 6 + [True] * 4
     ours = set(where.iterdir()) - {*others, link, inner}
     assert (len(ours), len(list(where.iterdir()))) == (2 * sum(kept), 2 * sum(kept) + 5)
-    assert 6000 < sum(path.stat().st_size for path in ours) <= 8192
+    assert sum(path.stat().st_blocks * 512 for path in ours) <= 32 * 1024
 
 
 async def test_a_full_disk_costs_counted_captures_and_leaves_no_half(start, where, monkeypatch):
@@ -166,10 +217,18 @@ async def test_a_full_disk_costs_counted_captures_and_leaves_no_half(start, wher
         assert (await tailrace.relay(ask("lost"), FLAWED))[1].ending == "complete"
         await wait_count(tailrace, "disk_error", 1)
     assert os.strerror(errno.ENOSPC) in (await tailrace.wait_log(event="capture_lost"))["message"]
-    assert "not there" in (await capture_of(tailrace, "lost"))["problem"]
+    lost = await capture_of(tailrace, "lost")
+    assert (lost["response"], lost["curl"], os.strerror(errno.ENOSPC) in lost["problem"]) == (
+        None,
+        None,
+        True,
+    )
     where.rmdir()
     await tailrace.relay(ask("kept"), FLAWED)
-    assert (await capture_of(tailrace, "kept"))["problem"] is None
+    kept = await capture_of(tailrace, "kept")
+    assert kept["problem"] is None
+    Path(kept["response"]).unlink()
+    assert "not there" in (await capture_of(tailrace, "kept"))["problem"]
 
 
 async def test_a_disk_that_does_not_answer_holds_no_stream_up(start, where, monkeypatch):

@@ -94,6 +94,22 @@ async def test_an_unknown_id_is_told_how_far_back_the_history_goes(tailrace):
     assert (await look_up(tailrace, " ")).status == 400
 
 
+@pytest.mark.parametrize("sent", ["x" * 129, "a b"])
+async def test_an_id_that_tailrace_replaced_is_explained(tailrace, sent):
+    _, response = await tailrace.relay(ask(sent), WHOLE)
+    assert "X-Request-Id" in (await look_up(tailrace, sent)).json()["error"]["message"]
+    assert await account(tailrace, response.header("X-Request-Id"))
+    assert "replaced" not in (await look_up(tailrace, "usual")).json()["error"]["message"]
+
+
+async def test_a_request_is_found_whatever_code_the_workers_error_has(tailrace):
+    for number, code in enumerate([True, 1.5, 10**40, [1], "odd"]):
+        error = event({"error": {"code": code}})
+        await tailrace.relay(ask(f"r{number}"), wire.STREAM_HEAD + wire.chunked([error]))
+        await tailrace.request_line(request_id=f"r{number}")
+        assert (await account(tailrace, f"r{number}"))["outcome"] == "failed"
+
+
 async def test_the_history_needs_the_token(start):
     assert (await look_up(await start(ADMIN_TOKEN="change-me"), "a")).status == 401
 

@@ -144,6 +144,12 @@ def test_every_documented_outcome_and_reason_has_a_cause_and_a_fix():
     assert documented | {"completed", *(f"rejected/{reason}" for reason in refusals)} == REASONS.keys()
 
 
+@pytest.mark.parametrize("recovery", [None, "unsupported"])
+def test_recovery_is_advised_only_where_it_is_off(recovery):
+    [told] = account_of(0, Exchange("a", 0.0, recovery=recovery, **CUT), [])["explanations"]
+    assert ("worker's output" in told["fix"], "RECOVER" in told["fix"]) == (True, recovery is None)
+
+
 KILLED = Change("stopping", 105, "exit", "It was ended by signal 9.")
 LIFE = [
     Change("ready", 10, None, "It answers."),

@@ -73,6 +73,8 @@ class Asking:
             start = end = data.rfind(b"}")
             ours = b"," + ours
         theirs = bytes(data[start:end])
+        if len(ours) == len(theirs):
+            ours += b" "  # only a change of length is made to a copy, and a capture needs the client's bytes
         body.splice(start, end, ours)
         return Change(self._level, theirs, ours, not wants_running, not wants_last)
 
