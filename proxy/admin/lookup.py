@@ -17,13 +17,15 @@ _REPLACED = (
 
 
 def _reach_in_words(requests: Reach, failures: Reach) -> str:
-    def told(reach: Reach) -> str:
-        return f"{reach.count:,}, since {datetime.fromtimestamp(reach.since or 0, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    def since(reach: Reach) -> str:
+        return f"{datetime.fromtimestamp(reach.since or 0, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
     if not requests.count:
         return "The history begins when tailrace starts, and no request has been relayed since."
-    words = f"The history goes back to the oldest of the requests that it keeps ({told(requests)})"
-    return f"{words}, and of those that went wrong ({told(failures)})." if failures.count else f"{words}."
+    words = f"The history goes back to {since(requests)}"
+    if failures.since and failures.since < (requests.since or 0):
+        return f"{words}, and to {since(failures)} for requests that went wrong."
+    return f"{words}."
 
 
 class Lookup:
@@ -39,7 +41,8 @@ class Lookup:
         live = await self._requests.find(wanted)
         ended = await history.find(wanted)
         starts = {exchange.started_at for _, exchange in ended}
-        live = [one for one in live if one.exchange.started_at not in starts][:MAX_FOUND]
+        live = [one for one in live if one.exchange.started_at not in starts]
+        is_partial, live = len(live) + len(ended) > MAX_FOUND, live[:MAX_FOUND]
         changes = history.worker_changes()
         found = [account_of(time(), one.exchange, changes) | {"live": one.row} for one in live]
         shown = ended[: MAX_FOUND - len(live)]
@@ -47,7 +50,7 @@ class Lookup:
         for record, capture in zip(shown, captures, strict=True):
             found.append(account_of(*record, changes) | {"live": None, "capture": capture})
         reach = {kind: history.reach(kind) for kind in ("requests", "failures", "refusals")}
-        document: Document = {"requests": found, "more": len(live) + len(ended) > MAX_FOUND, "history": reach}
+        document: Document = {"requests": found, "more": is_partial, "history": reach}
         if found:
             return 200, document
         message = (

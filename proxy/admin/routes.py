@@ -132,7 +132,9 @@ class Admin:
             return refuse(404, "Say what to cancel, with ?id=ID or ?client=NAME. GET /status lists them.")
         if cancelled := await self._control.cancel(selection):
             return _json(200, {"cancelled": cancelled})
-        what = "caller" if selection == Selection(client=selection.client) else "id"
+        if selection.key:
+            return refuse(404, "This request has already ended.")
+        what = "caller" if selection.request_id is None else "id"
         return refuse(404, f"No live request has this {what}. GET /status lists them.")
 
     async def _drain(self, request: web.Request) -> web.Response:

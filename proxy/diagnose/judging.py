@@ -49,7 +49,9 @@ def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> 
             return _ended_by_us(replace(saved, body=body), asked, ignored, ending), ending
     elif (saved.status >= 400 or not saved.has_head) and (ending := own_answer(saved.body)):
         return _answered_by_us(asked, ending), ending
-    return _observe(saved, asked, ignored, BROKEN if saved.broken else None), None
+    # Where no error of ours could be sent, as inside an event, only a capture's head says who cut it.
+    cut = Cut(*saved.logged) if saved.logged else BROKEN
+    return _observe(saved, asked, ignored, cut if saved.broken else None), None
 
 
 def _observe(saved: SavedResponse, asked: Asked, ignored: Collection[str], cut: Cut | None) -> Verdict:

@@ -17,6 +17,8 @@ class SavedResponse:
     has_head: bool = False
     paste_note: str | None = None
     """For a body that was rebuilt from pasted text: what could not be judged."""
+    logged: tuple[str, str] | None = None
+    """For a capture of an answer that was not whole: the outcome and reason in the log."""
     has_gaps: bool = False
     """The paste shows that lines were left out of it."""
     lacks_done: bool = False

@@ -23,6 +23,10 @@ _CUT_STATUS_LINE = re.compile(rb"H|HT|HTT|HTTP|HTTP/[\d. ]{0,6}")
 _INDENTED_HEAD = re.compile(rb"[^\r\n]*+[\r\n]{1,2}+[ \t]++[\w-]++:")
 _ENDLESS_HEAD = re.compile(rb'(?:[^\r\n]++\r?\n){1,100}?data: ?\{"')
 _REQUEST_KEY = re.compile(rb'"(?:messages|prompt|input)"')
+_CAPTURE = re.compile(
+    rb"HTTP/1\.1 (?:[^\r\n]++\r\n){1,32}?X-Tailrace-Capture: \d++\r\n"
+    rb"X-Tailrace-Outcome: ([a-z_]{1,32}+)(?:/(\w{1,32}+))?\r\n"
+)
 _A_REQUEST = "it is a request. Give the response as FILE, and this file after --request."
 
 
@@ -41,6 +45,10 @@ _TOP_KEYS = msgspec.json.Decoder(_TopKeys)
 
 
 def parse_response(data: bytes) -> SavedResponse:
+    if capture := _CAPTURE.match(data):
+        # No tool has touched it, so whatever looks like a paste or like curl's words is the answer's.
+        logged = (capture[1].decode(), capture[2].decode()) if capture[2] else None
+        return replace(_with_head(data), logged=logged)
     curl_error = _CURL_ERROR.search(data)
     if curl_error:
         data = _CURL_ERROR.sub(b"", data)

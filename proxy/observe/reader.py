@@ -79,7 +79,7 @@ def read_error(data: bytes) -> WorkerError:
         fields = decode_or_none(_ERROR_FIELDS, bytes(fields.error)) or fields
     if fields is None:
         return WorkerError()
-    kind, code = fields.type, fields.code
+    kind, code = fields.type, None if isinstance(fields.code, bool) else fields.code
     return WorkerError(
         kind if isinstance(kind, str) and _IDENTIFIER.fullmatch(kind) else None,
         code if isinstance(code, str | int) and _IDENTIFIER.fullmatch(str(code)) else None,

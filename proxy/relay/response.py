@@ -448,10 +448,7 @@ class Response:
         if observer.failure:
             log.warning("observer_failed", request_id=exchange.request_id, exc_info=observer.failure)
         if verdict.error:
-            # JSON's `true` passes for an int here, and neither the history nor a reload could read it back.
-            code = verdict.error.code
-            exchange.error_type = verdict.error.type
-            exchange.error_code = None if isinstance(code, bool) else code
+            exchange.error_type, exchange.error_code = verdict.error.type, verdict.error.code
         if self._attempt is None:
             return None if cut else verdict  # a prefill worker's refusal counts only once it is delivered
         exchange.findings = [finding.rule.name for finding in verdict.findings] if verdict.findings else []

@@ -17,6 +17,7 @@ from proxy.capture import errands, files, folder, hiding, recording
 from proxy.capture.captures import Captures
 from proxy.cli import main
 from proxy.settings import SettingsError, load_settings
+from tests.control.admin_port import post
 from tests.history.rig import WHOLE, account, ask, cut
 from tests.keeper.rig import attached
 from tests.support import wire
@@ -81,6 +82,18 @@ async def test_check_gives_a_capture_the_logs_verdict(start, where, check, path)
         )
         assert Path(line["capture"] + ".request").exists()
     await wait_count(tailrace, "written", 8)
+
+
+async def test_check_knows_who_cut_a_capture_inside_an_event_and_takes_no_text_for_curls(start, where, check):
+    tailrace = await start(CAPTURE_DIR=where)
+    _, call, response = await tailrace.begin_stream(ask("half"))
+    call.send(wire.chunk(chat_events()[0][:20]))
+    await response.read_body(20)
+    await post(tailrace, "/cancel?id=half")
+    assert check(await capture_of(tailrace, "half")) == ("cancelled", "operator", [])
+    events = [b": curl: (18) transfer closed\n\n", *chat_events()[:-1]]
+    await tailrace.relay(ask("quoted"), wire.STREAM_HEAD + wire.chunked(events))
+    assert check(await capture_of(tailrace, "quoted")) == ("completed", None, ["done_missing"])
 
 
 async def test_sound_answers_refusals_and_departed_clients_leave_nothing(start, where):

@@ -110,6 +110,18 @@ async def test_a_request_is_found_whatever_code_the_workers_error_has(tailrace):
         assert (await account(tailrace, f"r{number}"))["outcome"] == "failed"
 
 
+async def test_a_lookup_says_when_it_leaves_requests_out(tailrace):
+    for count in range(1, 22):
+        await tailrace.begin(ask("same"))
+        found = (await look_up(tailrace, "same")).json()
+        assert (len(found["requests"]), found["more"]) == (min(count, 20), count > 20)
+
+
+async def test_a_huge_error_code_is_kept(tailrace):
+    await tailrace.relay(ask("a"), wire.response(b'{"error":{"code":%d}}' % 10**40, status="500 Oh"))
+    assert (await account(tailrace, "a"))["outcome"] == "http_error"
+
+
 async def test_the_history_needs_the_token(start):
     assert (await look_up(await start(ADMIN_TOKEN="change-me"), "a")).status == 401
 

@@ -166,7 +166,7 @@ def test_an_action_that_is_refused_says_why(page):
     page.click(CANCEL)
     cancel(page, "gone")
     page.answer(yes=True)
-    page.wait_words("#notice", "No live request has this id.")
+    page.wait_words("#notice", "This request has already ended.")
     [message] = page.browser.console()
     assert "404" in message
 
