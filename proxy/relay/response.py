@@ -252,8 +252,9 @@ class Response:
             self._rewriter = Rewriter(self._feed, options.filters)
         elif self._attempt and head.chunked:
             taker = self._filter_chunk if self.filters else self._feed.relay_chunk
-            outlet = None if self.filters else sink.outlet
-            self._attempt.send_chunks_to(taker, outlet and Shortcut(outlet, self._feed, self.on_fault))
+            outlet = sink.outlet
+            shortcut = outlet and Shortcut(outlet, self._feed, self.filters, self.on_fault)
+            self._attempt.send_chunks_to(taker, shortcut)
 
     def _evidence_from(self, status: int) -> Evidence | None:
         """Nothing else comes from the engine: not a redirect, an error, or a stored answer read again."""

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
-from proxy.relay.chunks import CRLF, SIZE_LINES, SMALL_CHUNK_BYTES
+from proxy.relay.chunks import CRLF, SIZE_LINES, SMALL_CHUNK_BYTES, frame
 from proxy.relay.feed import BATCH_SIZES, Feed
+from proxy.relay.rewriting import EarlyFilter
 
 
 class Outlet(NamedTuple):
@@ -18,7 +19,7 @@ class Outlet(NamedTuple):
 
 
 class Shortcut:
-    """Does what the attempt, the feed and the connection would do with a read that is one small chunk.
+    """Does what the attempt, the response, the feed and the connection would do with one small chunk.
 
     Each event finds the processor's caches cold, so every object that it need not visit counts.
     """
@@ -28,6 +29,7 @@ class Shortcut:
         "_batch_size",
         "_descriptor",
         "_feed",
+        "_filters",
         "_is_closing",
         "_on_fault",
         "_payloads",
@@ -37,7 +39,10 @@ class Shortcut:
         "long_way",
     )
 
-    def __init__(self, outlet: Outlet, feed: Feed, on_fault: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, outlet: Outlet, feed: Feed, filters: list[EarlyFilter], on_fault: Callable[[Exception], None]
+    ) -> None:
+        self._filters = filters or None
         self._descriptor, self._wire = outlet
         self._is_closing, self._backlog_bytes = self._wire.is_closing, self._wire.get_write_buffer_size
         self._feed, self._payloads, self._times = feed, feed.payloads, feed.times
@@ -49,26 +54,33 @@ class Shortcut:
 
     def take(self, data: bytes) -> None:
         size = len(data)
-        # A closed transport's descriptor may already be another client's.
         if not (
             self.is_open
             and size < SMALL_CHUNK_BYTES
             and data.startswith(line := SIZE_LINES[size])
             and data[-2:] == CRLF
-            and not self._is_closing()
-            and not self._backlog_bytes()
         ):
             self.long_way(data)
             return
         try:
+            payload = events = data[len(line) : -2]
+            if self._filters is not None:
+                for early in self._filters:
+                    if not (events := early.filter_payload(events)):
+                        return
+                data = data if events is payload else frame(events)
+            # A closed transport's descriptor may already be another client's.
+            if self._is_closing() or self._backlog_bytes():
+                self._feed.relay_chunk(data, events)
+                return
             try:
                 sent = os.write(self._descriptor, data)
             except OSError:
                 sent = 0  # the transport meets the same error, and deals with it
-            if sent != size:
+            if sent != len(data):
                 self._wire.write(data[sent:])
             self._times.append(monotonic())
-            self._payloads.append(data[len(line) : -2])
+            self._payloads.append(events)
             if len(self._payloads) >= self._batch_size:
                 self._batch_size = next(BATCH_SIZES)
                 self._feed.observe_batch()

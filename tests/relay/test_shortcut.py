@@ -17,12 +17,13 @@ from tests.support.recorder import CHUNKED_HEAD, Recorder, by_attempt
 
 
 @contextmanager
-def shortcut_to_a_pipe(closing=False, backlog=0):
+def shortcut_to_a_pipe(closing=False, backlog=0, filters=()):
     """Yields the attempt, what it recorded, and a function that takes a read and says if it went straight."""
     reading, writing = os.pipe2(os.O_NONBLOCK)
-    recorded, feed = Recorder(), SimpleNamespace(payloads=[], times=[])
+    recorded = Recorder()
+    feed = SimpleNamespace(payloads=[], times=[], relay_chunk=recorded.on_chunk)
     wire = SimpleNamespace(is_closing=lambda: closing, get_write_buffer_size=lambda: backlog)
-    shortcut = Shortcut(Outlet(writing, wire), feed, recorded.on_fault)
+    shortcut = Shortcut(Outlet(writing, wire), feed, list(filters), recorded.on_fault)
     attempt = Attempt(recorded, ResponseReader("POST"))
     attempt.send_chunks_to(recorded.on_chunk, shortcut)
 
@@ -64,3 +65,13 @@ def test_only_an_open_client_with_no_backlog_is_written_to_directly(client, stra
         assert take(frame(b"one")) is straight
         attempt.close()
         assert not take(frame(b"late"))
+
+
+@pytest.mark.parametrize("backlog", [0, 1])
+def test_filters_change_and_withhold_events_in_their_order(backlog):
+    changes = (lambda events: events.replace(b"hold", b""), lambda events: events + b"!")
+    filters = [SimpleNamespace(filter_payload=change) for change in changes]
+    with shortcut_to_a_pipe(backlog=backlog, filters=filters) as (_, recorded, take):
+        for data in (CHUNKED_HEAD, frame(b"hold"), frame(b"holder")):
+            take(data)
+    assert (recorded.written, recorded.body) == (frame(b"er!"), b"er!")

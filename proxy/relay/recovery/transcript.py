@@ -69,7 +69,8 @@ class Transcript:
     def add(self, events: bytes) -> None:
         self._unread.append(events)
         self._unread_bytes += len(events)
-        if self._unread_bytes >= _BATCH_BYTES:
+        # The first two teach it the form of the rest, and without that a whole batch would go the slow way.
+        if self._unread_bytes >= _BATCH_BYTES or (self._chunk_count < 2 and not self.obstacle):
             self.catch_up()
 
     def catch_up(self) -> None:
@@ -88,7 +89,7 @@ class Transcript:
             return
         is_lone_event = reads[-1].startswith(b"data: {") and reads[-1].count(b"\n") == 2
         can_repeat = is_lone_event and not (self.obstacle or self.is_finished)
-        self._repeat = repeat.learn(reads[-1], (last_text, None)) if can_repeat else None
+        self._repeat = (repeat.learn(reads[-1], (last_text, None)) or known) if can_repeat else None
 
     def give_up(self, obstacle: str) -> None:
         self.obstacle, self.text = self.obstacle or obstacle, bytearray()
