@@ -25,6 +25,14 @@ function drainInWords({ draining, drain_phase: phase, live }) {
   return [`Draining ${causes}.`, `${gate} Still open: ${whole(live)}.`];
 }
 
+// A new worker takes minutes to start, and its state says nothing of why the last one went.
+function showLastFailure({ state, evidence, history }) {
+  const loss = history.find(change => change.state === "stopping" && ![null, "operator", "idle"].includes(change.reason));
+  const isUntold = loss && !evidence.includes(loss.worker_error ?? loss.evidence);
+  say("last-failure", isUntold && [`Last failure, at ${clock(loss.at)}: `, ...prose(loss.evidence)]);
+  byId("last-failure").className = ["ready", "idle"].includes(state) ? "soft" : "bad";
+}
+
 function showState(status) {
   const { worker, draining, gpus, gpu_problem } = status, isStopping = draining.includes("shutdown");
   const drain = draining.length ? status.drain_phase === "drained" ? "drained" : "draining" : "";
@@ -32,6 +40,8 @@ function showState(status) {
   showPills(`worker ${worker.state}`, toneOf(worker.state), drain);
   patch(byId("evidence"), isBlocked ? "" : prose(worker.evidence));
   patch(byId("version"), `Version ${status.version}.`);
+  patch(byId("zone"), zoneInWords());
+  showLastFailure(worker);
   byId("drain").disabled = draining.includes("operator") || isStopping;
   byId("resume").disabled = !draining.includes("operator") || isStopping;
   byId("restart").disabled = draining.includes("restart") || isStopping || isBlocked;

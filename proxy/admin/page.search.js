@@ -1,5 +1,10 @@
 // What /requests says about one id.
 
+const LABEL = /^["'`‘“]?(x-request-id|request_id|response_id|id)["'`’”]?\s*[:=]/i;
+
+// An id as it is copied from a header, a log line or a chat. `tailrace show` takes the same forms.
+const bareId = pasted => pasted.replace(LABEL, "").replace(/^[\s"'`‘’“”]+|[\s"'`‘’“”]*,?$/g, "");
+
 const part = (className, title, ...content) => make("div", className, make("h3", "", title), ...content);
 
 function stillOpen({ waiting_for, events, silent_s }) {

@@ -20,6 +20,12 @@ function span(seconds) {
 const TIME = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
 
+// The log, the commands and tailrace's own sentences give times in UTC.
+function zoneInWords() {
+  const offset = new Intl.DateTimeFormat("en", { timeZoneName: "shortOffset" }).formatToParts().at(-1).value;
+  return `Times are in ${offset.replace(/^GMT(\+0$)?/, "UTC")}.`;
+}
+
 function clock(at) {
   const date = new Date(at * 1000), isToday = date.toDateString() === new Date().toDateString();
   return isToday ? TIME.format(date) : `${DAY.format(date)} ${TIME.format(date)}`;

@@ -103,10 +103,13 @@ def cancel(page, request_id):
     page.tailrace.wait_log(request_id=request_id)
 
 
-def test_the_version_and_the_gpus_are_shown_and_what_a_card_does_not_report_is_blank(page):
+def test_the_version_time_zone_and_gpus_are_shown_and_what_a_card_does_not_report_is_blank(page):
     full = ["0: Stand-in", "60.0 of 80.0 GiB", "93%", "61 °C", "412 W", "none seen"]
     page.wait(lambda: page.rows("gpus"), [full, ["1: Mute", "", "", "", "", "none seen"]])
     assert page.browser.text("#version") == f"Version {version('tailrace')}."
+    for zone, words in [("Asia/Kolkata", "UTC+5:30"), ("UTC", "UTC")]:
+        page.browser.devtools("Emulation.setTimezoneOverride", timezoneId=zone)
+        page.wait_text("#zone", f"Times are in {words}.")
 
 
 def test_a_silent_gpu_driver_is_named_and_leaves_no_old_readings(page, folder):
@@ -354,8 +357,12 @@ def test_the_search_tells_all_about_a_request_by_either_id(page):
     assert page.texts(".request dd")[0] == "sought"
     message = json.loads(admin(page.tailrace, "/requests?id=unheard-of")[1])["error"]["message"]
     assert page.search("unheard-of") == message
-    [logged] = page.browser.console()
-    assert "404" in logged
+    page.search('"id": "sought",')
+    assert page.texts(".request dd")[0] == "sought"
+    assert ["404" in logged for logged in page.browser.console()] == [True, True]
+    forms = ["X-Request-Id: a", "'a'", "\u201ca\u201d", "request_id=a", "a,"]
+    assert page.browser.run("return arguments[0].map(bareId)", forms) == ["a"] * len(forms)
+    assert not page.browser.run("byId('wanted').value = '  '; return byId('search').checkValidity()")
 
 
 def test_the_charts_weigh_the_mean_and_label_their_scales(page):
@@ -430,8 +437,7 @@ def test_a_phone_shows_everything_with_large_targets_even_for_long_or_broken_nam
         assert page.browser.run(SIDEWAYS) == page.browser.run(SMALL_TARGETS) == []
 
 
-@pytest.mark.parametrize(("scheme", "is_dark"), [("dark", True), ("light", False)])
-def test_every_colour_of_text_stands_out_in_light_and_in_dark(page, scheme, is_dark):
+def test_every_colour_of_text_stands_out_in_light_and_in_dark(page):
     def luminance(name):
         script = "return getComputedStyle(document.body).getPropertyValue(arguments[0])"
         digits = page.browser.run(script, f"--{name}")[1:]
@@ -439,17 +445,19 @@ def test_every_colour_of_text_stands_out_in_light_and_in_dark(page, scheme, is_d
         linear = [((channel / 255 + 0.055) / 1.055) ** 2.4 for channel in channels]
         return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
 
-    page.browser.prefer(scheme)
-    for ground in map(luminance, ["page", "card"]):
+    for scheme in ("dark", "light"):
+        page.browser.prefer(scheme)
+        grounds = [luminance("page"), luminance("card")]
         for name in ("ink", "soft", "good", "warn", "bad", "calm"):
-            contrast = luminance(name) / ground if is_dark else ground / luminance(name)
-            assert contrast >= 4.5, name  # WCAG 2, level AA
+            text = luminance(name)
+            contrast = text / max(grounds) if scheme == "dark" else min(grounds) / text
+            assert contrast >= 4.5, (scheme, name)  # WCAG 2, level AA
 
 
 def test_long_streams_are_charted_and_those_that_a_crash_cuts_outlast_the_refusals(browser, socket_dir):
     error = "torch.OutOfMemoryError: CUDA out of memory."
-    script = f"""cd {socket_dir}; if ! mkdir first; then mkdir second && echo "{error}" && exit 1
-        until [ -e loaded ]; do sleep 0.05; done; fi; {SERVE}"""
+    script = f"""cd {socket_dir}; if ! mkdir first; then until [ -e full ]; do sleep 0.05; done
+        rm full; echo "{error}"; exit 1; fi; {SERVE}"""
     with managed(socket_dir, script, CLIENT_HEADER="X-Team") as tailrace:
         tailrace.wait_ready()
         with opened(browser, tailrace) as page:
@@ -469,6 +477,10 @@ def test_long_streams_are_charted_and_those_that_a_crash_cuts_outlast_the_refusa
             assert all(page.bars(chart, "calm") for chart in ("events", "open", "ttft"))
 
             psutil.Process(status(tailrace)["worker"]["pid"]).kill()
+            page.wait_text("#evidence", "Starting the worker.")
+            loss = browser.text("#last-failure.bad")
+            assert re.fullmatch(r"Last failure, at .+: The worker was ended by signal 9\.", loss)
+            (socket_dir / "full").touch()
             failed = tailrace.wait_log(event="start_failed")
             for _ in range(200):
                 with send(tailrace.address, "POST", "/v1/completions", {"prompt": "x"}) as answer:
@@ -487,6 +499,7 @@ def test_long_streams_are_charted_and_those_that_a_crash_cuts_outlast_the_refusa
             page.wait_text("#state", "worker starting")
             assert failed["cause"] == "The GPU is out of memory."
             assert f"{failed['cause']} {failed['fix']}".replace("`", "") in browser.text("#evidence")
+            assert browser.text("#last-failure") == ""
             page.click("#failures [data-id=long-7]")
             page.wait_words("#accounts .worker", "stopping The worker was ended by signal 9.")
             assert page.texts(".request dd")[0] == "long-7"
