@@ -97,9 +97,9 @@ def _head(status: Document, address: str, size: Size) -> Iterator[str]:
     yield from prose(
         "Worker", ", ".join(filter(None, [*facts, counted(restarts, "restart") if restarts else None]))
     )
-    yield from prose("", worker["evidence"], 4)
-    if (loss := _last_loss(worker)) and loss["evidence"] not in worker["evidence"]:
-        yield from prose("", f"Last failure, {duration(now - loss['at'])} ago: {loss['evidence']}", 1)
+    yield from prose("", worker["evidence"], 6)
+    if loss := _last_loss(worker):
+        yield from prose("", f"Last failure, {duration(now - loss['at'])} ago: {loss['evidence']}")
     if problem := worker["restart_problem"]:
         yield from prose("Problem", f"The last restart failed: {problem}")
     if fallback := worker["fallback"]:
@@ -124,8 +124,12 @@ def _head(status: Document, address: str, size: Size) -> Iterator[str]:
 
 
 def _last_loss(worker: Document) -> Document | None:
-    stops = (change for change in worker["history"] if change["state"] == "stopping")
-    return next((stop for stop in stops if stop["reason"] not in (None, "operator", "idle")), None)
+    """None also while the present state's evidence tells of it."""
+    history: list[Document] = worker["history"]
+    for change in history:
+        if change["state"] == "stopping" and change["reason"] not in (None, "operator", "idle"):
+            return None if (change["worker_error"] or change["evidence"]) in worker["evidence"] else change
+    return None
 
 
 def _state(status: Document) -> str:

@@ -96,7 +96,7 @@ def _facts(request: Document) -> dict[str, str | None]:
             request["stream"] and "streamed",
         ),
         "Sampling": " ".join(f"{name}={value}" for name, value in request["sampling"].items())
-        or "none given",
+        or "none recorded",
         "Answer id": request["response_id"],
         "Answer": _joined(
             number("status", "status {}"),

@@ -11,7 +11,8 @@ def moment(at: float) -> str:
 
 
 def worker_state(change: Document) -> str:
-    return f"{change['state']} ({change['reason']})" if change["reason"] else str(change["state"])
+    state, reason = change["state"], change["reason"]
+    return str(state) if reason in (None, state) else f"{state} ({reason})"
 
 
 def verdict(request: Document) -> str:

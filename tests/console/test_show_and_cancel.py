@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.console.rig import HOSTILE, is_plain, on_one_line
-from tests.worker.managed_rig import eventually, status
+from tests.worker.managed_rig import eventually, send, status
 
 
 def test_a_stream_cut_by_a_crash_is_explained_and_can_be_judged_again(served, streams, ask):
@@ -67,6 +67,12 @@ def test_every_match_is_shown_and_a_clients_text_stays_text(streams, ask):
     assert r"\x1b[2J" in shown
     assert is_plain(shown + as_json + ask("status").out + ask("cancel", "twice").err)
     assert len(json.loads(as_json)["requests"]) == 2
+
+
+def test_a_body_that_was_never_read_is_not_said_to_lack_sampling_parameters(served, ask):
+    with send(served.address, "POST", "/nowhere", {"temperature": 0.7}) as answer:
+        request_id = answer.headers["X-Request-Id"]
+    assert "Sampling none recorded" in on_one_line(eventually(lambda: ask("show", request_id).out))
 
 
 def test_an_unknown_id_says_how_far_the_history_goes_and_how_to_search_the_log(ask):

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from proxy.console.screen import UNLIMITED, screen
 from proxy.console.terminal import Size
 from proxy.console.text import Column, cells, labelled, table
+from proxy.console.words import worker_state
+from proxy.worker.lifecycle import Change
 from proxy.worker.nvml import Reading
 from tests.console.rig import HOSTILE, Command, is_plain, on_one_line
 from tests.support import wire
@@ -78,6 +80,21 @@ def test_a_drain_hides_none_of_the_workers_troubles(busy):
     for part in ["DRAINED (operator)", "blocked (gpu_lost)", "Gone.", "restart failed: No.", "is silent."]:
         assert part in shown
     assert "GPU 7 LOST: it fell off, Xid 79 x1" in shown
+
+
+def test_a_crashs_error_is_shown_whole_and_once_in_80_columns(busy):
+    error = "RuntimeError: CUDA error: an illegal memory access was encountered"
+    crash = Change("stopping", 0, "exit", "The worker exited with status 1.", error)
+    history = [asdict(crash) | {"evidence": crash.private_evidence}]
+    for present in ("Starting the worker.", f"The next start is in 1 s. Its last error: {error}"):
+        busy["worker"] |= {"evidence": present, "history": history}
+        shown = on_one_line("\n".join(screen(busy, "here:1", Size(80, 23))))
+        assert (shown.count(error), "Last failure" in shown) == (1, error not in present)
+
+
+def test_a_reason_that_repeats_its_state_is_left_out():
+    shown = [worker_state({"state": state, "reason": "idle"}) for state in ("idle", "starting")]
+    assert shown == ["idle", "starting (idle)"]
 
 
 def test_no_text_in_the_document_can_drive_the_terminal_or_forge_a_line(busy):
