@@ -10,7 +10,7 @@ _KEPT_SPEAKERS = 64
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _MARK = re.compile(
     # vLLM's "(EngineCore pid=41) ", or torch's "[rank0]: "
-    r"(?P<speaker>(?:\([^()]*pid=\d+[^()]*\) ?|\[rank\d+\]: ?)*)"
+    r"(?P<speaker>(?:\([^()]*pid=\d[^()]*\) ?|\[rank\d+\]: ?)*)"
     # A time, as SGLang, TGI and most formats of Python's logging begin with, and perhaps a logger's name
     r"(?P<time>\[\d{4}-\d\d-\d\d[ T][^\]]{5,60}\]\s*"
     r"|\d{4}-\d\d-\d\d[ T][\d:.,]+Z?\s+(?:[-|] (?:[a-z_][\w.]* [-|] )?)?)?"
