@@ -11,6 +11,7 @@ from pathlib import Path
 
 from proxy.console.arguments import add_admin_commands, add_admin_flag
 from proxy.report.log_writer import write_to_stderr
+from proxy.runtime.printing import printable
 from proxy.runtime.process import fill_closed_streams
 from proxy.runtime.values import show_command
 
@@ -120,7 +121,6 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 def _use_admin_port(arguments: argparse.Namespace) -> int:
     from proxy.console.errors import INTERRUPTED, CommandError
-    from proxy.console.text import printable
 
     try:
         from proxy.console.commands import run
@@ -163,7 +163,7 @@ def _check(arguments: argparse.Namespace) -> int:
     try:
         checked = check(arguments.file, arguments.request, os.environ)
     except UnreadableError as error:
-        return _refuse(explain.printable(str(error)))
+        return _refuse(printable(str(error)))
     except KeyboardInterrupt:
         return 130
     if arguments.json:
@@ -177,7 +177,7 @@ def _check(arguments: argparse.Namespace) -> int:
 def _doctor(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from proxy.diagnose import doctor_report, explain
+    from proxy.diagnose import doctor_report
     from proxy.diagnose.doctor import examine, leave_out
 
     key = os.environ.get("OPENAI_API_KEY", "").strip() or None
@@ -185,7 +185,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
         return _refuse("OPENAI_API_KEY has a line break or another odd character. Copy the key again.")
 
     def say(progress: str) -> None:
-        print(explain.printable(progress), file=sys.stderr)
+        print(printable(progress), file=sys.stderr)
 
     try:
         targets = uvloop.run(examine(arguments.urls, arguments.model, key, say))

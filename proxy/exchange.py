@@ -132,6 +132,7 @@ class Exchange(msgspec.Struct, eq=False, gc=False, omit_defaults=True):
     is_counted_by_peer: bool = False
     """Another tailrace ran the second attempt, and has counted the whole answer's tokens."""
     queue_s: float | None = None
+    was_admitted: bool = False
     client_stall_s: float = 0.0
     duration_s: float | None = None
     bytes_in: int = 0

@@ -3,7 +3,8 @@
 from time import monotonic
 
 from proxy.console.terminal import can_redraw, prose_width, terminal_size
-from proxy.console.text import clip, duration, labelled, printable
+from proxy.console.text import clip, duration, labelled
+from proxy.runtime.printing import printable
 
 _NEWS_S = 1
 _REMINDER_S = 10

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from proxy.console.instance import Document
 from proxy.console.terminal import PROSE_CELLS, Size
-from proxy.console.text import Column, clip, counted, duration, labelled, printable, table
+from proxy.console.text import Column, clip, counted, duration, labelled, table
 from proxy.console.words import moment, verdict, worker_state
+from proxy.runtime.printing import printable
 
 _LABEL_CELLS = 9
 _MAX_FAILURES = 5

@@ -8,8 +8,9 @@ from proxy.console.errors import CommandError
 from proxy.console.ids import look_up, readings_of
 from proxy.console.instance import Document, Instance
 from proxy.console.terminal import prose_width
-from proxy.console.text import counted, duration, labelled, printable
+from proxy.console.text import counted, duration, labelled
 from proxy.console.words import moment, verdict, worker_state
+from proxy.runtime.printing import printable
 
 _LABEL_CELLS = 11
 

@@ -1,25 +1,12 @@
 """Lays text out in a terminal's cells. Whatever a client or the worker wrote stays text."""
 
-import re
-import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from proxy.runtime.printing import printable
+
 _ELLIPSIS = "..."
-# Python takes these for printable, but terminals disagree on their width, or show nothing.
-_UNSTEADY = re.compile("[\u115f-\u11ff\u3164\ufe00-\ufe0f\uffa0]")
-
-
-def printable(text: str) -> str:
-    """Spells out control and format characters, and those that the locale lacks."""
-    if text.isascii() and text.isprintable():
-        return text
-    safe = "".join(
-        char if char.isprintable() and not _UNSTEADY.match(char) else ascii(char)[1:-1] for char in text
-    )
-    encoding = sys.stdout.encoding or "utf-8"
-    return safe.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def cells(text: str) -> int:

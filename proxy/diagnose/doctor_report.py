@@ -8,6 +8,7 @@ import msgspec
 from proxy.diagnose import explain
 from proxy.diagnose.delivery import Delivery
 from proxy.diagnose.doctor import Target, find_culprit
+from proxy.runtime.printing import printable
 
 _WIDTH = 64
 _BARS = "·▁▂▃▄▅▆▇█"
@@ -50,20 +51,20 @@ def _describe(delivery: Delivery) -> list[str]:
 
 
 def _section(target: Target) -> list[str]:
-    lines = [explain.printable(f"== {target.url}" + (f" (model {target.model})" if target.model else ""))]
+    lines = [printable(f"== {target.url}" + (f" (model {target.model})" if target.model else ""))]
     if target.delivery:
         lines += _describe(target.delivery)
     if sample := target.sample:
         lines.append(explain.as_text(sample.verdict, []))
         if sample.status >= 300:
             said = sample.body[:_MAX_QUOTED_BYTES].decode(errors="replace")
-            lines.append(explain.printable(f"It answered {sample.status}: {' '.join(said.split())}"))
+            lines.append(printable(f"It answered {sample.status}: {' '.join(said.split())}"))
     if target.error:
-        lines.append(explain.printable(target.error))
+        lines.append(printable(target.error))
     if target.checks:
         lines.append("Conformance:")
         lines += [
-            explain.printable(f"  {check.name:<21}{check.result:<9}{check.detail}".rstrip())
+            printable(f"  {check.name:<21}{check.result:<9}{check.detail}".rstrip())
             for check in target.checks
         ]
     return [*lines, ""]
@@ -72,7 +73,7 @@ def _section(target: Target) -> list[str]:
 def as_text(targets: Sequence[Target]) -> str:
     lines = [line for target in targets for line in _section(target)]
     if culprit := find_culprit(targets):
-        lines += [explain.printable(f"Diagnosis: {culprit.fault}"), f"Cure: {culprit.cure}"]
+        lines += [printable(f"Diagnosis: {culprit.fault}"), f"Cure: {culprit.cure}"]
     elif any(target.delivery and target.delivery.pattern != "too_short" for target in targets):
         lines.append("Diagnosis: no layer that was timed holds the stream back.")
     return "\n".join(lines).rstrip()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from proxy.observe.findings import Finding
 from proxy.observe.observer import Verdict
+from proxy.runtime.printing import printable
 
 _WIDTH = 100
 _MAX_VALUE_CHARACTERS = 500
@@ -62,11 +63,6 @@ def as_text(verdict: Verdict, notes: Iterable[str] = ()) -> str:
         [textwrap.fill(printable(note), _WIDTH) for note in notes],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a server's text cannot drive the terminal or forge a line."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _finding(found: Finding) -> list[str]:

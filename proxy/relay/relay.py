@@ -135,7 +135,7 @@ class Relay:
             if holds_slot is None:
                 for_worker.read(exchange, request.body.data)  # so that the status page has its model
                 await self._admission.enter_queue(exchange.caller)
-            request.holds_slot = holds_slot is not False
+            request.holds_slot, exchange.was_admitted = holds_slot is not False, True
         finally:
             exchange.queue_s = monotonic() - began_at
 

@@ -67,7 +67,7 @@ def _steps(exchange: Exchange) -> Iterator[tuple[float, str]]:
         received_s = exchange.received_at - exchange.started_at
         yield received_s, f"The request was whole, with a body of {exchange.bytes_in:,} bytes."
         queued_s = received_s + (exchange.queue_s or 0)
-        if exchange.queue_s is not None and exchange.outcome != "rejected":
+        if exchange.queue_s is not None and exchange.was_admitted:
             yield queued_s, "It left the queue." if exchange.queue_s >= 0.001 else "It had no need to queue."
         if exchange.prefill_s is not None:
             yield queued_s + exchange.prefill_s, f"The prefill ended: {exchange.prefill}."

@@ -33,6 +33,7 @@ async def test_a_stream_is_found_by_either_id_while_it_runs_and_afterwards(start
     assert (found["caller"], found["live"], found["sampling"]["top_p"]) == ("ads", None, 0.9)
     steps = {step["what"]: step["after_s"] for step in found["timeline"]}
     assert line["ttft_s"] <= steps["The first output came."] <= line["duration_s"]
+    assert len([what for what in steps if "queue" in what]) == 1
     assert list(steps)[-1] == f"It ended as completed after {len(events)} events."
 
 
@@ -179,6 +180,8 @@ async def test_cancel_ends_one_row_or_one_caller_whatever_ids_they_share(start):
     }
     assert shown["slots"] == slots
     assert (await post(tailrace, f"/cancel?key={shown['requests'][3]['key']}")).json() == {"cancelled": 1}
+    ended = (await look_up(tailrace, "same")).json()["requests"][-1]
+    assert (ended["caller"], [step for step in ended["timeline"] if "queue" in step["what"]]) == ("evals", [])
     assert (await post(tailrace, "/cancel?client=search")).json() == {"cancelled": 2}
     for query in ("", "?client=search", "?client=", "?client=ads&id=other"):
         assert (await post(tailrace, f"/cancel{query}")).status == 404
