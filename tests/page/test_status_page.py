@@ -269,8 +269,11 @@ def test_selected_text_outlives_its_request(page):
 def test_a_touch_holds_the_rows_for_a_while_and_not_for_ever(page):
     with page.browser.screen(360, 740, touch=True):
         start(page, "upper", "touched")
-        cell = "#requests tr:nth-child(2) td:nth-child(2)"
+        # Far from any button, since the browser moves a tap onto one that is near.
+        cell = f"#requests tr:nth-child(2) td:nth-child({EVENTS + 1})"
+        page.browser.run("addEventListener('click', ({target}) => { window.tapped = target.tagName; })")
         page.browser.tap(*page.reach(cell))
+        assert eventually(lambda: page.browser.run("return window.tapped")) == "TD"
         place = page.place(cell)
         # The hold must not run out on a slow machine before it has been seen.
         assert page.browser.run("const until = touch.until; touch.until += 1e6; return isFinite(until)")
