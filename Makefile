@@ -19,10 +19,10 @@ run: .venv/installed-run
 	@exec $(BIN)/python -m deploy.demo
 
 # Most tests wait rather than compute, so there are more test processes than cores. The real vLLM
-# and systemd come afterwards, alone: they need a whole core, and would push the others into their timeouts.
+# and systemd come afterwards, with a core each, since they would push the others into their timeouts.
 test: lint
 	$(BIN)/pytest -n 4 --dist loadgroup --ignore tests/real --ignore tests/system
-	$(BIN)/pytest tests/real tests/system
+	$(BIN)/pytest -n 2 --dist loadgroup tests/real tests/system
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -20,6 +20,14 @@ systemctl reset-failed
 """
 
 
+# First, because xdist reads the group marks in this same hook.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.xdist_group("systemd"))
+
+
 @pytest.fixture(scope="session")
 def installed():
     root = os.environ.get("TEST_SYSTEMD_ROOT")
