@@ -136,6 +136,17 @@ async def test_a_failed_or_truncated_stream_is_an_error(serve, worker):
         assert not any(map(is_final, earlier))
 
 
+async def test_stop_loops_ends_a_call_and_its_generation(serve, worker):
+    tailrace = await serve(STOP_LOOPS="true")
+    worker.script = wire.STREAM_HEAD + wire.chunk(piece("Wait, 水. " * 10)) * 100
+    code, message = await failure(tailrace.stub.ModelInfer(request(), timeout=5))
+    assert (code, "TAILRACE_STOP_LOOPS" in message) == ("INTERNAL", True)
+    *earlier, last = await stream_all(tailrace.stub, request(stream=True))
+    assert (earlier != [], is_final(last), message in last.error_message) == (True, True, True)
+    await tailrace.request_line(2, outcome="cancelled", reason="output_loop")
+    await tailrace.wait_idle()
+
+
 async def test_requests_on_one_stream_run_side_by_side_and_fail_alone(serve, worker):
     stub = (await serve()).stub
     stream, calls = stub.ModelStreamInfer(timeout=5), {}

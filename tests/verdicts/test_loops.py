@@ -9,7 +9,7 @@ from proxy.relay.rewriting import MAX_HELD_BYTES, Rewriter, StopLoops
 from proxy.runtime.activity import Activity
 from tests.observe.answers import names, stream
 from tests.support import wire
-from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, only_event, request_body
+from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, choice_event, only_event, request_body
 
 LOOP = ["Wait, 水. " * 10] * 100
 
@@ -72,6 +72,31 @@ async def test_a_loop_is_stopped_beside_the_other_filters(start, also):
     assert only_event(last + b"\n\n")[1]["error"]["code"] == "output_loop"
     line = await tailrace.request_line()
     assert (line["outcome"], line["reason"]) == ("cancelled", "output_loop")
+
+
+async def test_one_choice_in_a_loop_ends_the_stream_of_all_choices(start):
+    tailrace = await start(STOP_LOOPS="true")
+    _, call, response = await tailrace.begin_stream(wire.post(CHAT, b'{"stream": true, "n": 2}'))
+    for row, words in enumerate(LOOP):
+        for index, text in enumerate([f"Row {row}. ", words]):
+            call.send(wire.chunk(choice_event("chat.completion.chunk", index=index, delta={"content": text})))
+    await call.wait_closed()
+    last = (await response.read_to_end()).body.split(b"\n\n")[-2]
+    assert only_event(last + b"\n\n")[1]["error"]["code"] == "output_loop"
+    assert (await tailrace.request_line())["reason"] == "output_loop"
+
+
+async def test_a_client_that_is_behind_gets_its_events_and_then_the_error(start):
+    tailrace = await start(STOP_LOOPS="true")
+    _, call, response = await tailrace.begin_stream(wire.post(CHAT, request_body()), receive_buffer=2**12)
+    events = [b": %b\n" % (b"x" * 30_000) + event for event in chat_events(LOOP)[:-2]]
+    call.send(*map(wire.chunk, events))
+    await response.read_body(len(b"".join(events[:46])), read_size=2**10)
+    *got, last, _ = (await response.read_to_end()).body.split(b"\n\n")
+    assert [event + b"\n\n" for event in got] == events[: len(got)]
+    assert only_event(last + b"\n\n")[1]["error"]["code"] == "output_loop"
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["reason"], line["client_stall_s"] > 0) == ("cancelled", "output_loop", True)
 
 
 def test_the_error_follows_a_whole_event_when_the_read_ends_inside_a_large_one():
