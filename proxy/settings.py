@@ -236,7 +236,11 @@ class Settings(BaseModel):
         "120", "How long requests may wait with no progress anywhere. A hang is declared within twice this."
     )
     start_timeout_s: Timeout = _setting("1800", "How long one start of the worker may take.")
-    start_attempts: Count = _setting("5", "Failed starts in a row before tailrace exits with status 1.")
+    start_attempts: Count = _setting(
+        "5",
+        "Failed starts in a row before tailrace exits with status 1. "
+        "Once a worker has served, they only end the wait of a `restart`.",
+    )
     idle_stop_s: Duration = _setting(
         "0",
         "Stops a managed worker after this long without a request, which frees the GPU. "

@@ -223,6 +223,23 @@ tests:
               summary: The worker was restarted three times or more in 30 minutes.
               runbook: docs/runbook.md#tailraceworkerlooping
 
+  - name: "TailraceWorkerCannotStart: a short outage, and then a long one"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_worker_failed_starts{job="tailrace", instance="a"}'
+        values: 0 0 4 0 0 2 2 2 2 5 6 7 8 0
+    alert_rule_test:
+      - {alertname: TailraceWorkerCannotStart, eval_time: 2m, exp_alerts: []}
+      - {alertname: TailraceWorkerCannotStart, eval_time: 8m, exp_alerts: []}
+      - alertname: TailraceWorkerCannotStart
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: critical}
+            exp_annotations:
+              summary: The worker keeps failing to start, and tailrace keeps trying.
+              runbook: docs/runbook.md#tailraceworkercannotstart
+      - {alertname: TailraceWorkerCannotStart, eval_time: 13m, exp_alerts: []}
+
   - name: "TailraceWorkerNotReady: a load that does not end"
     interval: 1m
     input_series:

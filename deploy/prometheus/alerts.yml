@@ -104,6 +104,15 @@ groups:
           summary: The worker was restarted three times or more in 30 minutes.
           runbook: docs/runbook.md#tailraceworkerlooping
 
+      # tailrace does not exit once a worker has served, so TailraceDown stays quiet.
+      - alert: TailraceWorkerCannotStart
+        expr: max by (job, instance) (tailrace_worker_failed_starts) > 2
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The worker keeps failing to start, and tailrace keeps trying.
+          runbook: docs/runbook.md#tailraceworkercannotstart
+
       - alert: TailraceWorkerNotReady
         expr: sum by (job, instance) (tailrace_worker_state{state=~"ready|suspect|idle"}) == 0
         for: 30m

@@ -99,6 +99,7 @@ class Control:
                 "hung": life.hung,
                 "restart_problem": self._supervisor.worker.restart_problem,
                 "restarts": dict(life.restarts),
+                "failed_starts": life.failed_starts,
                 "history": [_describe_change(change) for change in reversed(life.history)],
             },
             "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in shown.gpus.readings],
@@ -162,7 +163,11 @@ class Control:
                 lambda: "restart" not in self._drain.causes or "shutdown" in self._drain.causes
             )
             self._refuse_during_shutdown()
-            await self._changes.until(lambda: life.serving or life.state in ("blocked", "stopped"))
+            # A worker that has served is tried for ever, which is longer than anyone can wait.
+            last_try = max(self._settings.start_attempts, life.failed_starts + 1)
+            await self._changes.until(
+                lambda: life.serving or life.state in ("blocked", "stopped") or life.failed_starts >= last_try
+            )
             if not life.serving:
                 raise ConflictError(life.current.evidence)
             if problem := self._supervisor.worker.restart_problem:

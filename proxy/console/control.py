@@ -93,6 +93,12 @@ class _Follower:
         has_been_ready = worker["state"] == "idle" and any(one["state"] == "ready" for one in self.changes)
         if worker["state"] in _SERVING or has_been_ready:
             return True
+        failed, earlier = (status["worker"].get("failed_starts", 0) for status in (self.status, self._before))
+        if failed > earlier and failed >= int(self.status["settings"]["TAILRACE_START_ATTEMPTS"]):
+            raise CommandError(
+                f"The worker does not start. {worker['evidence']}",
+                "tailrace goes on trying if it has served before. `tailrace status --watch` follows that.",
+            )
         self._progress.waiting(f"Waiting for the worker, which is {worker['state']}.", is_news=False)
         return False
 

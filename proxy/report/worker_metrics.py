@@ -29,6 +29,9 @@ def worker_metrics(life: Lifecycle) -> Iterator[Metric]:
         restarts.add_metric([reason], count)
     yield from (states, restarts)
     yield GaugeMetricFamily(f"{PREFIX}_worker_hung", "1 while the worker is judged hung.", value=life.hung)
+    yield GaugeMetricFamily(
+        f"{PREFIX}_worker_failed_starts", "Starts that have failed in a row.", value=life.failed_starts
+    )
 
 
 def gpu_metrics(gpus: Gpus) -> Iterator[Metric]:

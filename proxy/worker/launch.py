@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping
 from pathlib import Path
 from time import time
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -72,11 +72,22 @@ class Fallback(msgspec.Struct, frozen=True):
     evidence: str
 
 
+class Model(msgspec.Struct):
+    """An entry of the worker's /v1/models. Servers other than vLLM may put anything in the last three."""
+
+    id: str
+    root: Any = None
+    parent: Any = None
+    owned_by: Any = None
+
+
 class SavedLaunches(msgspec.Struct):
     current: Launch
     """That of the running worker, or of the last."""
     last_ready: Launch | None = None
     fallback: Fallback | None = None
+    listing: list[Model] | None = None
+    """What the running worker serves, if that is known."""
 
 
 class Launches:
@@ -91,8 +102,15 @@ class Launches:
         return self._saved.current
 
     @property
-    def has_served(self) -> bool:
-        return self.current.starts_the_same_as(self._saved.last_ready)
+    def any_has_served(self) -> bool:
+        return self._saved.last_ready is not None
+
+    @property
+    def listing(self) -> list[Model] | None:
+        return self._saved.listing
+
+    def note_listing(self, listing: list[Model] | None) -> None:
+        self._saved.listing = listing
 
     def save(self) -> SavedLaunches:
         return self._saved
@@ -117,6 +135,7 @@ class Launches:
         """Chooses the launch for a new start. Returns whether it differs from the last."""
         last = self.current
         self._use(self._next())
+        self.note_listing(None)
         return not self.current.starts_the_same_as(last)
 
     def note_ready(self) -> None:
@@ -125,9 +144,8 @@ class Launches:
     def fall_back(self, evidence: str) -> Launch | None:
         """After a failed start: the launch to go back to, if the failed one was a change."""
         saved = self._saved
-        if not (saved.last_ready and self.current.template):
-            return None
-        if self.has_served or not self._wanted.starts_the_same_as(self.current):
+        is_change = self.current.template and not self.current.starts_the_same_as(saved.last_ready)
+        if not (saved.last_ready and is_change and self._wanted.starts_the_same_as(self.current)):
             return None
         saved.fallback = Fallback(self.current, time(), evidence)
         return saved.last_ready

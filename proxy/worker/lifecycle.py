@@ -90,6 +90,7 @@ class SavedLife(msgspec.Struct):
     doubts: dict[str, str]
     hung: bool
     on_demand: bool
+    failed_starts: int = 0
 
 
 class Lifecycle:
@@ -104,16 +105,25 @@ class Lifecycle:
         self._hung = False
         self.on_demand = False
         """It was stopped for lack of requests and has not served since, so requests wait for it."""
+        self.failed_starts = 0
+        """In a row."""
 
     def save(self) -> SavedLife:
         return SavedLife(
-            self.current, list(self.history), dict(self.restarts), self._doubts, self._hung, self.on_demand
+            self.current,
+            list(self.history),
+            dict(self.restarts),
+            self._doubts,
+            self._hung,
+            self.on_demand,
+            self.failed_starts,
         )
 
     def restore(self, saved: SavedLife) -> None:
         self.current, self.history = saved.current, deque(saved.history, maxlen=_HISTORY)
         self.restarts = Counter(dict(self.restarts) | saved.restarts)
         self._doubts, self._hung, self.on_demand = saved.doubts, saved.hung, saved.on_demand
+        self.failed_starts = saved.failed_starts
         self._on_change()
 
     @property
@@ -135,6 +145,8 @@ class Lifecycle:
         cause = _CAUSES.get(self.current.reason or "", "")
         if self.state == "blocked":
             return f"{cause}It is not expected back soon. Use another replica."
+        if self.failed_starts > 1:
+            return f"Its last {self.failed_starts} starts failed. Use another replica, or retry later."
         if self.state == "starting" or self.current.reason == "idle":
             return "It is starting, and loading a model can take minutes. Retry shortly."
         return f"{cause}It is being restarted, so retry shortly." if cause else "Use another replica."
@@ -162,6 +174,8 @@ class Lifecycle:
             self._hung = reason == "hung"
         elif move in ("unblock", "start"):
             self._hung = False
+        elif move == "answer":
+            self.failed_starts = 0
         self.on_demand = (self.on_demand or reason == "idle") and move not in ("answer", "block", "shut_down")
         if state == previous:
             return
@@ -211,7 +225,7 @@ class Backoff:
 
     next_s: float = 0
 
-    def after_failure(self, served_s: float, *, healthy_spell_s: float) -> float:
-        wait_s = 0 if served_s >= healthy_spell_s else self.next_s
+    def after_failure(self) -> float:
+        wait_s = self.next_s
         self.next_s = min(max(1, wait_s * 2), _MAX_BACKOFF_S)
         return wait_s

@@ -58,7 +58,6 @@ class Progress(msgspec.Struct):
     resume_wanted: bool = False
     next_start_at: float = 0
     backoff: Backoff = msgspec.field(default_factory=Backoff)
-    failed_starts: int = 0
     given_up: str | None = None
     leaving: bool = False
 
@@ -110,7 +109,7 @@ class Supervisor:
         self._parts.changes.announce()
 
     async def run(self) -> NoReturn:
-        """Runs until cancelled, or until the worker cannot be started. It leaves the worker as it is."""
+        """Runs until cancelled, or until a first worker cannot start. It leaves the worker as it is."""
         steps: dict[State, Callable[[], Awaitable[None]]] = {
             "stopped": self._begin_first_run,
             "starting": self._start,
@@ -147,8 +146,9 @@ class Supervisor:
         progress.began_at = progress.ready_at = progress.failure = progress.failed_canary = None
         progress.restart_wanted = False
         self.suspicion = Suspicion()
-        if launches.advance():
-            progress.failed_starts = 0
+        # A first command that has been corrected gets attempts of its own.
+        if launches.advance() and not launches.any_has_served:
+            self._life.failed_starts = 0
         self._gpus.follow(launches.current.gpu_plan)
         self.worker.begin_run(str(progress.run))
         self._move_after_setback("start", self.worker.starting_evidence, reason)
@@ -171,7 +171,7 @@ class Supervisor:
             self._fail(failure or _OPERATOR)
             return
         progress = self._progress
-        progress.ready_at, progress.failed_starts = monotonic(), 0
+        progress.ready_at = monotonic()
         self._parts.launches.note_ready()
         took_s = progress.ready_at - (progress.began_at or 0)
         evidence = f"The worker was ready after {took_s:.1f} s."
@@ -296,23 +296,28 @@ class Supervisor:
             wait_s = wait_s if self.worker.backs_off_after(failure) else 0
             progress.next_start_at += wait_s
             sequel = progress.failed_restart or f"The next start is in {wait_s:g} s."
+            if life.failed_starts > 1:
+                sequel = f"{life.failed_starts} starts in a row have failed. {sequel}"
             life.move("rest", f"{failure.evidence} {sequel}", failure.reason, failure.worker_error)
 
     def _wait_after(self, failure: Failure) -> float:
         progress = self._progress
-        if failure.reason in ("operator", "leftovers", "idle"):
-            return 0
         served_s = 0 if progress.ready_at is None else progress.failed_at - progress.ready_at
         spell_s = min(_HEALTHY_SPELL_S, self._settings.worker_stall_timeout_s)
-        # Another command is not to blame for this one's failures.
-        if self._parts.launches.is_outdated():
+        # Another command is not to blame for this one's failures, unless the two fail by turns.
+        has_excuse = self._parts.launches.is_outdated() and not self._is_out_of_attempts()
+        if has_excuse or served_s >= spell_s:
             progress.backoff = Backoff()
-        return progress.backoff.after_failure(served_s, healthy_spell_s=spell_s)
+        if failure.reason in ("operator", "leftovers", "idle"):
+            return 0
+        return progress.backoff.after_failure()
+
+    def _is_out_of_attempts(self) -> bool:
+        return self._life.failed_starts >= self._settings.start_attempts
 
     async def _count_failed_start(self, failure: Failure) -> Failure:
         """Returns the failure with its cause and fix, which are our own words and so may be shown to all."""
         found, launches = await self.worker.diagnose_start(), self._parts.launches
-        attempts = self._progress.failed_starts = self._progress.failed_starts + 1
         known = {"evidence": failure.evidence}
         if diagnosis := found.diagnosis:
             known |= {"cause": diagnosis.cause, "fix": diagnosis.fix}
@@ -321,11 +326,6 @@ class Supervisor:
         if found.worker_error:
             known["worker_error"] = found.worker_error
             account += f" Its error: {found.worker_error}"
-        # A command that has served before can serve again, whatever its error says.
-        hopeless = diagnosis and diagnosis.lasting and not launches.has_served
-        has_attempts = attempts < self._settings.start_attempts and not hopeless
-        # The GPU that an idle worker gave back may be in use for a while.
-        is_waking = self._life.on_demand and launches.has_served
         if good := launches.fall_back(account):
             log.error(
                 "worker_command_reverted",
@@ -335,11 +335,18 @@ class Supervisor:
                 **known,
                 last_lines=found.last_lines,
             )
-        elif has_attempts or is_waking or launches.is_outdated():
-            log.error("start_failed", attempt=attempts, **known)
-        else:
+            return diagnosed
+        attempts = self._life.failed_starts = self._life.failed_starts + 1
+        is_hopeless = self._is_out_of_attempts() or (diagnosis and diagnosis.lasting)
+        # What has served can serve again, whatever its error says, and nobody may be there to start it.
+        if is_hopeless and not (launches.any_has_served or launches.is_outdated()):
             log.error("cannot_start", attempts=attempts, **known, last_lines=found.last_lines)
             self._progress.given_up = f"The worker cannot be started. {account}"
+        else:
+            log.error("start_failed", attempt=attempts, **known)
+        if self._is_out_of_attempts():
+            # The last good command is no better than a changed one that it replaced, so they take turns.
+            launches.try_again()
         return diagnosed
 
     async def _wait_unblocked(self) -> None:

@@ -124,14 +124,3 @@ def test_an_error_from_before_the_worker_served_is_not_blamed_for_its_crash(sock
         tailrace.wait_ready()
         launched(tailrace).kill()
         assert state(tailrace, "stopping")["evidence"] == "The worker was ended by signal 9."
-
-
-def test_a_command_that_has_served_is_tried_again_whatever_its_error(socket_dir):
-    script = f"""cd {socket_dir}; echo >> starts
-        [ $(wc -l < starts) = 2 ] && {{ echo 'vllm: error: unrecognized arguments: --x'; exit 2; }}
-        exec {STUB} --uds "$0" """
-    with managed(socket_dir, script) as tailrace:
-        tailrace.wait_ready()
-        launched(tailrace).kill()
-        tailrace.wait_ready(count=2)
-        assert launches(tailrace) == 3

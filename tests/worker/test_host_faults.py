@@ -99,8 +99,8 @@ def test_a_shortage_that_outlasts_the_start_timeout_is_a_failed_start(socket_dir
         tailrace.wait_log(event="old_relay_finished")
         with no_free_descriptor(tailrace):
             launched(tailrace).kill()
-            assert tailrace.wait() == 1
-        assert "no free file descriptor" in tailrace.wait_log(event="cannot_start")["evidence"]
+            assert "no free file descriptor" in tailrace.wait_log(event="start_failed")["evidence"]
+        tailrace.wait_ready(count=2)
 
 
 @pytest.mark.parametrize("deleted", ["tmp/tailrace-*/*", "tmp/tailrace-*", "tmp"])
@@ -134,8 +134,7 @@ def test_a_run_folder_that_came_back_open_to_others_is_not_used(socket_dir):
         shared.chmod(0o777)
         delete(next(shared.iterdir()), socket_dir)
         launched(tailrace).kill()
-        assert tailrace.wait() == 1
-        assert "open to other users" in tailrace.wait_log(event="cannot_start")["evidence"]
+        assert "open to other users" in tailrace.wait_log(event="start_failed")["evidence"]
         assert not list(shared.iterdir())
 
 

@@ -1,6 +1,5 @@
 """The transition table, the back-off and the stall clock, with no process and no waiting."""
 
-from functools import partial
 from typing import get_args
 
 import pytest
@@ -165,10 +164,9 @@ def test_the_history_is_bounded():
     assert len(life.history) == 100
 
 
-def test_the_first_restart_is_immediate_later_ones_back_off_and_health_resets_that():
-    after_failure = partial(Backoff().after_failure, healthy_spell_s=60)
-    assert [after_failure(59) for _ in range(9)] == [0, 1, 2, 4, 8, 16, 32, 60, 60]
-    assert [after_failure(served_s) for served_s in (60, 0, 0)] == [0, 1, 2]
+def test_the_first_restart_is_immediate_and_later_ones_back_off():
+    backoff = Backoff()
+    assert [backoff.after_failure() for _ in range(9)] == [0, 1, 2, 4, 8, 16, 32, 60, 60]
 
 
 def test_the_stall_clock_runs_from_the_first_demand_even_if_that_client_leaves():
