@@ -16,6 +16,7 @@ import msgspec
 from proxy.observe.asked import read_request
 from proxy.observe.findings import Finding
 from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.plain import GATEWAY_STATUSES, is_page
 from proxy.observe.rules import COMPRESSED_STREAM
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -115,6 +116,11 @@ class Endpoint:
         self.check_key(status)
         with suppress(msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
             return str(msgspec.json.decode(body)["data"][0]["id"])
+        if status in GATEWAY_STATUSES and is_page(body):
+            raise UnreachableError(
+                f"It answers {status} with a proxy's own page: that proxy cannot reach the server behind it. "
+                "Read the proxy's error log."
+            )
         if status == 503:
             raise UnreachableError("It answers 503: the worker is not ready. Try again once it has loaded.")
         raise UnreachableError(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from proxy.observe.findings import Finding
 from proxy.observe.observer import Verdict
+from proxy.observe.rules import PROXY_ERROR_PAGE
 from proxy.runtime.printing import printable
 
 _WIDTH = 100
@@ -44,7 +45,9 @@ def as_object(verdict: Verdict) -> dict[str, object]:
 
 def as_text(verdict: Verdict, notes: Iterable[str] = ()) -> str:
     headline = verdict.outcome + (f" ({verdict.reason})" if verdict.reason else "")
-    if meaning := _MEANING_BY_REASON.get(verdict.reason):
+    if any(found.rule is PROXY_ERROR_PAGE for found in verdict.findings):
+        headline += ": A proxy answered in the server's place."
+    elif meaning := _MEANING_BY_REASON.get(verdict.reason):
         headline += f": {meaning}"
     error = verdict.error
     facts = {

@@ -10,6 +10,7 @@ from proxy.diagnose.files import UnreadableError
 from proxy.diagnose.forms import SAVE_AGAIN
 from proxy.diagnose.saved import SavedResponse
 from proxy.diagnose.scan import BORDER, Section, Value, scan
+from proxy.observe.plain import PAGE_TAG
 from proxy.observe.sse import DONE
 from proxy.relay.headers import is_compressed, is_event_stream, value_of
 
@@ -30,6 +31,9 @@ _STATUS = re.compile(
     rb"(?:\A[\s>]*+|< |[|:\]\dZ] ++)HTTP/\d(?:\.\d)? ([2-5]\d\d)(?: [A-Z][A-Za-z -]{0,40}+)? *+\Z"
 )
 _HEADER = re.compile(rb"(?i)(?<![\w-])(content-type|content-encoding): *+(\S.*)")
+
+_STATUS_IN_TITLE = re.compile(rb"(?i)<(?:title|h1)>[^<]{0,200}?(?<![\w.-])(50[234])(?![\w.])")
+_NO_HEAD = "The page was saved without its head, so the status is the one in its title."
 
 _STARTS_BY_MARGIN = re.compile(rb'[\r\n](?!data:|:)[^\r\n{"]{1,400}?data: ?\{"')
 _REINDENTED = re.compile(rb'data: ?\{[ \t]*+[\r\n]++[ \t]*+"')
@@ -111,6 +115,7 @@ def read_paste(data: bytes) -> SavedResponse | None:
         saved = replace(_rebuild(values, _head_in(section)), has_gaps=has_gaps)
     else:
         saved = next((head for head in map(_head_in, sections) if head and _says_enough(head, data)), None)
+        saved = saved or _page_without_head(data)
     if saved is None:
         return None
     return replace(saved, broken=saved.broken or broken, paste_note=saved.paste_note or _NOTE)
@@ -127,18 +132,20 @@ def _line_end_after_margin(remark: re.Match[bytes]) -> bytes:
 
 
 def _head_in(section: Section) -> SavedResponse | None:
-    status = None
+    status, page = None, b""
     headers: list[tuple[bytes, bytes]] = []
     for line in section.other_lines:
         if b"HTTP/" in line and (status_line := _STATUS.search(line)):
-            status, headers = int(status_line[1]), []
+            status, headers, page = int(status_line[1]), [], b""
+        elif start := PAGE_TAG.search(line):
+            page = page or line[start.start() :]
         elif header := _HEADER.search(line):
             headers.append((header[1], header[2].strip()))
     if status is None:
         return None
     event_stream = is_event_stream(headers)
     return SavedResponse(
-        b"",
+        page if status >= 400 else b"",
         status,
         event_stream,
         type_is_known=value_of(headers, b"content-type") is not None,
@@ -146,6 +153,12 @@ def _head_in(section: Section) -> SavedResponse | None:
         decompressed=is_compressed(headers),
         has_head=True,
     )
+
+
+def _page_without_head(data: bytes) -> SavedResponse | None:
+    """curl without `-i`, and an SDK's exception, show a proxy's page alone."""
+    title = None if forms.why_printed(data) else _STATUS_IN_TITLE.search(data, 0, _SAMPLE_BYTES)
+    return SavedResponse(data[title.start() :], int(title[1]), paste_note=_NO_HEAD) if title else None
 
 
 def _says_enough(head: SavedResponse, data: bytes) -> bool:

@@ -2,14 +2,14 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 from urllib.parse import parse_qs
 
 import msgspec
 from msgspec import Raw
 
-from proxy.observe import offered
+from proxy.observe import markup, offered
 from proxy.observe.decoding import NULL, OversizedError, Shape, is_null, repair
 from proxy.observe.sampling import Sampling, SamplingFields, read_sampling
 from proxy.observe.skim import skim
@@ -73,12 +73,19 @@ class Asked:
     has_server_tool: bool = False
     tool_names: frozenset[int] = frozenset()
     """Their hashes. It is empty if a call might rightly have another name."""
+    tool_schemas: dict[int, bytes] = field(default_factory=dict)
+    """By the same hashes. A schema is parsed only when a call needs it."""
     wants_json: bool = False
+    json_schema: bytes = b""
     wants_vectors: bool = False
     ignores_eos: bool = False
     has_replacement: bool = False
     has_bpe_space: bool = False
     has_think_tag: bool = False
+    held_tokens: frozenset[str] = frozenset()
+    """Those of tool parsers and chat templates that the request itself holds."""
+    may_show_turns: bool = False
+    in_background: bool = False
     wants_id_annotation: bool = False
     sampling: Sampling | None = None
 
@@ -103,6 +110,8 @@ class _Body(SamplingFields):
     mcp_servers: Raw = NULL
     stop_sequences: Raw = NULL
     ignore_eos: Raw = NULL
+    skip_special_tokens: Raw = NULL
+    background: Raw = NULL
     continue_final_message: Raw = NULL
     response_format: Raw = NULL
     structured_outputs: Raw = NULL
@@ -207,9 +216,11 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     if asked.dialect or asked.any_dialect:
         asked.stream = bool(asked.stream)
         asked.sampling = read_sampling(fields)
+        asked.in_background = read_flag(fields.background)
         _read_choices(asked, fields)
         _read_tools(asked, fields, skimmed)
-        _read_output(asked, fields, skimmed)
+        _read_format(asked, fields)
+        _read_look_alikes(asked, fields, skimmed)
     if skimmed is not body:
         asked.echoes = ()  # a prompt may have lost some of its length
     return asked
@@ -257,12 +268,12 @@ def _read_tools(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
         return
     tools = _read(offered.TOOLS, body.tools, len(listed)) or []
     asked.has_server_tool = offered.has_server_tool(tools)
+    asked.tool_schemas = offered.schemas_of(tools)
     if not _is_given(body.mcp_servers) and not offered.are_added_to(listed, written):
         asked.tool_names = offered.names_of(tools)
 
 
-def _read_output(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
-    asked.ignores_eos = read_flag(body.ignore_eos)
+def _read_format(asked: Asked, body: _Body) -> None:
     for raw in (
         body.response_format,
         body.structured_outputs,
@@ -271,8 +282,15 @@ def _read_output(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
         body.output_config,
     ):
         if raw is not NULL and (wanted := _read(offered.FORMAT, raw, len(raw))) and wanted.is_json:
+            # Of two formats, the server may follow either.
+            asked.json_schema = b"" if asked.wants_json else wanted.written_schema
             # The start of such a text would be the request's own.
             asked.wants_json = not asked.echo and not read_flag(body.continue_final_message)
+
+
+def _read_look_alikes(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
+    """What would be a fault in the answer, had the request not led to it."""
+    asked.ignores_eos = read_flag(body.ignore_eos)
     # As UTF-8, and as JSON writers escape them.
     has_escapes = b"\\u" in written
     asked.has_replacement = b"\xef\xbf\xbd" in written or (
@@ -282,3 +300,6 @@ def _read_output(asked: Asked, body: _Body, written: bytes | bytearray) -> None:
     # A prompt that is not text may well end in the tag, as those of RL trainers do.
     is_opaque = bool(_ANY_TOKEN_IDS.match(body.prompt)) or not is_null(body.prompt_embeds)
     asked.has_think_tag = is_opaque or b"think>" in written or (has_escapes and b"think\\u003" in written)
+    keeps_tokens = not is_null(body.skip_special_tokens) and not read_flag(body.skip_special_tokens)
+    asked.may_show_turns = is_opaque or keeps_tokens or asked.ignores_eos or asked.echo
+    asked.held_tokens = markup.held_by(written, has_tools=asked.offers_tools)

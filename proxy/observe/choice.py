@@ -6,7 +6,6 @@ from proxy.observe.reader import Follower, Reader
 from proxy.observe.rules import (
     ECHO_MISSING,
     EMPTY_OUTPUT,
-    ENGINE_ABORT,
     FINISH_DUPLICATE,
     FINISH_UNKNOWN,
     ROLE_MISSING,
@@ -96,8 +95,7 @@ class Choice:
         reason = reason[:MAX_REASON_CHARACTERS]
         findings = self._reader.findings
         if reason in ("abort", "error"):
-            self._reader.aborted = True
-            findings.fire(ENGINE_ABORT)
+            self._reader.abort(f"A choice finished with `{reason}`.")
         elif reason not in KNOWN_REASONS:
             findings.fire(FINISH_UNKNOWN)
         if self.reason is None:

@@ -1,6 +1,7 @@
 """Anthropic's Messages dialect: content blocks that are opened, added to and closed."""
 
 import re
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,7 +12,7 @@ from proxy.observe.decoding import NULL, Anything, Loose, MalformedError, Shape,
 from proxy.observe.findings import Findings
 from proxy.observe.output import Output
 from proxy.observe.reader import Envelope, Reader, Usage, tokens_in
-from proxy.observe.rules import EVENT_ORDER, FINISH_MISSING, TOOL_ARGS_INVALID, TOOL_HEADER_MISSING
+from proxy.observe.rules import BAD_EVENT, EVENT_ORDER, FIELD_MISSING, FINISH_MISSING, TOOL_HEADER_MISSING
 from proxy.observe.tools import JsonText, is_program
 
 KNOWN_TYPES = {
@@ -29,7 +30,7 @@ _BLOCK_TYPE_BY_DELTA = {
     "signature_delta": "thinking",
     "input_json_delta": "tool_use",
 }
-_NO_INPUT_OR_OBJECT = re.compile(rb'null|""|\{')
+_NO_INPUT = re.compile(rb'null|""|\{\s*\}')
 
 
 class _Block(Shape):
@@ -52,6 +53,7 @@ class _Delta(Shape):
 
 class _Message(Envelope):
     id: Anything = None
+    role: Anything = None
     content: list[_Block] | None = None
     stop_reason: str | None = None
     usage: Usage | None = None
@@ -65,6 +67,13 @@ class _Event(Envelope):
     usage: Usage | None = None
 
 
+class _OpenBlock(NamedTuple):
+    kind: str | None
+    arguments: JsonText
+    tool: int
+    """The hash of its name, for a call whose input is to come in deltas, or else 0."""
+
+
 _EVENT = msgspec.json.Decoder(_Event)
 _MESSAGE = msgspec.json.Decoder(_Message)
 
@@ -76,10 +85,9 @@ class MessagesReader(Reader):
     def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
         super().__init__(asked, findings, allowance)
         self._opened = False
-        self._open_blocks: dict[int | None, tuple[str | None, JsonText]] = {}
+        self._open_blocks: dict[int | None, _OpenBlock] = {}
         self._output = Output(self)
         self._prompt_parts: list[Loose] = [None, None, None]
-        self._bad_arguments_at: tuple[int, int] | None = None
         self._reason: str | None = None
         self._has_stopped = False
         """No block has begun since the reason came, which may be as early as `message_start`."""
@@ -114,15 +122,13 @@ class MessagesReader(Reader):
             return self._open(event.index, event.content_block or _Block())
         if kind == "content_block_stop":
             self._close(event.index)
-        elif kind == "message_start" and (message := event.message):
-            if message.usage and not message.stop_reason:
-                message.usage.output_tokens = message.usage.total_tokens = None  # placeholders
-            return self._read_message(message)
+        elif kind == "message_start":
+            return self._begin(event.message or _Message())
         elif kind == "message_delta":
             self._conclude(event.delta.stop_reason if event.delta else None, event.usage)
         elif kind == "message_stop":
             self.ended = True
-            self._output.finish(self._reason or "")
+            self._finish()
         return False
 
     def whole(self, data: bytes) -> None:
@@ -131,14 +137,15 @@ class MessagesReader(Reader):
             return
         if message.content is None and message.type != "message" and not message.stop_reason:
             self.note_no_answer()
+            return
         self._read_message(message)
-        self._output.finish(self._reason or "")
+        self._finish()
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
         if streamed and not self.ended:
             self.findings.fire(FINISH_MISSING, "The stream ended cleanly without `message_stop`.")
-        if self._bad_arguments_at and self._reason in ("tool_use", "end_turn"):
-            self.findings.fire(TOOL_ARGS_INVALID, place=self._bad_arguments_at)
+        if self._reason in ("tool_use", "end_turn"):
+            self._output.blame_arguments()
         super().end(streamed=streamed, saw_done=saw_done)
 
     def cut(self) -> None:
@@ -152,16 +159,30 @@ class MessagesReader(Reader):
         self._open_blocks.clear()
         del self._output
 
+    def _begin(self, message: _Message) -> bool:
+        if lacking := [f"`{key}`" for key in ("type", "role", "usage") if not getattr(message, key)]:
+            self.findings.fire(FIELD_MISSING, f"The opening message has no {' or '.join(lacking)}.")
+        if message.usage and not message.stop_reason:
+            message.usage.output_tokens = message.usage.total_tokens = None  # placeholders
+        return self._read_message(message)
+
+    def _finish(self) -> None:
+        # An event that could not be read may have held the reason.
+        is_unsure = self.findings.skipped_events or BAD_EVENT in self.findings.found
+        if not (self._reason or self.error or is_unsure):
+            self.abort("The answer ended with no stop reason.")
+        self._output.finish(self._reason or "")
+
     def _read_message(self, message: _Message) -> bool:
         self.note_id(message.id)
-        has_output = [self._read_block(block) for block in (message.content or [])[:MAX_ENTRIES]]
+        has_output = [self._read_block(block, whole=True) for block in (message.content or [])[:MAX_ENTRIES]]
         self._conclude(message.stop_reason, message.usage)
         return any(has_output)
 
-    def _read_block(self, block: _Block) -> bool:
+    def _read_block(self, block: _Block, *, whole: bool) -> bool:
         output = self._output
         if block.type == "tool_use":
-            self._read_call(block)
+            self._read_call(block, whole=whole)
         elif (block.type or "").endswith("tool_use"):
             output.note_call(on_server=True)
         elif block.text and isinstance(block.text, str):
@@ -174,15 +195,18 @@ class MessagesReader(Reader):
         self.generated |= has_output
         return has_output
 
-    def _read_call(self, block: _Block) -> None:
+    def _read_call(self, block: _Block, *, whole: bool) -> None:
         self._output.note_call(by_program=is_program(block.caller))
         if not (block.id and block.name):
             self.findings.fire(TOOL_HEADER_MISSING)
         if isinstance(block.name, str) and block.name:
             self._output.check_name(hash(block.name))
+        if block.id and isinstance(block.id, str):
+            self._output.check_id(hash(block.id))
         # Here the arguments are an object, and not a string that holds one.
-        if not _NO_INPUT_OR_OBJECT.match(block.input):
-            self._bad_arguments_at = self._bad_arguments_at or self.findings.place
+        given = bytes(block.input)
+        if not _NO_INPUT.match(given) or (whole and given.startswith(b"{")):
+            self._output.check_arguments(given, hash(str(block.name)))
 
     def _open(self, index: int | None, block: _Block) -> bool:
         self._close(index)
@@ -190,12 +214,15 @@ class MessagesReader(Reader):
         if self.track_one_more():
             # Other kinds of block, such as a server's own tool, may take any delta.
             kind = block.type if block.type in _BLOCK_TYPE_BY_DELTA.values() else None
-            self._open_blocks[index] = kind, JsonText(self)
-        return self._read_block(block)
+            awaits_input = kind == "tool_use" and _NO_INPUT.match(block.input)
+            tool = hash(str(block.name)) if awaits_input else 0
+            self._open_blocks[index] = _OpenBlock(kind, JsonText(self), tool)
+        return self._read_block(block, whole=False)
 
     def _close(self, index: int | None) -> None:
-        if (block := self._open_blocks.pop(index, None)) and block[1].is_bad_arguments():
-            self._bad_arguments_at = self._bad_arguments_at or self.findings.place
+        if (block := self._open_blocks.pop(index, None)) and (text := block.arguments.take()) is not None:
+            # With no deltas, a client is left with an empty input.
+            self._output.check_arguments(text or b"{}", block.tool)
 
     def _add_delta(self, index: int | None, delta: _Delta) -> bool:
         text = delta.text or delta.thinking or delta.partial_json
@@ -203,7 +230,7 @@ class MessagesReader(Reader):
         if index not in self._open_blocks:
             self.findings.fire(EVENT_ORDER, "A delta is for a block that is not open.")
             return bool(text)
-        kind, arguments = self._open_blocks[index]
+        kind, arguments, _ = self._open_blocks[index]
         if kind and _BLOCK_TYPE_BY_DELTA.get(delta.type or "", kind) != kind:
             self.findings.fire(EVENT_ORDER, "A delta is for a block of another type.")
         elif delta.partial_json:

@@ -1,17 +1,24 @@
 """What one choice or message says, and the rules about it that all dialects share."""
 
 from proxy.observe import loops
+from proxy.observe.budget import MAX_ENTRIES
+from proxy.observe.decoding import Anything, is_json
+from proxy.observe.findings import Finding, Rule
 from proxy.observe.reader import Reader
 from proxy.observe.rules import (
     JSON_INVALID,
     OUTPUT_LOOP,
     REASONING_ONLY,
+    SCHEMA_MISMATCH,
+    TOOL_ARGS_INVALID,
     TOOL_CHOICE_IGNORED,
     TOOL_FINISH_MISMATCH,
+    TOOL_ID_DUPLICATE,
     TOOL_MARKUP_LEAKED,
     TOOL_UNKNOWN,
 )
 from proxy.observe.text import Text
+from proxy.observe.tools import MAX_JSON_BYTES
 
 # Finish reasons, in the words of all four dialects.
 _BY_ITSELF = frozenset({"stop", "end_turn", "completed"})
@@ -19,12 +26,12 @@ _FOR_A_CALL = frozenset({"tool_calls", "tool_use"})
 _CUT_OFF = frozenset(
     {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete", "cancelled"}
 )
-# In Messages, vLLM gives no reason where chat has `repetition`.
-_MAY_HIDE_A_LOOP = ("content_filter", "")
 
 
 class Output:
     __slots__ = (
+        "_argument_faults",
+        "_call_ids",
         "_has_client_call",
         "_is_over",
         "_latest",
@@ -43,6 +50,8 @@ class Output:
         self._reasoning: Text | None = None
         self._latest: Text | None = None
         """Only what was being written at the end can have been left in a loop."""
+        self._call_ids: set[int] | None = None
+        self._argument_faults: tuple[Finding, ...] = ()
         self._is_over = self._has_client_call = False
         self.has_call = self.has_server_call = self.is_refusal = False
         self.has_other = False
@@ -78,6 +87,38 @@ class Output:
         if (known := self._reader.asked.tool_names) and known.isdisjoint(hashes):
             self._reader.findings.fire(TOOL_UNKNOWN)
 
+    def check_id(self, hashed: int) -> None:
+        """Once for each call."""
+        ids = self._call_ids = self._call_ids or set()
+        if hashed in ids:
+            self._reader.findings.fire(TOOL_ID_DUPLICATE)
+        elif len(ids) < MAX_ENTRIES:
+            ids.add(hashed)
+
+    def check_arguments(self, arguments: Anything | bytes, *names: int) -> None:
+        """They must be a string that holds a JSON object, unless there are none."""
+        if not isinstance(arguments, str | bytes):
+            if arguments is not None:
+                self.note_bad_arguments()
+            return
+        text = (arguments.encode() if isinstance(arguments, str) else arguments).strip()
+        if text in (b"", b"null") or len(text) > MAX_JSON_BYTES:
+            return
+        schema = next(filter(None, map(self._reader.asked.tool_schemas.get, names)), None)
+        if not (text.startswith(b"{") and is_json(text)):
+            self.note_bad_arguments()
+        elif schema and (keyword := self._reader.checker.broken_keyword(text, schema)):
+            self.note_bad_arguments(SCHEMA_MISMATCH, f"A call's arguments break `{keyword}` in its schema.")
+
+    def note_bad_arguments(self, rule: Rule = TOOL_ARGS_INVALID, detail: str = "") -> None:
+        if all(fault.rule is not rule for fault in self._argument_faults):
+            self._argument_faults += (Finding(rule, *self._reader.findings.place, detail),)
+
+    def blame_arguments(self) -> None:
+        """Their faults count only once it is known that no limit cut them."""
+        for fault in self._argument_faults:
+            self._reader.findings.fire(fault.rule, fault.message, (fault.event, fault.offset))
+
     def is_in_loop(self, characters: int) -> bool:
         latest = None if self._is_over or self._reader.asked.ignores_eos else self._latest
         return latest is not None and latest.ends_in_loop(characters)
@@ -88,31 +129,44 @@ class Output:
             self._reader.findings.fire(OUTPUT_LOOP)
         self._is_over = True
 
-    def finish(self, reason: str, *, lists_output: bool = True) -> None:
-        """Without `lists_output`, the answer's last word on what it holds is missing."""
+    def finish(self, reason: str, *, lists_output: bool = True, streamed_call: bool = True) -> None:
+        """The options are for the closing object of Responses, which may list no output at all, or list a
+        call that the stream did not have."""
         asked, findings = self._reader.asked, self._reader.findings
         if self._is_over:
             return
-        if reason in _CUT_OFF or self._reader.error:
+        if reason in _CUT_OFF or self._reader.error or self._reader.aborted:
             # A working parser, too, leaves the markup of a call that max_tokens cut.
             self.cut()
             return
-        if reason in _MAY_HIDE_A_LOOP:
+        if reason == "content_filter":
             self.cut()
         self._is_over = True
         if reason == "repetition" and not asked.ignores_eos:
             findings.fire(OUTPUT_LOOP, "The engine ended the answer because it repeats itself.")
         self._check_calls(reason)
+        texts = self._text, self._reasoning
+        if not (self.has_call and streamed_call) and any(text and text.has_markup for text in texts):
+            findings.fire(TOOL_MARKUP_LEAKED)
         if reason not in _BY_ITSELF or self.has_call or self.is_refusal or not asked.readable:
             return
-        if asked.requires_call and lists_output:
+        if asked.requires_call and lists_output and not asked.may_stop_at_once:
             findings.fire(TOOL_CHOICE_IGNORED)
-        if asked.may_stop_at_once or self.has_other:
+        if self.has_other:
             return
         if self._reasoning and not self._reasoning.is_blank and not self.has_text:
-            findings.fire(REASONING_ONLY)
-        elif self._text and self._text.json and not self._text.json.is_json():
-            findings.fire(JSON_INVALID)
+            if not (asked.may_stop_at_once or self._reader.is_at_limit):
+                findings.fire(REASONING_ONLY)
+        elif self._text and self._text.json and (written := self._text.json.take()):
+            self._check_json(written)
+
+    def _check_json(self, text: bytes) -> None:
+        asked, findings = self._reader.asked, self._reader.findings
+        if not is_json(text):
+            if not asked.may_stop_at_once:
+                findings.fire(JSON_INVALID)
+        elif asked.json_schema and (keyword := self._reader.checker.broken_keyword(text, asked.json_schema)):
+            findings.fire(SCHEMA_MISMATCH, f"The JSON text breaks `{keyword}` in its schema.")
 
     def _check_calls(self, reason: str) -> None:
         asked, findings = self._reader.asked, self._reader.findings
@@ -121,5 +175,3 @@ class Output:
         is_free = asked.readable and not asked.forces_tool and not self.has_server_call
         if reason in ("stop", "end_turn") and self._has_client_call and is_free:
             findings.fire(TOOL_FINISH_MISMATCH, f"Calls were made, and the reason is `{reason}`.")
-        if not self.has_call and any(text and text.has_markup for text in (self._text, self._reasoning)):
-            findings.fire(TOOL_MARKUP_LEAKED)

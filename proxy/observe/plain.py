@@ -1,14 +1,25 @@
 """Reads an answer that is one JSON document."""
 
+import re
 from collections.abc import Sequence
 
 from proxy.observe.decoding import ANY_JSON, MalformedError, OversizedError, decode
 from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.reader import Reader, read_error
-from proxy.observe.rules import BAD_EVENT, FINISH_MISSING, VECTOR_INVALID
+from proxy.observe.rules import BAD_EVENT, FINISH_MISSING, PROXY_ERROR_PAGE, VECTOR_INVALID
 from proxy.observe.vectors import INVALID_START
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
+GATEWAY_STATUSES = (502, 503, 504)
+_PAGE_START_BYTES = 1024
+PAGE_TAG = re.compile(rb"<(?i:!doctype html|html|head|body|title|h1)[\s>]")
+# An XML declaration or a comment may come first. An error in XML, such as an object store's, is no page.
+_PAGE = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?=<).*?" + PAGE_TAG.pattern, re.DOTALL)
+
+
+def is_page(body: bytes | bytearray) -> bool:
+    """Whether it is HTML, which no model server writes."""
+    return bool(_PAGE.match(body, 0, _PAGE_START_BYTES))
 
 
 class PlainBody:
@@ -69,3 +80,14 @@ class ErrorBody(PlainBody):
 
     def _read(self, body: bytes) -> None:
         self.reader.error = read_error(body) if body else None
+
+
+class GatewayErrorBody(ErrorBody):
+    """The body of a status that a proxy gives too. Its start tells who wrote it, even if the rest is lost."""
+
+    __slots__ = ()
+
+    def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
+        super().feed(payloads, times)
+        if self._body and is_page(self._body):
+            self.reader.findings.fire(PROXY_ERROR_PAGE)

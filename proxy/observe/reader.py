@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -11,7 +12,8 @@ from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import Allowance
 from proxy.observe.decoding import NULL, Anything, Loose, Shape, decode, decode_or_none, is_null
 from proxy.observe.findings import Findings
-from proxy.observe.rules import BAD_EVENT, INBAND_ERROR, USAGE_INCONSISTENT
+from proxy.observe.rules import BAD_EVENT, ENGINE_ABORT, INBAND_ERROR, REASONING_ONLY, USAGE_INCONSISTENT
+from proxy.observe.schemas import Checker
 
 if TYPE_CHECKING:
     from proxy.observe.output import Output
@@ -126,6 +128,7 @@ class Reader:
         self.input_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.output_tokens: int | None = None
+        self.token_limit = asked.sampling.get("max_tokens") if asked.sampling else None
         self.piece: Piece | None = None
         """Set by `event` if the same event with other text would need nothing done but this."""
         self._usage: tuple[Usage, tuple[int, int]] | None = None
@@ -143,6 +146,15 @@ class Reader:
     def width(self) -> int:
         """How many choices are generated side by side."""
         return 1
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Some servers report an answer that their limit cut as one that stopped by itself."""
+        return bool(self.token_limit and (self.output_tokens or 0) >= self.token_limit)
+
+    @cached_property
+    def checker(self) -> Checker:
+        return Checker(self.findings)
 
     def event(self, name: bytes, data: bytes) -> bool:
         """Returns whether the event held generated output. With no dialect, it can only be an error."""
@@ -176,6 +188,10 @@ class Reader:
             self.error = read_error(data)
             self.findings.fire(INBAND_ERROR)
 
+    def abort(self, detail: str) -> None:
+        self.aborted = True
+        self.findings.fire(ENGINE_ABORT, detail)
+
     def check_error(self, envelope: Envelope, data: bytes) -> bool:
         failed = envelope.object == "error" or envelope.type == "error" or envelope.error != NULL
         if failed:
@@ -205,6 +221,8 @@ class Reader:
         cached = details.cached_tokens if details else None
         self.cached_tokens = tokens_in(cached, usage.cache_read_input_tokens, self.cached_tokens)
         self._usage = usage, self.findings.place
+        if self.is_at_limit:
+            self.findings.found.pop(REASONING_ONLY, None)  # in chat, the usage follows the finish reason
 
     def _usage_problem(self, usage: Usage) -> str | None:
         given, made = self.input_tokens, self.output_tokens
@@ -215,6 +233,10 @@ class Reader:
             return f"The total is {total} tokens, below {given} in and {made} out."
         if cached is not None and given is not None and cached > given:
             return f"{cached} tokens are cached, of a prompt of {given}."
-        if made == 0 and self.generated and not self.has_call_by_program:
+        if self.has_call_by_program:
+            return None
+        if made == 0 and self.generated:
             return "Text was generated, but the usage counts no output token."
+        if given == 0 and made:
+            return f"The usage counts {made} tokens out, and none in."
         return None

@@ -19,19 +19,20 @@ from proxy.observe.decoding import (
 )
 from proxy.observe.findings import Findings
 from proxy.observe.output import Output
-from proxy.observe.reader import Envelope, Reader, Usage
+from proxy.observe.reader import Envelope, Reader, Usage, tokens_in
 from proxy.observe.rules import (
     EVENT_ORDER,
     FINAL_MISMATCH,
     FINISH_MISSING,
-    TOOL_ARGS_INVALID,
     TOOL_HEADER_MISSING,
+    TOOL_ID_DUPLICATE,
 )
 from proxy.observe.text import REPLACEMENT
-from proxy.observe.tools import are_bad_arguments, is_program
+from proxy.observe.tools import is_program
 
 _TERMINAL = {"response.completed", "response.incomplete", "response.failed"}
-_STATUSES = {"queued", "in_progress", "completed", "incomplete", "failed", "cancelled"}
+_LAST_STATUSES = {"completed", "incomplete", "failed", "cancelled"}
+_STATUSES = {"queued", "in_progress", *_LAST_STATUSES}
 _ITEM_TYPE_BY_STREAM = {
     "response.output_text": "message",
     "response.refusal": "message",
@@ -61,9 +62,14 @@ class _Item(Shape):
     call_id: Loose = None
     # An unknown type of item may use these keys for anything.
     arguments: Anything = None
+    namespace: Anything = None
     caller: msgspec.Raw = NULL
     content: msgspec.Raw = NULL
     summary: msgspec.Raw = NULL
+
+    @property
+    def is_call(self) -> bool:
+        return (self.type or "").endswith("_call")
 
 
 class _IncompleteDetails(Shape):
@@ -73,6 +79,8 @@ class _IncompleteDetails(Shape):
 class _Response(Envelope):
     id: Anything = None
     status: str | None = None
+    background: Anything = None
+    max_output_tokens: Loose = None
     incomplete_details: _IncompleteDetails | None = None
     output: list[_Item] | None = None
     usage: Usage | None = None
@@ -119,6 +127,7 @@ class ResponsesReader(Reader):
     def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
         super().__init__(asked, findings, allowance)
         self._opened = False
+        self._in_background = asked.in_background
         self._sequence_number = -1
         self._items: dict[int, _Tracked] = {}
         self._output = Output(self)
@@ -126,7 +135,6 @@ class ResponsesReader(Reader):
         """The hashes of those that calls were opened with."""
         self._open_calls = 0
         self._has_nameless_item = False
-        self._bad_arguments_at: tuple[int, int] | None = None
         self._reason: str | None = None
 
     @property
@@ -145,7 +153,7 @@ class ResponsesReader(Reader):
         kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")
         self._check_order(kind, event.sequence_number)
         if event.response:
-            self.note_id(event.response.id)
+            self._read_state(event.response)
         stream, _, step = kind.rpartition(".")
         if step == "delta":
             if stream in _ITEM_TYPE_BY_STREAM:
@@ -164,13 +172,14 @@ class ResponsesReader(Reader):
 
     def whole(self, data: bytes) -> None:
         response = decode(_RESPONSE, data)
-        self.note_id(response.id)
-        if self.check_error(response, data):
+        self.check_error(response, data)
+        self._read_state(response)
+        if self.error:
             return
         if response.status not in _STATUSES and response.output is None and response.object != "response":
             self.note_no_answer()
         # A background response is rightly still queued or in progress.
-        elif f"response.{response.status}" in _TERMINAL:
+        elif response.status in _LAST_STATUSES:
             for item in (response.output or [])[:MAX_ENTRIES]:
                 self._follow_whole(item)
             self._conclude(response, str(response.status))
@@ -178,13 +187,21 @@ class ResponsesReader(Reader):
     def end(self, *, streamed: bool, saw_done: bool) -> None:
         if streamed and not self.ended:
             self.findings.fire(FINISH_MISSING, "The stream ended cleanly without `response.completed`.")
-        if self._bad_arguments_at and self._reason == "completed":
-            self.findings.fire(TOOL_ARGS_INVALID, place=self._bad_arguments_at)
+        if self._reason == "completed":
+            self._output.blame_arguments()
         super().end(streamed=streamed, saw_done=saw_done)
 
     def close(self) -> None:
         super().close()
         del self._output
+
+    def _read_state(self, response: _Response) -> None:
+        self.note_id(response.id)
+        self.token_limit = tokens_in(response.max_output_tokens) or self.token_limit
+        # Only a response in the background can be cancelled by its client.
+        self._in_background |= response.background is True
+        if response.status == "cancelled" and not (self._in_background or self.error):
+            self.abort("The response ended with the status `cancelled`.")
 
     def _check_order(self, kind: str, number: Loose) -> None:
         if self._opened and kind == "response.created":
@@ -206,6 +223,10 @@ class ResponsesReader(Reader):
             self._output.begin_message()
         if not item.id:
             self._has_nameless_item = True
+        known = self._items.get(hash(item.id))
+        # An item that is announced again while it is open is still one call.
+        if item.is_call and item.call_id and not (known and known.is_open):
+            self._output.check_id(hash(str(item.call_id)))
         if self.track_one_more():
             if item.id:
                 self._items[hash(item.id)] = _Tracked(item)
@@ -226,10 +247,9 @@ class ResponsesReader(Reader):
         return False
 
     def _note_kind(self, item: _Item) -> None:
-        kind = item.type or ""
-        if kind.endswith("_call"):
-            self._output.note_call(by_program=is_program(item.caller), on_server=kind != "function_call")
-        elif kind not in ("message", "reasoning"):
+        if item.is_call:
+            self._output.note_call(by_program=is_program(item.caller), on_server=item.type != "function_call")
+        elif item.type not in ("message", "reasoning"):
             # Such as a request for approval, which stands for a call.
             self._output.note_call(on_server=True)
 
@@ -258,8 +278,8 @@ class ResponsesReader(Reader):
             self.findings.fire(TOOL_HEADER_MISSING)
         if isinstance(item.name, str) and item.name:
             output.check_name(hash(item.name))
-        if are_bad_arguments(item.arguments):
-            self._bad_arguments_at = self._bad_arguments_at or self.findings.place
+        # A namespace's tool is not the request's own tool of that name.
+        output.check_arguments(item.arguments, 0 if item.namespace else hash(str(item.name)))
 
     def _check_call_id(self, item: _Item) -> None:
         tracked = self._items.get(hash(item.id))
@@ -316,11 +336,15 @@ class ResponsesReader(Reader):
         if status == "failed":
             self.fail(bytes(response.error))
         items = (response.output or [])[:MAX_ENTRIES]
+        streamed_call = self._output.has_call
         for item in items:
             self._check_whole(item)
+        call_ids = [str(item.call_id) for item in items if item.is_call and item.call_id]
+        if len(set(call_ids)) < len(call_ids):
+            self.findings.fire(TOOL_ID_DUPLICATE)
         # The items' own ids may have changed too, so a call is known by one id going and another coming.
         listed = {hash(str(item.call_id)) for item in items if item.type == "function_call" and item.call_id}
         if listed - self._call_ids and self._call_ids - listed:
             self.findings.fire(FINAL_MISMATCH, _CALL_ID_CHANGED)
         if status != "failed":
-            self._output.finish(self._reason, lists_output=bool(items))
+            self._output.finish(self._reason, lists_output=bool(items), streamed_call=streamed_call)

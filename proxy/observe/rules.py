@@ -21,15 +21,16 @@ FINISH_MISSING = Rule(
     "finish_missing",
     "Ending",
     meaning="The answer ended cleanly, but with a choice unfinished or without its terminal event.",
-    cause="The engine died and the server closed the stream as if it were done. Clients raise nothing.",
-    fix="Look for the crash in the worker's output. TAILRACE_STRICT=true makes clients raise.",
+    cause="The engine died and the server closed the stream as if it were done.",
+    fix="Look for the crash in the worker's output. "
+    "If the server never sends a finish reason, add this to TAILRACE_IGNORE_FINDINGS.",
     needs_every_event=True,
     truncates=True,
 )
 USAGE_INCONSISTENT = Rule(
     "usage_inconsistent",
     "Content",
-    meaning="The last usage contradicts itself or the text.",
+    meaning="The last usage contradicts itself or the text, or counts output and no input.",
     cause="The server or a gateway miscounts, often around cached tokens.",
     fix="Do not bill from these counts, and report it to the server's makers.",
     needs_every_event=True,
@@ -69,7 +70,8 @@ TOOL_ARGS_INVALID = Rule(
 ENGINE_ABORT = Rule(
     "engine_abort",
     "Ending",
-    meaning="A choice finished with `abort` or `error`.",
+    meaning="A choice finished with `abort` or `error`, a Messages answer ended with no stop reason, "
+    "or a Responses answer ended `cancelled`.",
     cause="The engine gave the request up: it was shutting down or pausing, or could not load its KV cache.",
     fix="Read the worker's output at that time, and retry the request.",
 )
@@ -134,7 +136,7 @@ TOOL_FINISH_MISMATCH = Rule(
 TOOL_MARKUP_LEAKED = Rule(
     "tool_markup_leaked",
     "Tools",
-    meaning="The request has tools, no call was made or cut by `length`, "
+    meaning="The request has tools, no call was streamed or cut by `length`, "
     "and the text or reasoning holds a tool parser's markup.",
     cause="The worker's tool parser is off, or is for another model family.",
     fix="Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser.",
@@ -339,6 +341,48 @@ TOOL_CHOICE_IGNORED = Rule(
     needs_request=True,
     needs_every_event=True,
 )
+TOOL_ID_DUPLICATE = Rule(
+    "tool_id_duplicate",
+    "Tools",
+    meaning="Two calls in one answer have the same id, so their results cannot be told apart.",
+    cause="The tool parser takes the ids from the model's text, or makes one id for the whole answer.",
+    fix="Upgrade the server, or send `parallel_tool_calls: false`.",
+)
+SCHEMA_MISMATCH = Rule(
+    "schema_mismatch",
+    "Output",
+    meaning="A finished call's arguments, or JSON text, break a `type`, `required` or `enum` "
+    "of the schema that the request gave for them.",
+    cause="Nothing held the model to the schema, or the tool parser gave a value the wrong type, "
+    "such as a string for a list.",
+    fix="Use `strict` tools, and check --tool-call-parser. Have the client answer such a call with an error.",
+    needs_request=True,
+    needs_every_event=True,
+)
+TEMPLATE_TOKEN_LEAKED = Rule(
+    "template_token_leaked",
+    "Output",
+    meaning="In the text, an end-of-turn token is followed by a start-of-turn token and a role: "
+    "the model writes further turns.",
+    cause="The chat template is for another model, or its end-of-turn token does not stop the generation.",
+    fix="Check vLLM's --chat-template, and `eos_token_id` in the model's generation_config.json.",
+    needs_request=True,
+)
+FIELD_MISSING = Rule(
+    "field_missing",
+    "Responses and Messages",
+    meaning="The message that opens a Messages stream lacks its `type`, `role` or `usage`.",
+    cause="The server leaves out the fields that have their default value.",
+    fix="Anthropic's SDK or Claude Code fails on this. Upgrade the server.",
+)
+PROXY_ERROR_PAGE = Rule(
+    "proxy_error_page",
+    "Framing",
+    meaning="A 502, 503 or 504 is a proxy's own HTML page, and not the server's answer.",
+    cause="The proxy could not reach the server, or gave up waiting. The fault lies between the two.",
+    fix="Read that proxy's error log. For a 504, ask for a stream, "
+    "or raise its timeout: `proxy_read_timeout` in nginx.",
+)
 
 RULES: dict[str, Rule] = {
     rule.name: rule
@@ -385,6 +429,11 @@ RULES: dict[str, Rule] = {
         VECTOR_INVALID,
         TOOL_UNKNOWN,
         TOOL_CHOICE_IGNORED,
+        TOOL_ID_DUPLICATE,
+        SCHEMA_MISMATCH,
+        TEMPLATE_TOKEN_LEAKED,
+        FIELD_MISSING,
+        PROXY_ERROR_PAGE,
     )
 }
 """Listing a rule here puts it in the docs, the metrics and IGNORE_FINDINGS."""

@@ -4,7 +4,7 @@ import re
 
 from proxy.observe import loops, markup
 from proxy.observe.reader import Reader
-from proxy.observe.rules import REASONING_LEAKED, TEXT_GARBLED
+from proxy.observe.rules import REASONING_LEAKED, TEMPLATE_TOKEN_LEAKED, TEXT_GARBLED
 from proxy.observe.tools import JsonText
 
 REPLACEMENT = "\ufffd"
@@ -24,6 +24,7 @@ class Text:
 
     __slots__ = (
         "_after_bpe_space",
+        "_after_turn_end",
         "_bpe_spaces_left",
         "_end",
         "_has_markup",
@@ -32,6 +33,7 @@ class Text:
         "_reader",
         "_replacements_left",
         "_watches_tags",
+        "_watches_turns",
         "is_blank",
         "json",
     )
@@ -42,11 +44,12 @@ class Text:
         self._reader = reader
         self._new = self._end = ""
         self._kept_characters = 0
-        self._has_markup = self._after_bpe_space = False
+        self._has_markup = self._after_bpe_space = self._after_turn_end = False
         # A model rightly repeats what its request holds.
         self._replacements_left = _GARBLED_FROM if is_judged and not asked.has_replacement else 0
         self._bpe_spaces_left = _GARBLED_FROM if is_judged and not asked.has_bpe_space else 0
         self._watches_tags = is_judged and not asked.has_think_tag
+        self._watches_turns = is_judged and not asked.may_show_turns
         self.is_blank = True
         self.json = JsonText(reader) if is_judged and asked.wants_json else None
 
@@ -55,7 +58,8 @@ class Text:
         return not (
             (self._replacements_left and REPLACEMENT in text)
             or (self._bpe_spaces_left and (self._after_bpe_space or BPE_SPACE in text))
-            or (self._watches_tags and ">" in text)
+            or self._after_turn_end
+            or (">" in text and (self._watches_tags or self._watches_turns))
         )
 
     def add(self, text: str) -> None:
@@ -82,14 +86,15 @@ class Text:
         return loops.ends_in_loop(end, characters) or (is_cut and loops.ends_in_loop(end[:-1], characters))
 
     def _finds_markup(self) -> bool:
-        seeks = self._reader.asked.offers_tools
-        return seeks and markup.has_markup(self._end[-markup.LONGEST_MARKER :] + self._new)
+        asked = self._reader.asked
+        recent = self._end[-markup.LONGEST_MARKER :] + self._new
+        return asked.offers_tools and markup.has_markup(recent, asked.held_tokens)
 
     def _join_new(self) -> None:
         self._has_markup = self.has_markup
         if not self._kept_characters:
             has_room = self._reader.allowance.take(_END_BYTES)
-            self._kept_characters = loops.STOPPED_CHARACTERS if has_room else markup.LONGEST_MARKER
+            self._kept_characters = loops.STOPPED_CHARACTERS if has_room else markup.LONGEST_TURN_CHANGE
             self._reader.findings.skipped_text |= not has_room
         self._end, self._new = (self._end + self._new)[-self._kept_characters :], ""
 
@@ -111,3 +116,14 @@ class Text:
             self._watches_tags = False
             if tag[1]:
                 findings.fire(REASONING_LEAKED)
+        if self._watches_turns:
+            self._inspect_turns(text)
+
+    def _inspect_turns(self, text: str) -> None:
+        reach = markup.LONGEST_TURN_CHANGE
+        recent = (self._end[-reach:] + self._new)[-reach:] + text
+        # The role that completes a change of turn has no bracket to announce it.
+        self._after_turn_end = bool(markup.TURN_END.search(recent))
+        if self._after_turn_end and markup.has_turn_change(recent, self._reader.asked.held_tokens):
+            self._watches_turns = self._after_turn_end = False
+            self._reader.findings.fire(TEMPLATE_TOKEN_LEAKED)

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from proxy.observe.budget import bounded
-from proxy.observe.decoding import Anything, Loose, Shape, decode_or_none, is_json, is_null
+from proxy.observe.decoding import Anything, Loose, Shape, decode_or_none, is_null
 from proxy.observe.reader import Piece, Reader
-from proxy.observe.rules import TOOL_ARGS_INVALID, TOOL_HEADER_MISSING, TOOL_INDEX_REUSED
+from proxy.observe.rules import TOOL_HEADER_MISSING, TOOL_INDEX_REUSED
 
 if TYPE_CHECKING:
     from proxy.observe.output import Output
 
 MAX_JSON_BYTES = 1024 * 1024
-_MAX_ID_CHARACTERS = 128
 _MAX_NAME_CHARACTERS = 256
 
 
@@ -45,18 +44,6 @@ class CallDelta(Shape):
     custom: Function | None = None
 
 
-def are_bad_arguments(arguments: Anything | bytes) -> bool:
-    """They must be a string that holds a JSON object, unless there are none."""
-    if not isinstance(arguments, str | bytes):
-        return arguments is not None
-    text = (arguments.encode() if isinstance(arguments, str) else arguments).strip()
-    return (
-        text not in (b"", b"null")
-        and len(text) <= MAX_JSON_BYTES
-        and not (text[:1] == b"{" and is_json(text))
-    )
-
-
 class JsonText:
     """Text that should be JSON, kept only as long as it can still be checked."""
 
@@ -76,25 +63,20 @@ class JsonText:
         if len(self._text) + len(data) <= MAX_JSON_BYTES and self._reader.allowance.take(len(data)):
             self._text += data
         else:
-            self._let_go()
+            self.take()
             self._reader.findings.skipped_text = True
 
     def clear(self) -> None:
-        self._let_go()
+        self.take()
         self._text = bytearray()
 
-    def is_json(self) -> bool:
-        """False only for a text that is known not to be. This and `is_bad_arguments` let the text go."""
-        text = self._let_go()
-        return not text or is_json(text)
-
-    def is_bad_arguments(self) -> bool:
-        return are_bad_arguments(self._let_go())
-
-    def _let_go(self) -> bytes:
-        text, self._text = bytes(self._text or b""), None
+    def take(self) -> bytes | None:
+        """Lets the text go. None if it was too long to keep."""
+        text, self._text = self._text, None
+        if text is None:
+            return None
         self._reader.allowance.give_back(len(text))
-        return text
+        return bytes(text)
 
 
 class _Call:
@@ -103,7 +85,8 @@ class _Call:
     __slots__ = ("arguments", "has_arguments", "has_odd_arguments", "id", "joined_name", "last_name")
 
     def __init__(self, reader: Reader) -> None:
-        self.id = ""
+        self.id = 0
+        """A hash, as `last_name` is."""
         # Some servers send a name in pieces, and others repeat it in every delta.
         self.joined_name = ""
         self.last_name = 0
@@ -125,7 +108,7 @@ class Calls:
     def add(self, delta: CallDelta, *, whole: bool) -> Piece | None:
         """Returns None for a delta that holds nothing."""
         function = delta.function or delta.custom or Function()
-        call_id = str(delta.id or "")[:_MAX_ID_CHARACTERS]
+        call_id = hash(str(delta.id)) if delta.id else 0
         if not (call_id or function.name or function.arguments):
             return None
         is_builtin = delta.type not in (None, "", "function", "custom")
@@ -146,7 +129,9 @@ class Calls:
             self._made.append(call)
             if index is not None:
                 self._by_index[index] = call
-        call.id = call.id or call_id
+        if call_id and not call.id:
+            call.id = call_id
+            self._output.check_id(call_id)
         if function.name:
             call.joined_name = (call.joined_name + function.name)[:_MAX_NAME_CHARACTERS]
             call.last_name = hash(function.name)
@@ -163,9 +148,12 @@ class Calls:
         for call in self._made:
             if not (call.id and call.joined_name):
                 findings.fire(TOOL_HEADER_MISSING)
-            is_bad = call.arguments.is_bad_arguments() or call.has_odd_arguments
+            names = hash(call.joined_name), call.last_name
             # Until the arguments begin, a limit may have cut the name.
             if call.joined_name and (reason != "length" or call.has_arguments):
-                self._output.check_name(hash(call.joined_name), call.last_name)
-            if is_bad and reason != "length":
-                findings.fire(TOOL_ARGS_INVALID)
+                self._output.check_name(*names)
+            self._output.check_arguments(call.arguments.take(), *names)
+            if call.has_odd_arguments:
+                self._output.note_bad_arguments()
+        if reason != "length":
+            self._output.blame_arguments()

@@ -16,7 +16,7 @@ REFUSED = {
     "binary": (b"\x89PNG\r\n\x1a\n\0\0", "binary"),
     "gzip": (gzip.compress(CHAT.body), "gunzip"),
     "utf-16": (CHAT.body.decode().encode("utf-16"), "iconv"),
-    "html": (b"<html><h1>502 Bad Gateway</h1></html>", "HTML"),
+    "html": (b"<html><h1>Please sign in</h1></html>", "HTML"),
     "prose": (b"error: the model said nothing\nplease look\n", "not an HTTP response"),
     "yaml": (b"kind: ConfigMap\ndata:\n  a: b\n", "not an HTTP response"),
     "raw request": (CHAT.request, "--request"),

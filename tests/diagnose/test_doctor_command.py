@@ -10,7 +10,7 @@ from aiohttp import web
 
 from proxy.diagnose import conformance, progress
 from proxy.diagnose.endpoint import UnreachableError, root_of
-from tests.diagnose.doctor_rig import Worker, doctor, report, serving
+from tests.diagnose.doctor_rig import Worker, doctor, nginx_before, report, serving
 from tests.support.needs import program
 from tests.support.waiting import until
 from tests.support.wire import reserved_address
@@ -58,6 +58,14 @@ def test_a_refused_connection_does_not_stop_the_other_urls():
     assert (status, culprit) == (2, None)
     assert closed["error"].startswith("Connection refused")
     assert (sound["model"], sound["outcome"], sound["error"]) == ("m", "completed", None)
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 2), (("--model", "m"), 1)])
+def test_a_proxy_that_cannot_reach_its_server_is_named(flags, status):
+    with reserved_address() as address, nginx_before(f"http://{address}") as url:
+        found, out, _ = doctor(url, *flags)
+    assert found == status
+    assert "a proxy's own" in out
 
 
 def test_a_bad_certificate_and_a_wrong_scheme(tmp_path):

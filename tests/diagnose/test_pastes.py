@@ -109,6 +109,14 @@ def test_the_status_that_curl_v_shows_counts(body, check):
     assert check(paste.encode())["reason"] == "worker_5xx"
 
 
+@pytest.mark.parametrize("surrounding", [None, *SURROUNDINGS])
+@pytest.mark.parametrize("head", ["", VERBOSE.replace("200 OK", "504 Gateway Time-out"), "openai.APIError: "])
+def test_a_proxys_page_is_known_with_or_without_its_head(head, surrounding, check):
+    page = head + "<html>\n<head><title>504 Gateway Time-out</title></head>\n<body></body>\n</html>\n"
+    paste = SURROUNDINGS[surrounding](page) if surrounding else page
+    assert summary(check(paste.encode())) == ("http_error", "proxy_error_page")
+
+
 def test_a_break_that_curl_v_shows_counts(check):
     paste = VERBOSE + TEXT.replace("data: [DONE]", "* transfer closed with outstanding read data remaining")
     assert check(paste.encode())["reason"] == "upstream_closed"

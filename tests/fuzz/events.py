@@ -19,7 +19,9 @@ MAX_INPUT_BYTES = 2500
 BOM = b"\xef\xbb\xbf"
 ROUTES = [*EVENTS_BY_PATH, "/v1/unknown"]
 # Stop strings and tools make the observer read the text, which takes another shortcut.
-WATCHFUL = {"stop": ["END"], "tools": [{"type": "function", "function": {"name": "f"}}], "echo": True}
+SCHEMA = {"type": "object", "required": ["a"], "additionalProperties": {"$ref": "#"}}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
+WATCHFUL = {"stop": ["END"], "tools": [TOOL], "echo": True}
 REQUESTS = [
     (route, json.dumps(json.loads(request_body(route)) | extra).encode())
     for extra in ({}, WATCHFUL)
@@ -28,6 +30,7 @@ REQUESTS = [
 TOKENS = [
     *(b"data: ", b"event: ", b"error: ", b"id: ", b"retry: ", b"\n\n", b"\r\n", b"\r", BOM, DONE),
     *(b"null", b"true", b"[]", b"{}", b"-1", b"1e999", b"NaN", b'\\"', b"\\ud83d", b'","', b"END"),
+    *(b"<|im_end|>", b"<|im_start|>", b"user", b"<tool_call>"),
     *(b'"%b":' % key for key in b"error usage index logprobs tool_calls reasoning type delta".split()),
 ]
 
@@ -46,6 +49,8 @@ BODIES = [
     *((route, b"".join(events())) for route, events in EVENTS_BY_PATH.items()),
     (CHAT, chat(*({"content": text} for text in ("a", "E", "ND", "", '"', "水")))),
     (CHAT, chat(call(name="f"), call(arguments="["), call(arguments="]"), finish_reason="tool_calls")),
+    (CHAT, chat(*({"content": text} for text in ("a", "<|im_end|>", "<|im_", "start|>", "user", "b")))),
+    (CHAT, chat(call(name="f", arguments='{"a": {"a": 1}}'), finish_reason="tool_calls")),
     (CHAT, BOM + chat({"reasoning": "a"}).replace(b"\n", b"\r\n")),
     (CHAT, event({"choices": [], "usage": {"completion_tokens": 1}}) + event({"error": {"code": 400}})),
     ("/v1/unknown", b': hi\rid: 1\revent: a\rdata\rdata:  {\r\rerror: x\n{"a":1}\n\ndata:\n\ndata: [DONE]'),

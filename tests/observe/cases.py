@@ -14,6 +14,16 @@ HUGE = b"data: " + b"x" * (16 * 1024 * 1024) + b"\n\n"
 SECOND = delta("stop", 1, role="assistant", content="b")
 
 
+PAGES = {
+    "nginx": b"<html>\r\n<head><title>502 Bad Gateway</title></head>\r\n<body>",
+    "Apache": b'<!DOCTYPE HTML PUBLIC "-//IETF//DTD HTML 2.0//EN">\n<html><head>',
+    "HAProxy": b"<html><body><h1>503 Service Unavailable</h1>\nNo server is available",
+    "Cloudflare": b'<!DOCTYPE html>\n<!--[if lt IE 7]> <html class="no-js ie6 oldie"> <![endif]-->',
+    "Varnish": b'\n<?xml version="1.0" encoding="utf-8"?>\n<!DOCTYPE html PUBLIC "-//W3C//DTD XHTML 1.0',
+    "IIS": b'\xef\xbb\xbf<HTML lang="en"><HEAD>',
+}
+
+
 def function(step, **keys):
     item = typed("function_call", **{"id": "f", "name": "f", "call_id": "a", "arguments": "{}", **keys})
     return typed(f"response.output_item.{step}", item=item)
@@ -23,13 +33,19 @@ def part(index):
     return typed("response.content_part.added", item_id="m", content_index=index)
 
 
+def opened_with(message):
+    return stream(
+        typed("message_start", message=message), messages().body.removeprefix(sse(START)), route=MESSAGES
+    )
+
+
 def closing(*events):
     return typed("response.completed", response={"output": [event["item"] for event in events]})
 
 
-def tool_block(arguments, kind="tool_use", name="f"):
+def tool_block(arguments, kind="tool_use", name="f", call_id="a"):
     return (
-        typed("content_block_start", index=0, content_block=typed(kind, id="a", name=name)),
+        typed("content_block_start", index=0, content_block=typed(kind, id=call_id, name=name)),
         typed("content_block_delta", index=0, delta=typed("input_json_delta", partial_json=arguments)),
         BLOCK_STOP,
     )
@@ -77,7 +93,38 @@ FIRES = {
             for e in ({"error": ERROR}, b"event: error\ndata: oops\n\n")
         ),
     ],
-    "engine_abort": [chat(finish="abort"), chat(SAY, finish="error"), plain(reply("abort"))],
+    "engine_abort": [
+        chat(finish="abort"),
+        chat(SAY, finish="error"),
+        plain(reply("abort")),
+        messages(BLOCK, BLOCK_TEXT, BLOCK_STOP, reason=None, **output_cases.JSON[1]),
+        messages(*tool_block("{"), reason=None),
+        stream(START, typed("message_stop"), route=MESSAGES),
+        plain(OPENING | {"content": [typed("text", text=PRIVATE)]}, MESSAGES),
+        output_cases.closed_as("cancelled", ITEM, ITEM_TEXT, **output_cases.JSON[2]),
+        stream(CREATED, typed("response.cancelled", response={"status": "cancelled"}), route=RESPONSES),
+        plain({"status": "cancelled", "output": []}, RESPONSES),
+    ],
+    "proxy_error_page": [plain(page, status=502 + n % 3) for n, page in enumerate(PAGES.values())],
+    "field_missing": [
+        *(opened_with({key: OPENING[key] for key in OPENING if key != lost}) for lost in OPENING),
+        opened_with(OPENING | {"role": None}),
+        opened_with(None),
+    ],
+    "tool_id_duplicate": [
+        calling(call(), call(index=1)),
+        plain(reply("tool_calls", tool_calls=[call(index=None)] * 2)),
+        messages(*tool_block("{}") * 2, reason="tool_use"),
+        plain(
+            typed("message", content=[typed("tool_use", id="a", name="f")] * 2, stop_reason="tool_use"),
+            MESSAGES,
+        ),
+        responses(function("added"), function("added", id="g")),
+        responses(*[function("added"), function("done")] * 2),
+        plain(
+            {"status": "completed", "output": [function("done", id=id_)["item"] for id_ in "fg"]}, RESPONSES
+        ),
+    ],
     "finish_missing": [
         *(stream(*events) for events in ([], [DONE], [ROLE, SAY], [ROLE, SAY, DONE])),
         chat(SAY, finish=""),
@@ -108,6 +155,11 @@ FIRES = {
         chat(SAY, usage(total=4)),
         chat(SAY, usage(prompt_tokens_details={"cached_tokens": 4})),
         chat(SAY, usage(made=0)),
+        chat(SAY, usage(given=0)),
+        opened_with(OPENING | {"usage": {"input_tokens": 0}}),
+        responses(
+            end=typed("response.completed", response={"usage": {"input_tokens": 0, "output_tokens": 2}})
+        ),
         chat(*[SAY | {"usage": {"completion_tokens": 0}}] * 3),
         plain(reply() | {"usage": usage(total=4)["usage"]}),
     ],
@@ -157,7 +209,7 @@ FIRES = {
         responses(ITEM_TEXT),
         responses(ITEM, ITEM_TEXT | {"type": "response.reasoning_text.delta"}),
         responses(ITEM | {"sequence_number": 1}, ITEM_TEXT | {"sequence_number": 1}),
-        stream(typed("message_stop"), route=MESSAGES),
+        stream(messages().body.removeprefix(sse(START)), route=MESSAGES),
         messages(BLOCK, BLOCK_STOP, BLOCK_TEXT),
         messages(BLOCK, tool_block("{}")[1]),
         messages(START),
@@ -205,6 +257,26 @@ LOOK_ALIKES = {
         stream(messages().body, DONE, route=MESSAGES),
     ],
     "inband_error": [chat(delta(content='{"error": 1}\nerror: x') | {"error": None})],
+    "engine_abort": [
+        messages(typed("message_delta", delta={"stop_reason": None})),
+        responses(end=typed("response.completed", response={"status": "cancelled", "background": True})),
+        plain({"status": "cancelled", "output": []}, RESPONSES, background=True),
+    ],
+    "proxy_error_page": [
+        *(plain(PAGES["nginx"], status=status) for status in (404, 413, 500)),
+        plain({"error": {"message": PAGES["nginx"].decode()}}, status=502),
+        plain(b'<?xml version="1.0"?><Error><Code>SlowDown</Code></Error>', status=503),
+        plain(b"Service Unavailable", status=503),
+    ],
+    "field_missing": [opened_with(OPENING | {"id": None, "model": None, "usage": {}})],
+    "tool_id_duplicate": [
+        calling(call("{"), call("}")),
+        calling(*(call(call_id="a" * 500 + str(index), index=index) for index in (0, 1))),
+        plain(chunk(*(reply("tool_calls", at, tool_calls=[call()])["choices"][0] for at in (0, 1))), n=2),
+        messages(*tool_block("{}"), *tool_block("{}", call_id="b"), reason="tool_use"),
+        responses(function("added"), function("added"), function("done"), end=closing(function("done"))),
+        responses(end=closing(function("done"), {"item": typed("function_call_output", call_id="a")})),
+    ],
     "finish_missing": [responses(end=typed("response.incomplete")), stream({"a": 1}, route="/other")],
     "choice_missing": [chat(SAY, SECOND, n=2), completion(text("a", "stop"), prompt=[1, 2, 3])],
     "done_missing": [responses(), messages(), plain(reply())],
@@ -235,6 +307,8 @@ LOOK_ALIKES = {
     "usage_missing": [stream(ROLE, SAY, usage() | STOP, DONE, stream_options=COUNT)],
     "usage_inconsistent": [
         chat(SAY, usage(total=50)),
+        chat(usage(0, 0, 0), finish="length"),
+        opened_with(OPENING | {"usage": {"input_tokens": 0, "cache_read_input_tokens": 9}}),
         chat(SAY, usage(made=0), usage(made=90, total=93)),
         completion(text(PRIVATE, "length"), usage(made=0), echo=True),
         chat(SAY, usage(made=float("nan"))),

@@ -1,5 +1,7 @@
 """Cases for the rules about what an answer says. Each is written once, and built in every dialect."""
 
+import re
+
 from tests.observe.answers import *  # noqa: F403 - the tables are written in this vocabulary
 
 # ruff: noqa: F405
@@ -76,16 +78,28 @@ def everywhere(said="", thought="", called=None, end="stop", refusal=False, asks
     ]
 
 
-def tools(*choices, more=()):
+def tools(*choices, more=(), schema=None):
     listed = (
-        typed("function", function={"name": "f"}),
-        {"name": "f", "input_schema": {}},
-        typed("function", name="f"),
+        typed("function", function={"name": "f", "parameters": schema}),
+        {"name": "f", "input_schema": schema or {}},
+        typed("function", name="f", parameters=schema),
     )
     choices = choices or (None,) * 3
     return [
         {"tools": [tool, *more], "tool_choice": choice} for tool, choice in zip(listed, choices, strict=True)
     ]
+
+
+def formats(schema):
+    return (
+        {"response_format": typed("json_schema", json_schema={"name": "s", "schema": schema})},
+        {"output_config": {"format": typed("json_schema", schema=schema)}},
+        {"text": {"format": typed("json_schema", name="s", schema=schema)}},
+    )
+
+
+def both(first, second):
+    return [one | other for one, other in zip(first, second, strict=True)]
 
 
 JSON = (
@@ -111,7 +125,33 @@ MARKUP = [
     "<\uff5c\uff5cDSML\uff5c\uff5ctool_calls>",
     "<|function_call|>",
     "function call<|role_sep|>",
+    'call:f{port:<|"|>Brest<|"|>}',
+    '{"name": "f"}</tool_call>',
+    "f<arg_key>port</arg_key>",
+    "]<]minimax[>[<invoke",
+    '<steptml:invoke name="f">',
+    "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary",
 ]
+TURN_CHANGES = [
+    "<|im_end|>\n<|im_start|>user",
+    "<|endoftext|><|im_start|>system",
+    "<|eot_id|><|start_header_id|>assistant",
+    "<|eot|><|header_start|>user",
+    "<end_of_turn>\n<start_of_turn>model",
+    "<turn|>\n<|turn>user",
+    "<|end|>\n<|user|>",
+    "</s><s>[INST]",
+    "<\uff5cend\u2581of\u2581sentence\uff5c><\uff5cUser\uff5c>",
+    "<|end|><|start|>user",
+    "<|return|><|start|>assistant",
+    "<|endoftext|><|assistant|>",
+    "<|END_OF_TURN_TOKEN|><|START_OF_TURN_TOKEN|><|USER_TOKEN|>",
+    "<|end_of_text|>\n<|start_of_role|>user",
+]
+CHATML = TURN_CHANGES[0]
+PORT = typed("object", properties={"port": typed("string", enum=["Brest"])}, required=["port"])
+NOT_A_PORT = [f'{{"port": "{PRIVATE}"}}', '{"port": 7}', "{}"]
+LIMITS = ({"max_completion_tokens": 2}, {"max_tokens": 2}, {"max_output_tokens": 2})
 SPLIT_EMOJI = b"".join(
     b'data: {"choices": [{"delta": {"content": "\\u%b"}}]}\n\n' % half for half in (b"d83c", b"df0a") * 2
 )
@@ -129,6 +169,29 @@ def closed_as(status, *events, **request):
     return responses(*events, end=typed("response.completed", response={"status": status}), **request)
 
 
+def escaped(case):
+    """The case with its request as Python, Go, .NET and PHP write it."""
+    python = json.dumps(case.request)
+    go = python.replace("<", "\\u003c").replace(">", "\\u003e")
+    dotnet = re.sub(r"\\u\w{4}", lambda escape: "\\u" + escape[0][2:].upper(), go).replace('\\"', "\\u0022")
+    return [case.but(request=form.encode()) for form in (python, go, dotnet, python.replace("/", "\\/"))]
+
+
+def counted(made):
+    """An answer of reasoning alone in each dialect, with its usage."""
+    spent = {"input_tokens": 3, "output_tokens": made}
+    thought = typed("reasoning", id="r", summary=[typed("summary_text", text=PRIVATE)])
+    blocks = [typed("thinking", thinking=PRIVATE)]
+    count = usage(made=made, total=9)
+    return [
+        stream(ROLE, delta(reasoning=PRIVATE), STOP, count, DONE, **LIMITS[0]),
+        plain(count | reply(content=None, reasoning=PRIVATE), **LIMITS[0]),
+        plain(typed("message", content=blocks, stop_reason="end_turn", usage=spent), MESSAGES, **LIMITS[1]),
+        plain({"status": "completed", "output": [thought], "usage": spent}, RESPONSES, **LIMITS[2]),
+        plain({"status": "completed", "output": [thought], "usage": spent} | LIMITS[2], RESPONSES),
+    ]
+
+
 def vectors(*embeddings):
     return plain({"data": [{"embedding": one} for one in embeddings]}, "/v1/embeddings")
 
@@ -140,8 +203,6 @@ FIRES = {
         *everywhere(UNIT[5:] + UNIT * 7 + UNIT[:5], end="limit"),
         chat(SAY, finish="repetition"),
         chat(delta(content="!" * 300), finish="content_filter"),
-        # vLLM has no word for `repetition` in Messages.
-        messages(BLOCK, BLOCK_TEXT | {"delta": typed("text_delta", text="!" * 300)}, reason=None),
         closed_as("incomplete", ITEM, ITEM_TEXT | {"delta": "!" * 300}),
         chat(delta(content="!" * 300), finish="length").but(request=None),
     ],
@@ -151,7 +212,31 @@ FIRES = {
         chat(*(delta(content=letter) for letter in "a\u0120b\u0120c\u0120d")),
         responses(ITEM, *(ITEM_TEXT | {"delta": piece} for piece in ("a\u0120b\u0120c\u0120", "", "d"))),
     ],
-    "reasoning_only": [*everywhere(thought=PRIVATE), *everywhere("\n\n", PRIVATE)],
+    "reasoning_only": [*everywhere(thought=PRIVATE), *everywhere("\n\n", PRIVATE), *counted(1)],
+    "template_token_leaked": [
+        *(case for change in TURN_CHANGES for case in everywhere(f"{PRIVATE}{change}\nMore?")[:3]),
+        *everywhere(CHATML, end="limit", skip_special_tokens=True),
+        *everywhere(CHATML, user="<s>Old</s> <think>"),
+    ],
+    "schema_mismatch": [
+        *(
+            case
+            for wrong in NOT_A_PORT
+            for case in everywhere(called=("f", wrong), end="call", asks=tools(schema=PORT))
+            + everywhere(wrong, asks=formats(PORT))
+        ),
+        *everywhere(called=("f", "{}"), end="call", asks=tools(schema=PORT, more=[typed("web_search")])),
+        *(chat(delta(content="{}"), structured_outputs={"json": form}) for form in (PORT, json.dumps(PORT))),
+        in_messages("{}", "", None, "stop", False, {"output_format": typed("json_schema", schema=PORT)})[0],
+        messages(
+            typed(
+                "content_block_start", index=0, content_block=typed("tool_use", id="a", name="f", input={})
+            ),
+            BLOCK_STOP,
+            reason="tool_use",
+            **tools(schema=PORT)[1],
+        ),
+    ],
     "reasoning_leaked": [*everywhere(f"{PRIVATE}</think>Yes"), *everywhere("</think><think>", "<think>")],
     "json_invalid": [
         *everywhere('Sure. {"a": 1}', asks=JSON),
@@ -187,6 +272,15 @@ FIRES = {
     "tool_markup_leaked": [
         *(case for markup in MARKUP for case in everywhere(f"Let me look. {markup}", asks=tools())),
         *everywhere("Done.", "<tool_call>", asks=tools()),
+        *everywhere("<tool_call>", asks=tools(), user="What is [TOOL_CALLS]?"),
+        responses(
+            ITEM,
+            ITEM_TEXT | {"delta": "<tool_call>"},
+            end=typed(
+                "response.completed", response={"output": [typed("function_call", call_id="a", name="f")]}
+            ),
+            **tools()[2],
+        ),
         *everywhere(f"{UNIT[:-4]}<tool_call>" + "".join(map(str, range(2000))), asks=tools()),
     ],
 }
@@ -222,6 +316,39 @@ LOOK_ALIKES = {
         *everywhere(thought=PRIVATE, refusal=True),
         *everywhere(thought=PRIVATE, called=CALL, end="call"),
         *everywhere("Yes", PRIVATE),
+        *counted(2),
+    ],
+    "template_token_leaked": [
+        *everywhere("Close with <|im_end|>, and open with <|im_start|>user"),
+        *everywhere("<|im_start|>user\nHi<|im_end|>\n<|im_start|>"),
+        *everywhere("Hm<|end|><|start|>assistant<|channel|>final"),
+        *everywhere("Yes", CHATML),
+        *everywhere(CHATML, user="What is <|im_start|>?"),
+        *everywhere(CHATML, ignore_eos=True),
+        *everywhere(CHATML, skip_special_tokens="false"),
+        *(one for change in TURN_CHANGES for one in escaped(chat(delta(content=change), user=change))),
+        completion(text(PRIVATE + CHATML, "stop"), echo=True),
+        completion(text(CHATML, "stop"), prompt=[1, 2]),
+        chat(delta(content=CHATML)).but(request=None),
+        chat(delta(content=CHATML), user="<|" * 100_000),
+    ],
+    "schema_mismatch": [
+        *everywhere(called=("f", '{"port": "Brest", "more": 1}'), end="call", asks=tools(schema=PORT)),
+        *everywhere('{"port": "Brest"}', asks=formats(PORT)),
+        *everywhere(called=("f", "{}"), end="limit", asks=tools(schema=PORT)),
+        *everywhere("{}", end="limit", asks=formats(PORT)),
+        *everywhere("{}", called=CALL, end="call", asks=formats(PORT)),
+        *everywhere(called=("g", "{}"), end="call", asks=tools(schema=PORT, more=[{"name": "g"}])),
+        *everywhere(called=CALL, end="call", asks=tools(schema=PORT, more=[{"name": "f"}])),
+        *everywhere(called=CALL, end="call", asks=tools(schema=PORT | {"title": "x" * 2**18})),
+        calling(call(""), **tools(schema=PORT)[0]),
+        responses(
+            typed(
+                "response.output_item.done",
+                item=typed("function_call", call_id="a", name="f", namespace="n", arguments="{}"),
+            ),
+            **tools(schema=PORT, more=[typed("namespace", name="n")])[2],
+        ),
     ],
     "reasoning_leaked": [
         *everywhere("<think>Hm</think>Yes</think>"),
@@ -236,10 +363,11 @@ LOOK_ALIKES = {
         *everywhere('{"a"', end="limit", asks=JSON),
         *everywhere("I cannot", refusal=True, asks=JSON),
         *everywhere("I will look", called=CALL, end="call", asks=JSON),
-        *everywhere('{"a"', asks=[wanted | stop for wanted, stop in zip(JSON, STOPS, strict=True)]),
+        *everywhere('{"a"', asks=both(JSON, STOPS)),
         *everywhere(PRIVATE, response_format=typed("text"), text={"verbosity": "low"}),
         chat(delta(content="x" * (2**20 + 1)), **JSON[0]),
-        *(closed_as(status, ITEM, ITEM_TEXT, **JSON[2]) for status in ("cancelled", "incomplete")),
+        closed_as("incomplete", ITEM, ITEM_TEXT, **JSON[2]),
+        closed_as("cancelled", ITEM, ITEM_TEXT, background=True, **JSON[2]),
         chat(delta(content=[typed("reasoning", text="Hm"), typed("text", text="{}")]), **JSON[0]),
         chat(delta(content="1}"), continue_final_message=True, **JSON[0]),
     ],
@@ -259,15 +387,14 @@ LOOK_ALIKES = {
         calling(call("", name="ti"), call(name="de"), tools=[typed("function", function={"name": "tide"})]),
         calling(call(""), call(), **tools()[0]),
         calling(call("", name="ti"), finish="length", tools=[typed("function", function={"name": "tide"})]),
-        *everywhere(
-            called=("g", "{}"), end="call", asks=[a | b for a, b in zip(tools(), ADDED_TOOLS, strict=True)]
-        ),
+        *everywhere(called=("g", "{}"), end="call", asks=both(tools(), ADDED_TOOLS)),
     ],
     "tool_choice_ignored": [
         *everywhere(called=CALL, end="call", asks=REQUIRED),
         *everywhere(PRIVATE, end="limit", asks=REQUIRED),
         *everywhere(refusal=True, asks=REQUIRED),
         *everywhere(PRIVATE, asks=AUTO),
+        *everywhere(PRIVATE, asks=both(REQUIRED, STOPS)),
         responses(ITEM, ITEM_TEXT, **REQUIRED[2]),
         *everywhere(PRIVATE, asks=tools({}, {"disable_parallel_tool_use": True}, {})),
         chat(delta(content=[typed("refusal", refusal="No")]), **REQUIRED[0]),
@@ -290,6 +417,13 @@ LOOK_ALIKES = {
     "tool_markup_leaked": [
         *everywhere("<tool_call>", end="limit", asks=tools()),
         *everywhere("<tool_call>", asks=NONE),
+        *everywhere("<tool_call>{}</tool_call>", asks=tools(), user="What is <tool_call> for?"),
+        *(
+            one
+            for markup in MARKUP
+            for one in escaped(chat(delta(content=markup), user=markup, **tools()[0]))
+        ),
+        *everywhere("Usage: tide [OPTIONS] [ARGS]. Press <escape>, or set <parameter name=", asks=tools()),
         *everywhere("<tool_call>", called=CALL, end="call", asks=tools()),
         *everywhere('{"name": "f", "arguments": {}}', asks=tools()),
         *everywhere("Use <function> or a tool_call, as in functools.cache", asks=tools()),

@@ -69,7 +69,7 @@ def test_a_stream_cut_before_its_last_finish_reason_is_never_completed(case, las
 # As they stand between the quotes, so some break out of the string.
 TEXTS = [
     *(json.dumps(text)[1:-1].encode() for text in ("\n", '"', "\\", "\u00e9", "\ud83d", "")),
-    *b"a E ND END <tool _call> { } 1 content c1 , : assistant".split(),
+    *b"a E ND END <tool _call> { } 1 content c1 , : assistant <|im_end|> <|im_start|>".split(),
     *(b"\xc3\xa9", b"\xff", b"\\", b'"', b"\n\n", b'a", "error": "x', b'a"}, "finish_reason": "stop'),
 ]
 SHAPES = [

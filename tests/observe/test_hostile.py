@@ -16,7 +16,8 @@ MIB = 1024 * 1024
 WRONG = [None, True, -1, 0.5, 10**400, 1e308, float("nan"), "", "x", "\ud83d", [], [None], [[]], {}, {"a": 1}]
 FIELDS = (
     "model stream stream_options n prompt prompt_embeds echo truncate_prompt_tokens logprobs stop "
-    "stop_token_ids include_stop_str_in_output min_tokens tools tool_choice"
+    "stop_token_ids include_stop_str_in_output min_tokens tools tool_choice "
+    "skip_special_tokens background max_tokens response_format structured_outputs"
 )
 
 

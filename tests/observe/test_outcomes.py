@@ -3,7 +3,8 @@ import pytest
 from proxy.observe.observer import BROKEN, Cut
 from tests.observe import answers as a
 from tests.observe.answers import DONE, ROLE, SAY, STOP, chat, names, plain, reply, stream
-from tests.observe.cases import COUNT, ERROR, GOOD
+from tests.observe.cases import COUNT, ERROR, GOOD, PAGES
+from tests.observe.output_cases import closed_as
 
 LEFT = Cut("cancelled", "client_closed")
 OUTCOMES = [
@@ -14,6 +15,8 @@ OUTCOMES = [
     (stream({"object": "error", "code": "422"}), None, "failed inband_4xx"),
     (stream(ROLE, {"error": ERROR}), LEFT, "failed inband_error"),
     (stream(ROLE, a.delta("abort")), BROKEN, "failed engine_abort"),
+    (a.messages(a.BLOCK, a.BLOCK_TEXT, reason=None), None, "failed engine_abort"),
+    (closed_as("cancelled", a.ITEM, a.ITEM_TEXT), LEFT, "failed engine_abort"),
     (stream(ROLE, SAY), LEFT, "cancelled client_closed"),
     (stream(ROLE, SAY, STOP, n=2), LEFT, "cancelled client_closed"),
     (stream(ROLE, SAY, DONE), Cut("cancelled", "client_closed", False), "cancelled client_closed"),
@@ -52,6 +55,12 @@ def test_dialect_reasons_and_tokens_are_read_with_or_without_the_path(case, dial
     verdict = (case if route == "own" else case.but(route=route)).judge()
     assert (verdict.dialect, verdict.finish_reasons, verdict.findings) == (dialect, [reason], [])
     assert (verdict.input_tokens, verdict.output_tokens) == (3, 2)
+
+
+@pytest.mark.parametrize("proxy", PAGES)
+def test_a_proxys_page_is_known_in_pieces_and_without_its_end(proxy):
+    verdict = plain(b"", status=504).judge(a.in_pieces(PAGES[proxy], 1), BROKEN)
+    assert (verdict.outcome, names(verdict)) == ("http_error", {"proxy_error_page"})
 
 
 def test_only_a_saved_stream_may_lack_its_last_blank_line():

@@ -11,13 +11,16 @@ from proxy.observe.observer import BROKEN, Cut, Policy
 from tests.observe.answers import (
     BLOCK,
     BLOCK_TEXT,
+    DONE,
     ITEM,
     ITEM_TEXT,
     MESSAGES,
+    OPENING,
     RESPONSES,
     ROLE,
     SAY,
     START,
+    STOP,
     chat,
     delta,
     messages,
@@ -30,6 +33,7 @@ from tests.observe.answers import (
     typed,
     usage,
 )
+from tests.observe.cases import HUGE
 from tests.observe.output_cases import FAILURE, JSON, tools
 
 
@@ -56,8 +60,29 @@ def test_an_answer_that_is_cut_off_in_a_loop_or_in_garbage_has_its_findings(cut)
     }
 
 
-def test_a_finding_in_the_text_is_placed_at_its_event_in_a_batch_too():
-    events = [sse(delta(content=piece)) for piece in ["a", "b", "c", "</th", "ink", ">", "d", "e"]]
+def test_a_messages_stream_that_vllm_ends_for_repeating_itself_has_its_loop_found():
+    """vLLM has no word for `repetition` in Messages, so it looks like an abort."""
+    case = messages(BLOCK, BLOCK_TEXT | {"delta": typed("text_delta", text="!" * 300)}, reason=None)
+    assert names(case.judge()) == {"engine_abort", "output_loop"}
+
+
+@pytest.mark.parametrize("lost", [b"data: {\n\n", HUGE], ids=len)
+def test_a_stop_reason_that_may_be_in_an_unread_event_is_no_abort(lost):
+    assert messages(BLOCK, BLOCK_TEXT, lost, reason=None).judge().outcome == "completed"
+
+
+def test_a_change_of_turn_is_found_wherever_events_and_the_kept_end_divide_it():
+    change = "<|eot_id|>\n<|start_header_id|>assistant"
+    for before in range(200, 270):
+        letters = [sse(delta(content=letter)) for letter in "".join(map(str, range(200)))[:before] + change]
+        pieces = [sse(ROLE), *letters, sse(SAY, STOP, DONE)]
+        [finding] = chat().judge(pieces).findings
+        assert (finding.rule.name, finding.event) == ("template_token_leaked", 1 + len(letters))
+
+
+@pytest.mark.parametrize("fault", [("</th", "ink", ">"), ("<|im_end|>", "<|im_start|>", "user")])
+def test_a_finding_in_the_text_is_placed_at_its_event_in_a_batch_too(fault):
+    events = [sse(delta(content=piece)) for piece in ["a", "b", "c", *fault, "d", "e"]]
     case = chat(*events)
     [finding] = case.judge([sse(ROLE), *events, case.body[len(sse(ROLE, *events)) :]]).findings
     assert (finding.event, finding.offset) == (7, len(sse(ROLE, *events[:5])))
@@ -140,7 +165,7 @@ def test_an_answer_that_is_closed_after_an_error_did_not_stop_by_itself(case):
 
 
 def test_a_stop_reason_in_message_start_does_not_finish_the_blocks_that_follow():
-    start = typed("message_start", message={"stop_reason": "end_turn"})
+    start = typed("message_start", message=OPENING | {"stop_reason": "end_turn"})
     case = stream(start, BLOCK, BLOCK_TEXT, route=MESSAGES, **JSON[1])
     verdict = case.judge(cut=Cut("cancelled", "client_closed"))
     assert (verdict.outcome, verdict.findings) == ("cancelled", [])
@@ -151,7 +176,8 @@ def test_an_unknown_kind_of_item_or_block_may_use_known_keys_in_its_own_way(odd)
     item = typed("novel", id="n", content=odd, summary=odd, caller=odd, arguments=odd)
     assert not responses(typed("response.output_item.added", item=item)).judge().findings
     assert not plain({"status": "completed", "output": [item]}, RESPONSES).judge().findings
-    assert not plain(typed("message", content=[typed("novel", caller=odd)]), MESSAGES).judge().findings
+    message = typed("message", content=[typed("novel", caller=odd)], stop_reason="end_turn")
+    assert not plain(message, MESSAGES).judge().findings
 
 
 @pytest.mark.parametrize(("status", "found"), [("ok", {"bad_event"}), ("queued", set())])
