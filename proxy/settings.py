@@ -24,12 +24,12 @@ from proxy.runtime import values
 from proxy.runtime.address import Address, TcpAddress, UnixAddress, parse_address
 from proxy.runtime.allow_list import Allowed, parse_entry
 from proxy.runtime.callers import Callers, parse_callers
+from proxy.runtime.secret_names import is_secret
 from proxy.runtime.values import PREFIX as PREFIX
 from proxy.runtime.values import SettingsError as SettingsError
 
 _CONTAINER_TOOLS = {"docker", "podman", "nerdctl", "docker-compose", "kubectl", "ctr"}
 _CONTAINER_VERBS = {"run", "exec", "start", "up"}
-_CREDENTIAL_HEADER = re.compile("authorization|cookie|api[-_]?key|token|secret|password", re.IGNORECASE)
 
 
 def _check_routes(patterns: tuple[str, ...]) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ def _check_routes(patterns: tuple[str, ...]) -> tuple[str, ...]:
 def _check_client_header(name: str) -> str:
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise ValueError("it is not a header's name")
-    if _CREDENTIAL_HEADER.search(name):
+    if is_secret(name):
         raise ValueError("that header holds a credential, which must not reach the log")
     return name
 

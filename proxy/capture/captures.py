@@ -11,13 +11,14 @@ from time import monotonic
 import structlog
 
 from proxy.capture import files
-from proxy.capture.errands import Errands
-from proxy.capture.folder import Folder, TooLargeError, new_name
-from proxy.capture.recording import Recording, Room
+from proxy.capture.folder import Folder, new_name
+from proxy.capture.recording import Recording, Room, TooLargeError
 from proxy.exchange import Exchange
+from proxy.relay.headers import value_of
 from proxy.relay.request import Request
 from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import Address
+from proxy.runtime.errands import Errands
 from proxy.settings import PREFIX, Settings, SettingsError
 
 log = structlog.get_logger()
@@ -25,9 +26,10 @@ log = structlog.get_logger()
 _DISK_WAIT_S = 2
 _QUIET_S = 60
 _MAX_UNWRITTEN = 1000
+_MAX_KEYS = 1000
 _PROBLEMS = {
     "no_memory": "It was not captured, since too many requests were being recorded or waited for the disk.",
-    "too_large": f"It was not captured, since it was over {PREFIX}CAPTURE_BUDGET or the limit on an answer.",
+    "too_large": f"It was not captured, since it was over {PREFIX}CAPTURE_BUDGET or a limit on one capture.",
     "slow_disk": "It was not captured, since the disk was too far behind.",
 }
 _GONE = (
@@ -43,17 +45,46 @@ def _is_wanted(exchange: Exchange) -> bool:
     return exchange.outcome != "completed" or bool(exchange.findings)
 
 
+class _KeyHolders:
+    """Tells the worker's clients from strangers, who must not be able to fill the folder."""
+
+    def __init__(self, worker_key: Callable[[], str | None]) -> None:
+        self._worker_key = worker_key
+        self._accepted: set[int] = set()
+        """vLLM can have several keys, of which tailrace knows one."""
+
+    def include(self, recording: Recording) -> bool:
+        if recording.worker_status in (401, 403):
+            return False
+        if (key := self._worker_key()) is None:
+            return True
+        given = (value_of(recording.headers, b"authorization") or b"").partition(b" ")[2]
+        # Elsewhere vLLM asks for no key. From 502 on, the status may be that of a proxy in between.
+        is_guarded = recording.target.startswith((b"/v1/", b"/v2/")) and recording.method != "OPTIONS"
+        if is_guarded and recording.worker_status == 200 and len(self._accepted) < _MAX_KEYS:
+            self._accepted.add(hash((key, given)))
+        is_let_in = is_guarded and recording.worker_status is not None and recording.worker_status < 502
+        return is_let_in or given == key.encode() or hash((key, given)) in self._accepted
+
+
 class Captures:
     """With no CAPTURE_DIR it records nothing, but can still tell of what an earlier relay captured."""
 
-    def __init__(self, settings: Settings, listening: Address, count: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        listening: Address,
+        count: Callable[[str], None],
+        worker_key: Callable[[], str | None] = lambda: None,
+    ) -> None:
         path, header = settings.capture_dir, settings.client_header
         self._folder = Folder(path.absolute(), settings.capture_budget_bytes) if path else None
         self._client_header = header.lower().encode() if header else None
         self._listening = listening
+        self._key_holders = _KeyHolders(worker_key)
         self._count = count
         self._room = Room()
-        self._errands = Errands()
+        self._errands = Errands("capture writer")
         self._writing: deque[tuple[Future[None], Recording, str]] = deque()
         self._unwritten: dict[str, str] = {}
         """By path, why the thread could not write the latest such captures."""
@@ -93,7 +124,8 @@ class Captures:
         recording, exchange, folder = request.sink, request.exchange, self._folder
         if not isinstance(recording, Recording) or folder is None:
             return
-        if not (_is_wanted(exchange) and self._hand_over(recording, exchange, folder)):
+        is_wanted = self._key_holders.include(recording) and _is_wanted(exchange)
+        if not (is_wanted and self._hand_over(recording, exchange, folder)):
             recording.release()
 
     def _hand_over(self, recording: Recording, exchange: Exchange, folder: Folder) -> bool:
@@ -103,10 +135,7 @@ class Captures:
         if not recording.problem:
             name = new_name()
             capture = files.plan(str(folder.path / name), recording, exchange, self._client_header)
-            contents = (
-                files.request_file(capture, recording, exchange),
-                files.response_file(recording, exchange),
-            )
+            contents = files.contents(capture, recording, exchange)
             if done := self._errands.submit(lambda: folder.write(name, *contents)):
                 self._writing.append((done, recording, capture.path))
                 exchange.capture = capture

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator
 
 from proxy.capture import hiding
 from proxy.capture.recording import Recording
+from proxy.capture.stars import Stars
 from proxy.exchange import Capture, Exchange
 from proxy.relay.chunks import CRLF, LAST_CHUNK
+from proxy.relay.headers import is_compressed
 from proxy.report.reasons import name_of
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
 
 REQUEST, RESPONSE = ".request", ".response"
 _FORMAT = "X-Tailrace-Capture", "1"
 
-Pieces = Iterator[bytes | memoryview]
+Pieces = Iterator[bytes | bytearray]
 
 
 def _head(first_line: str, headers: Iterable[tuple[str, str]]) -> bytes:
@@ -36,12 +38,18 @@ def _request_head(capture: Capture, recording: Recording, exchange: Exchange) ->
     return _head(first_line, [("Host", "localhost"), *capture.headers, *ours])
 
 
-def request_file(capture: Capture, recording: Recording, exchange: Exchange) -> Pieces:
+def contents(capture: Capture, recording: Recording, exchange: Exchange) -> tuple[Pieces, Pieces]:
+    """The work is done as these are read, which must be in this order."""
+    stars = Stars(hiding.credentials_in(recording.headers, recording.target))
+    return _request_file(capture, recording, exchange, stars), _response_file(recording, exchange, stars)
+
+
+def _request_file(capture: Capture, recording: Recording, exchange: Exchange, stars: Stars) -> Pieces:
     yield _request_head(capture, recording, exchange)
-    yield from hiding.with_stars(recording.body, hiding.credentials_in(recording.headers, recording.target))
+    yield stars.over(recording.body, is_compressed=is_compressed(recording.headers))
 
 
-def response_file(recording: Recording, exchange: Exchange) -> Pieces:
+def _response_file(recording: Recording, exchange: Exchange, stars: Stars) -> Pieces:
     """What the client got. An answer that was cut lacks its last chunk, or is short of its length."""
     if (head := recording.head) is None:
         return
@@ -54,10 +62,10 @@ def response_file(recording: Recording, exchange: Exchange) -> Pieces:
         ("Transfer-Encoding", "chunked") if head.length is None else ("Content-Length", str(head.length)),
     ]
     yield _head(f"HTTP/1.1 {head.status} ", headers)
-    body = recording.answer()
+    body = stars.over(recording.answer(), is_stream=head.event_stream, is_compressed=head.compressed)
     is_chunk = head.length is None and bool(body)
     yield b"%x\r\n" % len(body) if is_chunk else b""
-    yield from hiding.with_stars(memoryview(body), hiding.credentials_in(recording.headers, recording.target))
+    yield body
     yield CRLF if is_chunk else b""
     yield LAST_CHUNK if head.length is None and recording.is_whole else b""
 

@@ -5,13 +5,13 @@ import re
 import secrets
 import stat
 import tempfile
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 
-from proxy.capture.files import REQUEST, RESPONSE
+from proxy.capture.files import REQUEST, RESPONSE, Pieces
+from proxy.capture.recording import TooLargeError
 
 MAX_CAPTURES = 100_000
 _UNFINISHED = ".part"
@@ -20,10 +20,6 @@ _OUR_FILE = re.compile(r"(tailrace-\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{8})\.(?:request|
 _BLOCK_BYTES = 4096
 _REST_PER_SCAN = 20
 _QUICK_SCAN_S = 0.01
-
-
-class TooLargeError(Exception):
-    """One capture is over the whole budget."""
 
 
 def new_name() -> str:
@@ -66,9 +62,7 @@ class Folder:
         self._make_room(0)
         self._left_at = self.path.stat().st_mtime_ns
 
-    def write(
-        self, name: str, request: Iterable[bytes | memoryview], response: Iterable[bytes | memoryview]
-    ) -> None:
+    def write(self, name: str, request: Pieces, response: Pieces) -> None:
         """Both files appear whole, or neither does."""
         contents = {REQUEST: list(request), RESPONSE: list(response)}
         size = sum(_on_disk(sum(map(len, pieces))) for pieces in contents.values())

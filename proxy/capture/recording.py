@@ -17,6 +17,10 @@ _SMALL_BYTES = 1024 * 1024
 _BLOCK_BYTES = 32 * 1024
 
 
+class TooLargeError(Exception):
+    """One capture is over the whole budget, or hiding its secrets takes too much."""
+
+
 class Room:
     """The memory that all recordings share. It is apart from BODY_BUDGET, so it costs no request its own."""
 
@@ -45,6 +49,7 @@ class Recording:
         # While there is a view of it, a change of the body's length is made to a copy.
         self.body = memoryview(body)
         self.head: Head | None = None
+        self.worker_status: int | None = None
         self.is_whole = False
         self.problem: str | None = None
         """Why it was given up."""
@@ -103,7 +108,7 @@ class Recording:
     def start(self, head: Head) -> None:
         self._sink.start(head)
         if head.is_final:
-            self.head = head
+            self.head, self.worker_status = head, head.status
 
     def write(self, payload: bytes) -> None:
         self._sink.write(payload)

@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from proxy.runtime.secret_names import is_secret
+
 PREFIX = "TAILRACE_"
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
@@ -19,14 +21,7 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
 _WHOLE_HEADER = r"(?:authorization|authentication|cookies?)"
-_SECRET_NAME = (
-    rf"(?:keys?|token|secret|password|passwd|passphrase|credentials?|signature|bearer|{_WHOLE_HEADER}"
-    r"|(?<![a-z])(?:auth|pass|sas|sig))"
-)
-_SECRET_FLAG = re.compile(
-    rf"--(?:[\w-]*{_SECRET_NAME}|(?:proxy-)?user)(?:=.*)?|[\w-]*{_WHOLE_HEADER}:",
-    re.IGNORECASE | re.DOTALL,
-)
+_SECRET_FOLLOWS = re.compile(rf"--(?:proxy-)?user(?:=.*)?|[\w-]*{_WHOLE_HEADER}:", re.IGNORECASE | re.DOTALL)
 _STRING = r"""(?:\\".*?(?<!\\)\\"|"(?:\\.|[^"\\])*"|'[^']*')"""
 _VALUE = rf"""(?:\[[^\]]*\]|{_STRING}|(?:\\.|[^\s"'])+)"""
 _IS = r"""\\*["']?\s*[=:]\s*"""
@@ -40,9 +35,16 @@ _SECRETS_INSIDE = [
         # These headers hold any scheme and any number of words, so only a closing quote ends them.
         rf"""((["'])[\w-]*{_WHOLE_HEADER}\s*:\s*)(?:\\.|(?!\2).)+(?:\2\S+)?""",
         rf"""({_WHOLE_HEADER}{_IS})(?!\s|\*\*\*)(?:{_STRING}|.+)""",
-        rf"(--[\w-]*{_SECRET_NAME}[\s=]+){_VALUE}(?:\s+(?!--){_VALUE})*",
         rf"""((?<!\S)(?:-u\s*|--(?:proxy-)?user[\s=]+))(?=["']?[^\s:]*:){_VALUE}""",
-        rf"({_SECRET_NAME}{_IS}(?:(?:bearer|basic|token)\s+)?|(?:bearer|basic)\s+){_VALUE}",
+        rf"((?:bearer|basic)\s+){_VALUE}",
+    )
+]
+# A name with what leads up to its value, and then the value, which is hidden if the name is a secret's.
+_NAMED_VALUES = [
+    (re.compile(lead, re.IGNORECASE), re.compile(value, re.DOTALL))
+    for lead, value in (
+        (r"--([\w.-]++)[\s=]+", rf"{_VALUE}(?:\s+(?!--){_VALUE})*"),
+        (rf"(?<![\w.-])([\w.-]++){_IS}(?:(?:bearer|basic|token)\s+)?", _VALUE),
     )
 ]
 HIDDEN = "***"
@@ -100,6 +102,12 @@ def parse_command(text: str) -> tuple[str, ...]:
 def hide_secrets(text: str) -> str:
     for secret in _SECRETS_INSIDE:
         text = secret.sub(rf"\1{HIDDEN}", text)
+    for lead, value in _NAMED_VALUES:
+        at = 0
+        while named := lead.search(text, at):
+            at = named.end()
+            if is_secret(named[1]) and (found := value.match(text, at)):
+                text = text[:at] + HIDDEN + text[found.end() :]
     return text
 
 
@@ -113,7 +121,9 @@ def show_command(words: Sequence[str]) -> str:
             shown.append(HIDDEN)
             continue
         for_curl = word in ("-u", "-U", "-b") and "curl" in words[0]
-        hiding = bool(_SECRET_FLAG.fullmatch(word)) or for_curl or word == "-hft"  # llama.cpp's token
+        # -hft is llama.cpp's token.
+        is_flag = (word.startswith("--") and is_secret(word.partition("=")[0])) or word == "-hft"
+        hiding = is_flag or for_curl or bool(_SECRET_FOLLOWS.fullmatch(word))
         word = hide_secrets(word)
         shown.append(shlex.quote(word) if re.search(r"""[\s"']|^$""", word) else word)
     return " ".join(shown)

@@ -2,15 +2,54 @@
 
 import json
 import shlex
+from contextlib import suppress
 
 import pytest
 
+from proxy.capture.hiding import credentials_in
+from proxy.capture.stars import Stars
 from proxy.cli import main
+from proxy.runtime.secret_names import is_secret
 from proxy.runtime.values import show_command
-from proxy.settings import describe
+from proxy.settings import SettingsError, describe, load_settings
 from tests.support.process import TailraceProcess
 
 SIGNED = "https://store.example/model?sv=2024&sig=s3cret%3D&se=2030"
+SECRET_NAMES = """hf_token secret_key accessToken X-API-Key apikey api_keys PGPASSWORD client_secret token
+    AWS_SECRET_ACCESS_KEY privateKey Ocp-Apim-Subscription-Key db_pass passwd password_confirmation auth
+    api_key_2 SECRET_KEY_BASE refresh_tokens Proxy-Authorization credentials jwt Cookie OAuthToken"""
+PLAIN_NAMES = """max_tokens max_completion_tokens stop_token_ids bos_token eos_token prompt_cache_key tokens
+    tokenizer skip_special_tokens Idempotency-Key author keyword monkey bypass next_page_token password_file
+    secret_name secretary decoded_token sort_key X-Caller"""
+
+
+def places(name):
+    """What is shown of this name's value in each place where one can stand."""
+    value = "s3cret-value"
+    body = json.dumps({name: value})
+    yield from (show_command(["a", *words]) for words in ([f"--{name}", value], [f"{name}={value}"], [body]))
+    yield show_command(["sh", "-c", f"a --{name} {value}"])
+    yield str(list(describe({"TAILRACE_WORKER_COMMAND": f"a --{name}={value}"})))
+    yield Stars([]).over(body.encode()).decode()
+    yield Stars(credentials_in([(name.encode(), value.encode())], b"/")).over(value.encode()).decode()
+    with suppress(SettingsError):
+        yield load_settings({"TAILRACE_CLIENT_HEADER": name}).client_header and value
+
+
+@pytest.mark.parametrize("name", SECRET_NAMES.split())
+def test_a_secrets_name_hides_its_value_everywhere(name):
+    assert [shown for shown in places(name) if "s3cret" in shown] == []
+
+
+@pytest.mark.parametrize("name", PLAIN_NAMES.split())
+def test_a_name_that_only_looks_like_a_secrets_hides_nothing(name):
+    assert ["s3cret" in shown for shown in places(name)] == [True] * 8
+
+
+def test_the_settings_that_are_hidden_are_those_with_a_secrets_name():
+    hidden = {setting.name for setting in describe({}) if is_secret(setting.name)}
+    assert hidden == {"TAILRACE_ADMIN_TOKEN", "TAILRACE_WORKER_API_KEY"}
+    assert "s3cret" not in str(list(describe(dict.fromkeys(hidden, "s3cret"))))
 
 
 @pytest.mark.parametrize(

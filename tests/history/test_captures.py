@@ -13,47 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from proxy.capture import errands, files, folder, hiding, recording
+from proxy.capture import files, folder, recording
 from proxy.capture.captures import Captures
-from proxy.cli import main
+from proxy.runtime import errands
 from proxy.settings import SettingsError, load_settings
 from tests.control.admin_port import post
-from tests.history.rig import WHOLE, account, ask, cut
+from tests.history.rig import FLAWED, KEY, WHOLE, ask, capture_of, cut, wait_count
 from tests.keeper.rig import attached
 from tests.support import wire
 from tests.support.process import TailraceProcess
 from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, event
 from tests.support.waiting import PATIENCE_S, until
-
-FLAWED = wire.STREAM_HEAD + wire.chunked(chat_events()[:-1])
-KEY = "sk-0123456789:abcdef!"
-
-
-@pytest.fixture
-def where(tmp_path):
-    return tmp_path / "it's new" / "captures"
-
-
-@pytest.fixture
-def check(capsys):
-    def check(capture):
-        main(["check", "--json", str(capture["response"]), "--request", str(capture["request"])])
-        verdict = json.loads(capsys.readouterr().out)
-        return verdict["outcome"], verdict["reason"], [found["name"] for found in verdict["findings"]]
-
-    return check
-
-
-async def capture_of(tailrace, request_id):
-    await tailrace.request_line(request_id=request_id)
-    return (await account(tailrace, request_id))["capture"]
-
-
-async def wait_count(tailrace, result, count):
-    async def reached():
-        return await tailrace.metric("tailrace_captures_total", result=result) == count
-
-    await until(reached, f"{count} captures counted as {result}")
 
 
 @pytest.mark.parametrize("path", EVENTS_BY_PATH)
@@ -115,7 +85,7 @@ async def test_files_are_private_hold_no_credential_and_have_names_of_ours(start
     tools = [{"type": "mcp", "headers": theirs}, {"authorization_token": 'hu\\"sh-hush'}]
     request = ask("../../x", *headers, target="/v1/chat/completions?key=hush&beta=true", tools=tools)
     refusal = json.dumps({"error": {"message": f"{KEY} is wrong"}}).encode()
-    call, response = await tailrace.relay(request, wire.response(refusal, [("Set-Cookie", "hush")], "401 No"))
+    call, response = await tailrace.relay(request, wire.response(refusal, [("Set-Cookie", "hush")], "400 No"))
     assert (b"hush" in call.body, response.body) == (True, refusal)
     await capture_of(tailrace, "../../x")
     assert stat.S_IMODE(where.stat().st_mode) == 0o700
@@ -128,11 +98,34 @@ async def test_files_are_private_hold_no_credential_and_have_names_of_ours(start
         json.loads(body)
 
 
-def test_a_credential_is_hidden_wherever_a_window_ends():
-    field = b'"password": "hush", "note": "%b", "text": "\\"password\\": \\"kept\\""' % KEY.encode()
-    expected = field.replace(b"hush", b"****").replace(KEY.encode(), b"*" * len(KEY))
-    for padding in (b" " * size for size in range(32 * 1024 - len(field), 32 * 1024 + 1)):
-        assert b"".join(hiding.with_stars(memoryview(padding + field), [KEY.encode()])) == padding + expected
+@pytest.mark.parametrize("status", ["401 No", "403 No"])
+async def test_a_request_that_the_worker_does_not_let_in_leaves_nothing(start, where, status):
+    tailrace = await start(CAPTURE_DIR=where)
+    await tailrace.relay(ask("refused"), wire.response(status=status))
+    assert (await capture_of(tailrace, "refused"), list(where.iterdir())) == (None, [])
+
+
+async def test_only_the_holders_of_a_workers_keys_can_get_anything_written(start, where):
+    tailrace = await start(CAPTURE_DIR=where, WORKER_API_KEY="known", ROUTES="*")
+
+    async def is_captured(key, status=None, method=b"POST", **options):
+        name = f"r{len(tailrace.worker.calls)}"
+        request = ask(name, ("Authorization", f"Bearer {key}"), **options).replace(b"POST", method, 1)
+        _, call = await tailrace.begin(request)
+        call.send(wire.response(status=f"{status} Oh")) if status else call.close()
+        return await capture_of(tailrace, name) is not None
+
+    assert not await is_captured("wrong", 200, target="/tokenize")
+    assert not await is_captured("wrong", 400, target="/tokenize")
+    assert not await is_captured("wrong", 405, b"OPTIONS")
+    assert not await is_captured("wrong", 502)
+    assert not await is_captured("wrong")
+    assert list(where.iterdir()) == []
+    assert await is_captured("known")
+    assert await is_captured("known", 400, target="/tokenize")
+    assert await is_captured("second", 400)
+    await is_captured("second", 200)
+    assert await is_captured("second")
 
 
 @pytest.mark.parametrize("on_unix", [False, True])
@@ -182,7 +175,7 @@ def test_a_thread_that_the_system_refuses_is_asked_for_again(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    with closing(errands.Errands()) as writer:
+    with closing(errands.Errands("writer")) as writer:
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
             assert writer.submit(int) is None

@@ -1,4 +1,4 @@
-"""Runs blocking jobs in turn on one thread, which a disk that never answers may keep for good."""
+"""Runs blocking jobs in turn on one thread, which a disk or a server that never answers may keep for good."""
 
 import asyncio
 import threading
@@ -15,7 +15,8 @@ MAX_WAITING = 2000
 class Errands:
     """Not a ThreadPoolExecutor, since the interpreter waits for those threads before it exits."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -24,7 +25,7 @@ class Errands:
         if self._queue.qsize() >= MAX_WAITING:
             return None
         if self._thread is None:
-            thread = threading.Thread(target=self._run, name="capture writer", daemon=True)
+            thread = threading.Thread(target=self._run, name=self._name, daemon=True)
             try:
                 thread.start()
             except RuntimeError:
@@ -51,4 +52,4 @@ class Errands:
                     done.set_result(job())
                 except Exception as error:  # noqa: BLE001  # whoever submitted it is told
                     done.set_exception(error)
-            del errand, job, done  # or the last capture's bytes would stay until the next one
+            del errand, job, done  # or the last job's bytes would stay until the next one

@@ -1,0 +1,203 @@
+"""What stars replace in a capture's bodies, and what they leave for `check` and for sending it again."""
+
+import gzip
+import json
+import random
+import re
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from proxy.capture import stars
+from proxy.capture.stars import Stars
+from tests.history.rig import FLAWED, KEY, ask, capture_of, wait_count
+from tests.support import wire
+from tests.support.streams import CHAT, choice_event, event, typed_event
+
+# Only the secrets have a Z, so not one letter of them may be left.
+ARGUMENTS = json.dumps(
+    {"user": "ann", "password": 'ZZ"Z\\Zé\nZ' + "Z" * 5000, "auth": {"a": ["Z"]}, "next": "kept"}
+)
+WINDOW_BYTES = 32 * 1024
+
+
+def starred(text, *credentials, **options):
+    result = Stars(credentials).over(text.encode(), **options).decode()
+    assert len(result.encode()) == len(text.encode())
+    return result
+
+
+def in_pieces(text, seed):
+    pieces, draw = [], random.Random(seed)
+    while text:
+        size = draw.choice([1, 1, 2, 3, 7] if "ZZZZZZZZ" not in text[:8] else [700])
+        pieces.append(text[:size])
+        text = text[size:]
+    return pieces
+
+
+def chat_piece(*calls):
+    return choice_event(
+        "chunk", delta={"tool_calls": [{"function": {"arguments": p}, "index": i} for i, p in calls]}
+    )
+
+
+PIECE_EVENTS = {
+    "chat": lambda index, piece: chat_piece((index, piece)),
+    "chat_function": lambda index, piece: event(
+        {"choices": [{"delta": {"function_call": {"arguments": piece}}, "index": index}]}
+    ),
+    "chat_text": lambda index, piece: event({"choices": [{"index": index, "delta": {"content": piece}}]}),
+    "completions": lambda index, piece: event({"choices": [{"index": index, "text": piece}]}),
+    "responses": lambda index, piece: typed_event(
+        "response.function_call_arguments.delta", delta=piece, output_index=index
+    ),
+    "messages": lambda index, piece: typed_event(
+        "content_block_delta", index=index, delta={"type": "input_json_delta", "partial_json": piece}
+    ),
+}
+
+
+@pytest.mark.parametrize("dialect", PIECE_EVENTS)
+@pytest.mark.parametrize("seed", range(5))
+def test_arguments_that_come_in_pieces_and_by_turns_lose_their_secrets(dialect, seed):
+    calls = [in_pieces(ARGUMENTS, seed + index) for index in range(2)]
+    turns = sorted((at, index, piece) for index, call in enumerate(calls) for at, piece in enumerate(call))
+    stream = b"".join(PIECE_EVENTS[dialect](index, piece) for _, index, piece in turns).decode()
+    result = starred(stream, is_stream=True)
+    assert "Z" not in result
+    pieces = re.findall(r'"(?:arguments|content|text|delta|partial_json)": ("(?:[^"\\]|\\.)*")', result)
+    for index in range(2):
+        joined = "".join(json.loads(p) for p, turn in zip(pieces, turns, strict=True) if turn[1] == index)
+        arguments = json.loads(joined)
+        assert (arguments["user"], set(arguments["password"]), arguments["next"]) == ("ann", {"*"}, "kept")
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n"])
+def test_a_broken_event_keeps_its_end(line_break):
+    stream = 'data: {"token": "ZZ\n\ndata: {"a": "kept"}\n\n'.replace("\n", line_break)
+    assert starred(stream) == stream.replace("Z", "*")
+
+
+def test_one_event_may_end_a_call_and_begin_the_next():
+    events = [[(0, '{"password": "Z')], [(0, 'Z"}'), (1, '{"pass')], [(1, 'word": "Z"}')]]
+    stream = b"".join(chat_piece(*calls) for calls in events).decode()
+    assert starred(stream, is_stream=True) == stream.replace("Z", "*")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"api_key": "Z" * 100_000, "api_keys": ["Z", "Z"], "credentials": {"a": {"b": "Z"}}},
+        {"messages": [{"tool_calls": [{"function": {"arguments": '{"password": "Z"}'}}]}]},
+        {"messages": [{"role": "tool", "content": '[{"accessToken": "Z"}]'}]},
+        {"content": [{"type": "tool_use", "input": {"token": "Z", "properties": {"secret": "Z"}}}]},
+        {"arguments": json.dumps('{"password": "Z"}')},
+        {"arguments": "{'password': 'Z', 'keys_of': 'kept', 'secrets': ['Z']}"},
+        {"arguments": '{"note": "say "hi", "password": "Z"}'},
+        {"arguments": '{"note": "no end, "password": "Z"}'},
+        {"arguments": '{"password": "Z"Z", "a": "kept"}'},
+        {"arguments": '{"password": "Z'},
+        {"content": 'It\'s 5" long. <tool_call>{"name": "a", "arguments": {"password": "Z"}}</tool_call>'},
+        {"message": "1 validation error: {'type': 'missing', 'input': {'hf_token': 'Z'}}"},
+        {"message": str({"arguments": '{"password": "Z"}'})},
+    ],
+    ids=lambda body: json.dumps(body)[:60],
+)
+def test_a_secret_is_starred_and_nothing_else(body):
+    text = json.dumps(body)
+    for form in (text, text.replace('\\"', "\\u0022") if "\\\\" not in text else text):
+        assert starred(form) == form.replace("Z", "*")
+
+
+def test_what_a_request_needs_to_be_sent_again_stays_whole():
+    definition = {"type": "string", "description": "The password", "enum": ["a"], "default": "a"}
+    schema = {"properties": {"password": definition, "auth": {"$ref": "#/x"}}, "required": ["password"]}
+    text = json.dumps(
+        {
+            "max_tokens": 16384,
+            "stop_token_ids": [128001],
+            "prompt_cache_key": "abc",
+            "chat_template_kwargs": {"bos_token": "<s>"},
+            "tools": [{"parameters": schema | {"$defs": {"token": definition}}}],
+            "guided_json": json.dumps(schema),
+            "logprobs": {"content": [{"token": "a", "top_logprobs": [{"token": "b"}]}]},
+            "content": [{"type": "thinking", "signature": "abc"}, {"key": "Enter", "pass": 2, "auth": None}],
+            "text": 'The "password": "kept"',
+        }
+    )
+    assert starred(text) == text
+
+
+def test_a_number_stays_a_number():
+    assert json.loads(starred('{"password": 987654, "a": 987654}')) == {"password": 111111, "a": 987654}
+
+
+def test_a_secret_is_hidden_wherever_a_window_ends():
+    field = f'"password": "Z\\u00e9Z", "note": "{KEY}", "arguments": "{{\\"token\\": \\"Z\\"}}"'
+    expected = field.replace("Z\\u00e9Z", "*" * 8).replace("Z", "*").replace(KEY, "*" * len(KEY))
+    for size in range(WINDOW_BYTES - len(field), WINDOW_BYTES + 1):
+        assert starred(" " * size + field, KEY.encode()) == " " * size + expected
+        assert set(starred(f'{{"token":"{"Z" * size}\\u00e9\\"Z"}}')[10:-2]) == {"*"}
+
+
+def test_an_image_of_zeros_stays_whole_under_a_key_of_zeros_and_takes_little_memory():
+    body = json.dumps({"url": f"data:image/png;base64,{'A' * 4_000_000}", "said": "AAAAAAAA!"}).encode()
+    tracemalloc.start()
+    result = Stars([b"AAAAAAAA"] * 8).over(body)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (result == body.replace(b"AAAAAAAA!", b"********!"), peak < 2 * len(body)) == (True, True)
+
+
+@pytest.mark.parametrize("unit", ["AAAAAAAA ", "[", '{"token":"a"}', '"{\\"', "\\", '"'])
+def test_no_body_takes_much_more_memory_than_itself(unit):
+    body = (unit * (60_000 // len(unit))).encode()
+    tracemalloc.start()
+    Stars([b"AAAAAAAA"]).over(body)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * len(body)
+
+
+async def test_a_capture_that_takes_too_long_to_search_is_lost_and_counted(start, where, monkeypatch):
+    monkeypatch.setattr(stars, "MAX_CPU_S", 0.01)
+    tailrace = await start(CAPTURE_DIR=where)
+    await tailrace.relay(ask("a", user="{" * 1_000_000), FLAWED)
+    await wait_count(tailrace, "too_large", 1)
+    assert list(where.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "findings"),
+    [
+        (ARGUMENTS, []),
+        ('{"password": "Z", "auth_token": "basic", "pass": 12345}', []),
+        ('{"password": "Z\\Z"}', ["tool_args_invalid"]),
+        ('{"password": "Z\nZ"}', ["tool_args_invalid"]),
+    ],
+    ids=["long", "enum_and_number", "bad_escape", "line_break"],
+)
+async def test_check_gives_a_call_with_stars_the_logs_verdict(start, where, check, arguments, findings):
+    tailrace = await start(CAPTURE_DIR=where)
+    fields = {"password": {"type": "string"}, "auth_token": {"enum": ["basic"]}, "pass": {"type": "integer"}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": fields}}}
+    opening = {"role": "assistant", "tool_calls": [{"index": 0, "id": "c", "function": {"name": "f"}}]}
+    pieces = [chat_piece((0, piece)) for piece in in_pieces(arguments, 0)]
+    events = [choice_event("chunk", delta=opening), *pieces, choice_event("chunk", "tool_calls", delta={})]
+    earlier = {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
+    request = ask("a", path=CHAT, tools=[tool], messages=[earlier], hf_token="Z")
+    await tailrace.relay(request, wire.STREAM_HEAD + wire.chunked(events))
+    capture, line = await capture_of(tailrace, "a"), await tailrace.request_line()
+    assert check(capture)[2] == line["findings"] == [*findings, "done_missing"]
+    assert [b"Z" in Path(capture[name]).read_bytes() for name in ("request", "response")] == [False] * 2
+
+
+async def test_a_compressed_body_is_not_kept(start, where, check):
+    tailrace, packed = await start(CAPTURE_DIR=where), gzip.compress(b'{"token": "Z"}', mtime=0)
+    encoding = ("Content-Encoding", "gzip")
+    request = wire.post(CHAT, packed, [("X-Request-Id", "a"), encoding])
+    await tailrace.relay(request, wire.response(packed, [encoding], "400 No"))
+    assert check(await capture_of(tailrace, "a"))[:2] == ("http_error", "worker_4xx")
+    assert [path.read_bytes().endswith(b"\n" + b"*" * len(packed)) for path in where.iterdir()] == [True] * 2
