@@ -115,7 +115,7 @@ class Service:
         access = Access(settings.admin_token, [address_of(listening) for listening in welcome.ports.admin])
         app = Admin(parts.control, parts.lookup, parts.metrics, access).app()
         self._admin = await stack.enter_async_context(
-            AdminServer(app, welcome.ports.admin, settings.body_timeout_s + 60, admin_connection)
+            AdminServer(app, access, welcome.ports.admin, settings.body_timeout_s + 60, admin_connection)
         )
         stack.push_async_callback(parts.http.close, _GRACE_S)
         if grpc := self._build_grpc(welcome):

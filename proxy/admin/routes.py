@@ -85,7 +85,7 @@ class Admin:
 
     def _guarded(self, handler: Handler) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
-            if (refusal := self._access.refusal(request)) is not None:
+            if (refusal := await self._access.refusal(request)) is not None:
                 return refusal
             try:
                 return await handler(request)
@@ -95,12 +95,13 @@ class Admin:
         return guarded
 
     async def _show_page(self, request: web.Request) -> web.Response:
-        refusal = self._access.refusal(request)
+        refusal = await self._access.refusal(request)
         if refusal is None:
             return self._page.response(200)
         # A browser cannot send a bearer token when it opens a page, so the empty page asks for it.
+        # The page also shows any other refusal in words.
         in_browser = "text/html" in request.headers.get("Accept", "")
-        return self._page.response(401) if refusal.status == 401 and in_browser else refusal
+        return self._page.response(refusal.status) if in_browser else refusal
 
     async def _livez(self, request: web.Request) -> web.Response:
         return _json(200, {"status": "live"})

@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from proxy.admin.access import refuse
+from proxy.admin.access import Access, refuse
 from proxy.runtime import sockets
 from proxy.runtime.address import address_of
 from proxy.runtime.client import session_for
@@ -27,10 +27,12 @@ class AdminServer:
     def __init__(
         self,
         app: web.Application,
+        access: Access,
         listening: list[socket.socket],
         keep_alive_s: float,
         connect: Callable[[web.Server], web.RequestHandler],
     ) -> None:
+        self._access = access
         self._listening = listening
         self._address = address_of(listening[0])
         self._connect = connect
@@ -53,6 +55,7 @@ class AdminServer:
     async def __aexit__(self, *_: object) -> None:
         self._stop_accepting()
         await self._runner.cleanup()
+        self._access.close()
 
     async def accept(self) -> None:
         server = cast(web.Server, self._runner.server)
@@ -86,8 +89,8 @@ class AdminServer:
         return response
 
     async def _forward(self, request: web.Request) -> web.Response:
-        """No route reads a body, and access depends on the headers alone."""
-        headers = _end_to_end(request.headers)
+        """No route reads a body."""
+        headers = _end_to_end(request.headers) + await self._access.headers_for_leader(request)
         try:
             async with (
                 session_for(self._address) as session,

@@ -127,8 +127,7 @@ class Instance:
         if answer.status == 403:
             raise CommandError(
                 f"The tailrace at {self.address} refused: {answer.error()}",
-                "The server has no token. Give it one with `tailrace reload ADMIN_TOKEN=...`, "
-                f"and set {_TOKEN} here too.",
+                f"This command sends the token that is in your shell's {_TOKEN}.",
             )
 
     def _unreachable(self, error: OSError) -> CommandError:
@@ -137,7 +136,7 @@ class Instance:
         if error.errno in (errno.EACCES, errno.EPERM) and is_unix:
             return CommandError(
                 f"This user has no permission to connect to {self.address}.",
-                "Run the command as the service's user or as root.",
+                "Use sudo, or join the service's group and log in again.",
             )
         if error.errno in (errno.ENOENT, errno.ECONNREFUSED):
             why = "there is no such socket" if error.errno == errno.ENOENT else "the connection was refused"

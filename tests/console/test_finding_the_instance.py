@@ -1,5 +1,6 @@
 """Where a command looks for tailrace, and what it says when something else is there."""
 
+import asyncio
 import errno
 import json
 import socket
@@ -188,7 +189,7 @@ def test_neither_the_keeper_nor_a_command_loads_what_it_has_no_use_for():
 
 def test_a_server_that_lacks_the_token_it_needs_is_told_apart_from_a_wrong_token(run):
     request = make_mocked_request("GET", "/status")
-    refusal = Access(None, [TcpAddress("0.0.0.0", 8081)]).refusal(request)
+    refusal = asyncio.run(Access(None, [TcpAddress("0.0.0.0", 8081)]).refusal(request))
     with other_server(lambda _: wire.response(refusal.body, status=f"{refusal.status} No")) as (address, _):
         ran = run(address, "status")
     assert (ran.status, "`tailrace reload ADMIN_TOKEN=...`" in ran.err) == (1, True)

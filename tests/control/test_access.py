@@ -6,7 +6,10 @@ from tests.support import wire
 from tests.support.client import fetch
 
 OPEN = ["/livez", "/readyz", "/workerz", "/metrics"]
-GUARDED = ["GET /status", "POST /requests/1/cancel", "POST /drain", "POST /resume", "POST /restart"]
+GUARDED = [
+    *("GET /", "GET /status", "GET /requests?id=1", "POST /requests/1/cancel", "POST /cancel?id=1"),
+    *("POST /drain", "POST /resume", "POST /restart"),
+]
 TOKEN = "correct-horse-battery"
 
 

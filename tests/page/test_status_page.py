@@ -593,3 +593,11 @@ def test_the_page_keeps_its_token_and_loses_all_data_when_that_is_refused(browse
         assert page.texts("#accounts *") == []
         client.close()
         assert [message for message in browser.console() if "Failed to load resource" not in message] == []
+
+
+def test_the_page_tells_a_user_who_may_not_use_it_what_to_do(browser, socket_dir):
+    as_stranger = "from proxy.admin import operators; operators.look_up_owner = lambda *_: 54321"
+    with managed(socket_dir, prelude=as_stranger) as tailrace, opened(browser, tailrace) as page:
+        page.wait_words("#trouble", "The user 54321 may not use this route.")
+        assert "Through ssh -L" in browser.text("#trouble")
+        assert browser.text("#data") == browser.text("#login") == ""

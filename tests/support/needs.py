@@ -14,6 +14,11 @@ def missing(what: str) -> NoReturn:
     pytest.skip(f"missing: {what}")
 
 
+def root(purpose: str) -> None:
+    if os.geteuid() != 0:
+        missing(f"root, {purpose}")
+
+
 def program(name: str, env_var: str | None = None) -> str:
     """The path of a program: the value of `env_var` when that is set, else from PATH or /usr/sbin."""
     if env_var and (given := os.environ.get(env_var)):

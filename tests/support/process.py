@@ -64,12 +64,13 @@ class TailraceProcess:
             urlopen(tailrace.url + "/v1/models")
 
     Settings are keywords, with or without `TAILRACE_`; None unsets one. `env` adds other variables.
+    `wrapper` is a command that runs it in its own place, as `nice` would.
     `lines` holds stdout and stderr; what is not JSON appears as `{"event": "not_json", "text": ...}`.
     Leaving the block stops tailrace, and fails if that takes over `stop_timeout` or leaves a descendant.
     """
 
-    def __init__(self, *args, env=None, stop_timeout=20, cwd=ROOT, **settings):
-        self._cwd = cwd
+    def __init__(self, *args, env=None, stop_timeout=20, cwd=ROOT, wrapper=(), **settings):
+        self._cwd, self._wrapper = cwd, wrapper
         self._args = [str(arg) for arg in args]
         self._stop_timeout = stop_timeout
         self._mark = uuid.uuid4().hex
@@ -78,7 +79,7 @@ class TailraceProcess:
 
     def __enter__(self):
         self._popen = subprocess.Popen(
-            [sys.executable, "-m", "proxy", *self._args],
+            [*self._wrapper, sys.executable, "-m", "proxy", *self._args],
             cwd=self._cwd,
             env=self._env,
             stdin=subprocess.DEVNULL,

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.needs import missing
+from tests.support import needs
 from tests.system.container import booted
 from tests.system.manual import commands
 
@@ -32,9 +32,10 @@ def pytest_collection_modifyitems(items):
 def installed():
     root = os.environ.get("TEST_SYSTEMD_ROOT")
     if not root or not Path(root, "wheels").is_dir():
-        missing("a container root (run tests/system/prepare-root FOLDER, and set TEST_SYSTEMD_ROOT to it)")
-    if os.geteuid() != 0:
-        missing("root, for systemd-nspawn")
+        needs.missing(
+            "a container root (run tests/system/prepare-root FOLDER, and set TEST_SYSTEMD_ROOT to it)"
+        )
+    needs.root("for systemd-nspawn")
     with booted(root) as container:
         container.append("/etc/pip.conf", "[global]", "no-index = true", "find-links = /wheels")
         for block in [*commands("1. Install tailrace"), _INSTALL_STAND_IN, commands("3. Start it")[0]]:
