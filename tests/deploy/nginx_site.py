@@ -8,6 +8,7 @@ from tests.support.process import ROOT
 from tests.support.wire import reserved_address
 
 SHIPPED = (ROOT / "deploy/nginx/tailrace.conf").read_text()
+VLLM_KEY = "only-for-vllm"
 HTTP = """
     sendfile on;
     tcp_nopush on;
@@ -34,8 +35,17 @@ def with_cors():
     return _uncommented("CORS")
 
 
-def with_callers():
-    return _uncommented("callers")
+def with_placeholders():
+    return _uncommented("keys")
+
+
+def with_keys(text=SHIPPED, vllm=VLLM_KEY, **keys):
+    """The keys block filled in. `keys` are by caller."""
+    lines = [f'set $tailrace_vllm_key "{vllm}";'] if vllm else []
+    lines += [
+        f'if ($tailrace_key = "{key}") {{ set $tailrace_caller {name}; }}' for name, key in keys.items()
+    ]
+    return edited("# End of keys", "\n".join(lines), text)
 
 
 def at_most_once():
@@ -44,7 +54,7 @@ def at_most_once():
 
 
 @contextlib.asynccontextmanager
-async def site(directory, instances, text=SHIPPED):
+async def site(directory, instances, text=SHIPPED, **options):
     """Yields the address to call. An instance that is None or left out is down."""
     address, left = f"unix:{directory}/nginx.sock", list(instances)
     with contextlib.ExitStack() as stack:
@@ -57,5 +67,5 @@ async def site(directory, instances, text=SHIPPED):
         text, listens = re.subn(r"(?m)(^    listen \S+;\n)+", f"    listen {address};\n", text)
         assert (left, listens) == ([], 1)
         (directory / "tailrace.conf").write_text(text)
-        with nginx.running(directory, HTTP.replace("ADDRESS", address)):
+        with nginx.running(directory, HTTP.replace("ADDRESS", address), **options):
             yield address

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.deploy.nginx_site import SHIPPED, at_most_once, edited, site, with_callers, with_cors
+from tests.deploy.nginx_site import SHIPPED, at_most_once, edited, site, with_cors
 from tests.support import wire
 from tests.support.client import fetch
 from tests.support.streams import CHAT, chat_events, request_body
@@ -149,7 +149,7 @@ async def test_only_the_api_is_exposed(front, worker):
 
 async def test_the_read_timeout_is_over_30_minutes_and_never_repeats_a_request(pair, worker, socket_dir):
     timeouts = dict(re.findall(r"(?m)^ *(\w+_timeout) (\w+);", SHIPPED))
-    assert timeouts == {"proxy_read_timeout": "1h", "proxy_connect_timeout": "3s"}
+    assert timeouts == {"proxy_read_timeout": "1h", "proxy_connect_timeout": "3s", "keepalive_timeout": "0"}
     text = edited("proxy_read_timeout 1h", "proxy_read_timeout 1s")
     async with site(socket_dir, [instance.address for instance in pair], text) as front:
         assert error_of(await fetch(front, wire.post())) == (504, "no_answer")
@@ -283,30 +283,3 @@ async def test_the_cors_block_covers_preflight_and_every_error_once(pair, worker
             instance.request_stop()
         await until(lambda: all(instance.task.done() for instance in pair), "both to stop")
         await check(wire.post(headers=[ORIGIN]), 502)
-
-
-async def test_the_callers_block_names_a_caller_by_its_key_alone(start, worker, socket_dir):
-    tailrace = await start(CLIENT_HEADER="X-Caller", CLIENTS="chat evals")
-    worker.script = wire.response()
-    chat_key, evals_key = "replace-with-the-key-for-chat", "replace-with-the-key-for-evals"
-    claim = [("X-Caller", "chat"), ("x-caller", "chat")]
-    cases = [
-        ([("Authorization", f"Bearer {chat_key}")], "chat"),
-        ([("Authorization", f"bearer  {evals_key}"), *claim], "evals"),
-        ([("X-Api-Key", evals_key)], "evals"),
-        ([("Authorization", f"Bearer {evals_key}"), ("X-Api-Key", chat_key)], "evals"),
-        ([("Authorization", f"Bearer {chat_key.upper()}"), *claim], "unknown"),
-        (claim, "unknown"),
-    ]
-    async with site(socket_dir, [tailrace.address], with_callers()) as front:
-        for count, (headers, caller) in enumerate(cases, 1):
-            assert (await fetch(front, wire.post(headers=headers))).status == 200
-            assert (await tailrace.request_line(count))["client"] == caller
-    assert worker.calls[0].header("Authorization") == f"Bearer {chat_key}"
-    shown = [
-        tailrace.log.lines,
-        (await tailrace.admin("/metrics")).body,
-        (await tailrace.admin("/status")).body,
-    ]
-    assert "replace-with" not in str(shown).lower()
-    assert await tailrace.metric("tailrace_client_requests_total", client="other") == 2

@@ -1,6 +1,7 @@
 """A real nginx, without root."""
 
 import contextlib
+import signal
 import subprocess
 import time
 
@@ -9,7 +10,7 @@ from tests.support.waiting import PATIENCE_S
 
 MAIN = """
 daemon off;
-master_process off;
+{processes}
 pid nginx.pid;
 events {{ worker_connections 768; }}  # as in Debian
 http {{
@@ -32,10 +33,12 @@ BALANCER = """
 
 
 @contextlib.contextmanager
-def running(directory, http):
+def running(directory, http, *, reloadable=False):
     """Runs nginx in `directory`, with `http` in its http block. It listens once the block is entered."""
     binary, config, pid = program("nginx", "NGINX"), directory / "nginx.conf", directory / "nginx.pid"
-    config.write_text(MAIN.format(http=http))
+    # Root's workers would otherwise be nobody's, who cannot reach the tests' sockets.
+    processes = "user root;" if reloadable else "master_process off;"
+    config.write_text(MAIN.format(http=http, processes=processes))
     # nginx writes its pid once it listens, and leaves the file behind when it is killed.
     pid.unlink(missing_ok=True)
     with subprocess.Popen([binary, "-p", directory, "-c", config, "-e", "stderr"]) as process:
@@ -47,7 +50,7 @@ def running(directory, http):
                 time.sleep(0.002)
             yield
         finally:
-            process.kill()
+            process.send_signal(signal.SIGTERM if reloadable else signal.SIGKILL)
 
 
 def balancer(address, servers, directives=""):

@@ -28,8 +28,21 @@ def test_the_manual_ends_with_a_worker_behind_nginx(host):
     host.run(commands("3. Start it")[1])
     assert '"id": "stub"' in host.run(*commands("4. Put nginx in front"))
     assert_serves(host, 80)
+    assert host.run("stat -c %a /etc/nginx/conf.d/tailrace.conf") == "600"
     (worker,) = host.processes(VLLM)
     assert worker.uids().effective == int(host.run("id -u tailrace")) != 0
+
+
+def test_the_admin_port_is_for_root_and_those_who_join_the_group(host):
+    host.run("systemctl start tailrace@0; useradd ann")
+    [with_sudo] = commands("The units")
+    # Without the groups of a new login, as in a shell that was open already.
+    as_ann = with_sudo.replace("sudo", "setpriv --reuid=ann --regid=ann --clear-groups")
+    assert "serving" in host.run(with_sudo)
+    status, said = host.attempt(as_ann)
+    assert (status, "The user ann may not" in said) == (1, True)
+    host.run("usermod --append --groups tailrace ann")
+    assert "serving" in host.run(as_ann)
 
 
 def test_systemd_finds_nothing_wrong_with_the_units(host):
