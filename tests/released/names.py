@@ -1,4 +1,4 @@
-"""The names that 0.1.0 released. Operators depend on them, so add to these lists and never take away."""
+"""The names that were released. Operators depend on them, so add to these lists and never take away."""
 
 
 def words(text):
@@ -74,6 +74,9 @@ FINDINGS = words("""
     inband_error logprobs_missing long_silence observer_failed role_missing stop_leaked
     stream_mode_mismatch tool_args_invalid tool_finish_mismatch tool_header_missing tool_index_reused
     tool_markup_leaked usage_inconsistent usage_missing
+    json_invalid output_loop reasoning_leaked reasoning_only text_garbled tool_choice_ignored tool_unknown
+    vector_invalid
+    field_missing proxy_error_page schema_mismatch template_token_leaked tool_id_duplicate
 """)
 UNIT_FILES = words("""
     attached/50-tailrace.rules attached/tailrace-attached@.service attached/vllm.service

@@ -132,6 +132,15 @@ async def test_an_error_inside_a_200_is_failed_and_relayed_unchanged(tailrace, l
     assert (await tailrace.request_line())["findings"] == [finding]
 
 
+async def test_a_proxys_error_page_is_named_and_relayed_unchanged(tailrace):
+    page = b"<html>\r\n<head><title>504 Gateway Time-out</title></head>\r\n</html>\r\n"
+    _, response = await tailrace.relay(ask(), wire.response(page, status="504 Gateway Time-out"))
+
+    assert response.body == page
+    assert await tailrace.verdict() == (504, "http_error", "worker_5xx")
+    assert (await tailrace.request_line())["findings"] == ["proxy_error_page"]
+
+
 @pytest.mark.parametrize("strict", [False, True], ids=["lenient", "strict"])
 @pytest.mark.parametrize("method", ["__init__", "feed", "end"])
 async def test_an_observer_that_raises_is_detached_and_the_bytes_go_on(start, monkeypatch, method, strict):
