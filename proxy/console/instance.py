@@ -136,7 +136,7 @@ class Instance:
         if error.errno in (errno.EACCES, errno.EPERM) and is_unix:
             return CommandError(
                 f"This user has no permission to connect to {self.address}.",
-                "Use sudo, or join the service's group and log in again.",
+                "Run the command as the service's user or as root, or join its group and log in again.",
             )
         if error.errno in (errno.ENOENT, errno.ECONNREFUSED):
             why = "there is no such socket" if error.errno == errno.ENOENT else "the connection was refused"
