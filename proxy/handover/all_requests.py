@@ -86,8 +86,14 @@ class AllRequests:
         return self.own.is_waiting() or any(report and report.silences for report in self.old.values())
 
     def silent_since(self, then: float) -> set[RequestKind]:
-        silences = (silence for report in self.old.values() if report for silence in report.silences.items())
-        return self.own.silent_since(then) | {kind for kind, since in silences if since <= then}
+        return {kind for kind, since in self.silences().items() if since <= then}
+
+    def silences(self) -> dict[RequestKind, float]:
+        oldest = self.own.silences()
+        for report in filter(None, self.old.values()):
+            for kind, since in report.silences.items():
+                oldest[kind] = min(since, oldest.get(kind, since))
+        return oldest
 
     def on_healthy(self, asked_at: float) -> None:
         self.own.on_healthy(asked_at)

@@ -17,13 +17,17 @@ from proxy.worker.probes import Canary, Miss, Probes, Reply, is_healthy, says_ab
 log = structlog.get_logger()
 
 _POLL_S = 0.25
+_SLOW_POLL_S = 2
 _RETRY_COMMAND_S = 30
+_TRIAL_S = 300  # enough for any liveness probe to have acted on /workerz
 
 
 class SavedAttached(msgspec.Struct):
     run: str = ""
     needs_a_token: bool = False
     fails_health: bool = False
+    next_trial_at: float | None = None
+    """Where no canary can clear the hang: when requests may try the worker again."""
     restarts: int = 0
     """How often the restart command has ended in this run."""
     restarted_at: float = float("-inf")
@@ -92,6 +96,8 @@ class AttachedWorker:
             return None
         self._saved.needs_a_token = canary is not None and canary.generated
         self._saved.fails_health = failure.stuck
+        if canary and canary.proves_nothing and not self._saved.next_trial_at:
+            self._saved.next_trial_at = monotonic() + _TRIAL_S
         if self._restart_command:
             if not self._saved.restarts:
                 await self._restart()
@@ -145,8 +151,11 @@ class AttachedWorker:
 
     async def _until_recovered(self) -> None:
         if self._life.hung:
-            cleared = self._until_health_changes if self._saved.fails_health else self._until_answering
-            await first(self._until_refusing(), cleared())
+            if trial_at := self._saved.next_trial_at:
+                await within(trial_at - monotonic(), first(self._until_refusing(), self._until_stirring()))
+            else:
+                cleared = self._until_health_changes if self._saved.fails_health else self._until_answering
+                await first(self._until_refusing(), cleared())
             self._life.end_hang()
 
     async def _until_refusing(self) -> None:
@@ -170,6 +179,19 @@ class AttachedWorker:
             ):
                 return
             await asyncio.sleep(self._poll_s)
+
+    async def _until_stirring(self) -> None:
+        """A worker that refuses the canary does so hung or not, so any sign of change has to do."""
+        saved, timeout_s, before = self._saved, self._settings.worker_stall_timeout_s, None
+        while not (saved.restarts and not saved.restart_problem):
+            series = await self._probes.series(timeout_s / 10)
+            before = before or series
+            if (series and series != before) or await self._is_loading():
+                return
+            # A reload may have brought the key.
+            if (await self._probes.canary(timeout_s)).result == "passed":
+                return
+            await asyncio.sleep(min(_SLOW_POLL_S, timeout_s / 4))
 
     async def _is_loading(self) -> bool:
         """A successor may answer 503 while it loads, and a port forwarder accepts and then closes."""

@@ -36,6 +36,9 @@ class Traffic(Protocol):
     def silent_since(self, then: float) -> set[RequestKind]:
         """The kinds of waiting requests that have had nothing since then."""
 
+    def silences(self) -> dict[RequestKind, float]:
+        """For each kind of waiting request, since when the most silent one has had nothing."""
+
     def used_at(self) -> float:
         """When a client last had a request open. Probes and scrapes do not count."""
 

@@ -1,4 +1,7 @@
-"""Tells a hung engine from a slow one: silent requests, still series, and a canary that fails."""
+"""Tells a hung engine from a slow one: silent requests, still series, and a canary that fails.
+
+Where the canary proves nothing, a much longer wait takes its place.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,6 +19,8 @@ T = TypeVar("T")
 
 # A scheduler that spins without producing still passes /health_generate.
 LIVELOCK_TIMEOUTS = 5
+# Of the stall timeout. A request that its client takes back sooner may never have reached the engine.
+_SHORTEST_WAIT = 0.2
 _LONGEST_PROBE = 0.7  # of the stall timeout that it is given
 
 
@@ -71,6 +76,11 @@ class HangWatch:
         self._held = held
         self._clock = StallClock(monotonic(), held.silent_since)
         self._series: Series | None = None
+        self._sees_steps = False
+        """Whether the last look at the series would have shown an engine at work."""
+        self._output_at = traffic.evidence.output_at
+        self._counted_until = monotonic()
+        self._was_kept_waiting = False
         self._series_at = self._canary_at = float("-inf")
         self._waiting: set[RequestKind] = set()
         """Who waits in this silence, or did last before giving up."""
@@ -83,6 +93,7 @@ class HangWatch:
         """Goes on while a probe is out, so that what happens meanwhile is not missed."""
         while True:
             await self._tick()
+            self._count_wait()
             silent_s = self._silent_s()
             if silent_s >= self._stall_s / 4:
                 self._waiting = self._traffic.silent_since(monotonic()) or self._waiting
@@ -92,6 +103,26 @@ class HangWatch:
                 for kind in ("canary", "token"):
                     self._held.unanswered_since.pop(kind, None)
                 self._life.trust("stall", "The worker makes progress, or is idle.")
+
+    def _count_wait(self) -> None:
+        """Adds the waits up, since clients give up before a single one is long enough."""
+        now, silences = monotonic(), self._traffic.silences()
+        if (output_at := self._traffic.evidence.output_at) > self._output_at:
+            self._output_at = output_at
+            self._note_life()
+        since = min(silences.values(), default=now)
+        # Only counters show a plain request at work, and others may be waiting behind it.
+        may_be_busy = "plain" in silences and not self._sees_steps
+        is_kept_waiting = now - since >= self._stall_s * _SHORTEST_WAIT and not may_be_busy
+        if is_kept_waiting or self._was_kept_waiting:
+            start = self._counted_until if self._was_kept_waiting else max(self._counted_until, since)
+            # A longer step is a pause of tailrace's own.
+            self._held.waited_s += min(now - start, self._stall_s)
+            self._counted_until = now
+        self._was_kept_waiting = is_kept_waiting
+
+    def _note_life(self) -> None:
+        self._held.waited_s, self._counted_until = 0, monotonic()
 
     async def _tick(self) -> None:
         await asyncio.sleep(min(1, self._stall_s / 25))
@@ -164,8 +195,11 @@ class HangWatch:
         earlier, earlier_at = self._series, self._series_at
         self._series_at = monotonic()
         series = await self._probes.series(min(5, self._stall_s / 10))
+        self._sees_steps = bool(series and series.counts_steps)
         if series is None:
             return
+        if series.asleep or (earlier and series != earlier):
+            self._note_life()
         self._series = series
         if series.asleep:
             self._clock.note_progress(monotonic())
@@ -186,16 +220,23 @@ class HangWatch:
                 "stall", f"Requests have had no output for {self._silent_s():.1f} s, and {series}."
             )
         canary = await self._ask("canary", self._probes.canary)
+        if canary.result in ("passed", "asleep"):
+            self._note_life()
         if (
             canary.result == "passed"
             and not canary.generated
             and self._silent_s() >= LIVELOCK_TIMEOUTS * stall_s
         ):
             canary = await self._ask("token", self._probes.generate)
-        if canary.result == "failed":
+        if canary.result == "failed" or self._has_waited_out(canary):
             await self._read_series()
             if not canary.gave_cause and await self._probes.is_paused(min(5, stall_s / 10)):
                 clock.note_progress(monotonic())
+                self._note_life()
+        if self._has_waited_out(canary):
+            self.failed_canary = canary
+            waited = f"Requests have waited {self._held.waited_s:.1f} s with no output"
+            return Failure("hung", f"{waited}; {series}; {canary.evidence}, which proves nothing.")
         silent_s = self._silent_s()
         wanted = clock.wanted_within(stall_s, monotonic())
         if canary.result != "failed":
@@ -205,6 +246,9 @@ class HangWatch:
             self.failed_canary = canary
             return Failure("hung", f"No output for {silent_s:.1f} s; {series}; {canary.evidence}.")
         return None
+
+    def _has_waited_out(self, canary: Canary) -> bool:
+        return canary.proves_nothing and self._held.waited_s >= max(self._stall_s, self._idle_s)
 
     def _patience_s(self, canary: Canary) -> float:
         """A completion waits behind plain requests that fill the worker. Only counters show those at work."""

@@ -12,7 +12,7 @@ import msgspec
 
 from proxy.runtime.client import session_for
 from proxy.worker.evidence import LostTime
-from proxy.worker.launch import Launches
+from proxy.worker.launch import Launches, Model
 
 USER_AGENT = "tailrace-probe"
 _MAX_REPLY_BYTES = 16 * 1024 * 1024
@@ -32,6 +32,8 @@ _REQUEST_SERIES = re.compile(
     rb"|tgi_request_generated_tokens_sum)\b.*",
     re.MULTILINE,
 )
+# This moves during a long prefill too, but also in a scheduler that only thrashes.
+_CACHE_USE = re.compile(rb"^vllm:(?:kv|gpu)_cache_usage_perc\b.*", re.MULTILINE)
 _LOADING = re.compile(rb"\bloading\b|overloaded", re.IGNORECASE)
 _PAUSED = re.compile(rb'"is_paused":\s*true')
 _RANKS = re.compile(rb'"engine_ranks":\s*\[([\d, ]{1,200})\]')
@@ -64,6 +66,7 @@ class Series:
     asleep: bool
     counts_steps: bool
     """Whether the counters move while a long request is still being answered."""
+    cache_use: list[bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +81,23 @@ class Canary:
     """Whether the worker itself said that its engine failed the probe."""
     names_rank: bool = False
 
-
-class _Model(msgspec.Struct):
-    id: str
+    @property
+    def proves_nothing(self) -> bool:
+        return self.result in ("refused", "unclear")
 
 
 class _Listing(msgspec.Struct):
     """The body of /v1/models."""
 
-    data: list[_Model]
+    data: list[Model]
+
+
+def read_listing(status: int, body: bytes) -> list[Model] | None:
+    """It is empty for a worker that has no such list, and None for one that did not show it."""
+    try:
+        return msgspec.json.decode(body, type=_Listing).data
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return [] if status in (200, 404) else None
 
 
 def describe(reply: Reply | Miss) -> str:
@@ -137,10 +148,9 @@ class Probes:
         reply = await self._ask("/v1/models", _LISTING_TIMEOUT_S, headers=headers)
         if isinstance(reply, Miss):
             return None
-        try:
-            return [model.id for model in msgspec.json.decode(reply.body, type=_Listing).data]
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            return reply.status
+        if (listing := read_listing(reply.status, reply.body)) is not None:
+            self._launches.note_listing(listing)
+        return [model.id for model in listing] if listing else reply.status
 
     async def series(self, timeout_s: float) -> Series | None:
         reply = await self._ask("/metrics", timeout_s)
@@ -149,7 +159,7 @@ class Probes:
         # Parsing all 67 kB would hold the loop, and only whether these lines changed matters.
         steps = _STEP_SERIES.findall(reply.body)
         progress = sorted(steps + _REQUEST_SERIES.findall(reply.body))
-        return Series(progress, bool(_ASLEEP.search(reply.body)), counts_steps=bool(steps))
+        return Series(progress, bool(_ASLEEP.search(reply.body)), bool(steps), _CACHE_USE.findall(reply.body))
 
     async def is_paused(self, timeout_s: float) -> bool:
         """After `POST /pause`, vLLM 0.13 generates nothing, and neither its series nor a canary say why."""

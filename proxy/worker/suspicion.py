@@ -23,6 +23,8 @@ class Suspicion(msgspec.Struct):
     """Since when the worker has owed output."""
     unanswered_since: dict[str, float] = msgspec.field(default_factory=dict)
     """For each kind of canary that is out."""
+    waited_s: float = 0
+    """How long requests have been kept waiting, in all, since the engine last showed life."""
     rank_failing_since: float | None = None
     failing: Streak = msgspec.field(default_factory=Streak)
     erring: Streak = msgspec.field(default_factory=Streak)
