@@ -166,7 +166,7 @@ class Service:
 
     async def _lead(self) -> Ending | None:
         parts = self._parts
-        parts.launches.apply_settings()
+        parts.supervisor.apply_settings()
         parts.captures.trim()
         parts.gpus.follow(parts.launches.current.gpu_plan)
         await self._admin.accept()

@@ -166,6 +166,9 @@ class Launches:
             return "This worker command has failed, so the last good one stays. POST /restart tries it again."
         if self.is_outdated():
             return "The worker's commands or environment change at its next start, as after POST /restart."
+        served = self._saved.last_ready
+        if served and not served.template and served.address != self.current.address:
+            return "Requests go to the new address once the worker there is ready; see `tailrace status`."
         return None
 
     def describe(self) -> dict[str, object]:

@@ -14,26 +14,38 @@ log = structlog.get_logger()
 
 State = Literal["starting", "ready", "suspect", "stopping", "backoff", "blocked", "idle", "stopped"]
 Move = Literal[
-    "start", "answer", "doubt", "clear", "fail", "rest", "sleep", "block", "unblock", "shut_down", "halt"
+    "start",
+    "answer",
+    "doubt",
+    "clear",
+    "fail",
+    "rest",
+    "sleep",
+    "block",
+    "unblock",
+    "switch",
+    "shut_down",
+    "halt",
 ]
 Reason = Literal["exit", "hung", "unhealthy", "start_failed", "gpu_lost", "operator", "leftovers", "idle"]
 STATES: tuple[State, ...] = get_args(State)
 
 TRANSITIONS: dict[State, dict[Move, State]] = {
     "stopped": {"start": "starting"},
-    "starting": {"answer": "ready", "fail": "stopping", "shut_down": "stopping"},
-    "ready": {"doubt": "suspect", "fail": "stopping", "shut_down": "stopping"},
-    "suspect": {"clear": "ready", "fail": "stopping", "shut_down": "stopping"},
+    "starting": {"answer": "ready", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
+    "ready": {"doubt": "suspect", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
+    "suspect": {"clear": "ready", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
     "stopping": {
         "fail": "stopping",
         "rest": "backoff",
         "sleep": "idle",
         "block": "blocked",
+        "switch": "starting",
         "shut_down": "stopping",
         "halt": "stopped",
     },
-    "backoff": {"start": "starting", "shut_down": "stopping"},
-    "blocked": {"unblock": "backoff", "shut_down": "stopping"},
+    "backoff": {"start": "starting", "switch": "starting", "shut_down": "stopping"},
+    "blocked": {"unblock": "backoff", "switch": "starting", "shut_down": "stopping"},
     "idle": {"start": "starting", "shut_down": "stopping"},
 }
 _CAUSES = {
@@ -104,7 +116,7 @@ class Lifecycle:
         self.restarts = Counter[str]({reason: 0 for reason in get_args(Reason) if reason not in _NO_RESTARTS})
         self._hung = False
         self.on_demand = False
-        """It was stopped for lack of requests and has not served since, so requests wait for it."""
+        """Requests wait for it: it was stopped for lack of them, or has just changed its address."""
         self.failed_starts = 0
         """In a row."""
 
@@ -163,6 +175,10 @@ class Lifecycle:
         """The hung worker is gone, or works again. That can show before the next move is due."""
         self._hung = False
 
+    def end_wait(self) -> None:
+        self.on_demand = False
+        self._on_change()
+
     def move(
         self, move: Move, evidence: str, reason: str | None = None, worker_error: str | None = None
     ) -> None:
@@ -172,12 +188,13 @@ class Lifecycle:
             raise IllegalMoveError(f"{move} from {previous}")
         if move == "fail":
             self._hung = reason == "hung"
-        elif move in ("unblock", "start"):
+        elif move in ("unblock", "start", "switch"):
             self._hung = False
         elif move == "answer":
             self.failed_starts = 0
-        self.on_demand = (self.on_demand or reason == "idle") and move not in ("answer", "block", "shut_down")
-        if state == previous:
+        ends_wait = move in ("answer", "block", "shut_down") or self.current.reason == "new_address"
+        self.on_demand = move == "switch" or ((self.on_demand or reason == "idle") and not ends_wait)
+        if state == previous and move != "switch":
             return
         if state != "suspect":
             self._doubts.clear()

@@ -32,6 +32,7 @@ log = structlog.get_logger()
 
 _HEALTHY_SPELL_S = 60
 _FIRST_CANARY_S = 2
+_SWITCH_WAIT_S = 5
 _TIMER_STEP_S = 0.001
 _OPERATOR = Failure("operator", "An operator asked for a restart.")
 _UNUSED = Failure("idle", f"No request came within {PREFIX}IDLE_STOP.")
@@ -95,6 +96,15 @@ class Supervisor:
     def restore(self, progress: Progress) -> None:
         self._progress = progress
 
+    def apply_settings(self) -> None:
+        """For a relay that has just taken over. An attached worker at another address is another worker."""
+        launches, progress = self._parts.launches, self._progress
+        before = launches.address
+        launches.apply_settings()
+        if launches.address != before and progress.run and not progress.leaving:
+            self._progress, self._life.failed_starts = Progress(progress.run), 0
+            self._begin_run("new_address", "switch")
+
     def restart(self) -> None:
         """The worker is out of service when this returns."""
         self._parts.launches.try_again()
@@ -140,7 +150,7 @@ class Supervisor:
     async def _begin_first_run(self) -> None:
         self._begin_run()
 
-    def _begin_run(self, reason: str | None = None) -> None:
+    def _begin_run(self, reason: str | None = None, move: Move = "start") -> None:
         progress, launches = self._progress, self._parts.launches
         progress.run += 1
         progress.began_at = progress.ready_at = progress.failure = progress.failed_canary = None
@@ -151,7 +161,7 @@ class Supervisor:
             self._life.failed_starts = 0
         self._gpus.follow(launches.current.gpu_plan)
         self.worker.begin_run(str(progress.run))
-        self._move_after_setback("start", self.worker.starting_evidence, reason)
+        self._move_after_setback(move, self.worker.starting_evidence, reason)
 
     def _move_after_setback(self, move: Move, evidence: str, reason: str | None = None) -> None:
         """Keeps a failed start or restart in view, since the state that first told of it may last no time."""
@@ -165,7 +175,9 @@ class Supervisor:
         await self._gpus.refresh()
         loss = self._gpus.loss()
         failure = Failure("gpu_lost", loss) if loss else await self.worker.launch()
-        failure = failure or await first(self._until_lost(), self._until_restart_wanted(), self._prepare())
+        failure = failure or await first(
+            self._until_lost(), self._until_restart_wanted(), self._prepare(), self._limit_wait()
+        )
         # A restart can come just after that race is decided. It would cut the requests that we let in.
         if failure or self._progress.restart_wanted:
             self._fail(failure or _OPERATOR)
@@ -178,6 +190,13 @@ class Supervisor:
         if progress.failed_restart:
             evidence = f"{progress.failed_restart} The worker answers all the same."
         self._life.move("answer", evidence)
+
+    async def _limit_wait(self) -> NoReturn:
+        """Requests wait for the probes of a new address, but not for a worker that is missing there."""
+        if self._life.current.reason == "new_address":
+            await asyncio.sleep(_SWITCH_WAIT_S)
+            self._life.end_wait()
+        await forever()
 
     async def _prepare(self) -> Failure | None:
         progress, limit_s = self._progress, self.worker.start_timeout_s
@@ -208,7 +227,7 @@ class Supervisor:
         if canary.result == "refused":
             log.warning(
                 "canary_refused",
-                message=f"A hung engine will go unnoticed: {canary.evidence}, which proves nothing. "
+                message=f"A hang will take {PREFIX}IDLE_TIMEOUT to notice: {canary.evidence}. "
                 f"If the worker needs a key, set {PREFIX}WORKER_API_KEY.",
             )
 

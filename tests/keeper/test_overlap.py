@@ -217,13 +217,3 @@ async def test_a_frozen_old_relay_holds_nothing_up_and_its_slots_come_back(worke
         await until(lambda: len(worker.calls) == 2, "the slot to be freed", START_S)
         assert (await response.read_to_end()).ending != "complete"
         assert "frozen" in (await tailrace.wait_log(event="old_relay_lost"))["message"]
-
-
-async def test_an_attached_workers_address_changes_at_once(worker, socket_dir):
-    async with type(worker)(str(socket_dir / "other.sock")) as other, attached(worker) as tailrace:
-        other.script = OK
-        _, call, response = await tailrace.begin_stream(ask("stays"))
-        await tailrace.reload(f"WORKER_URL={other.url}")
-        assert (await tailrace.fetch(wire.post())).status == 200
-        await finish(call, response)
-        assert (len(worker.calls), len(other.calls)) == (1, 1)
