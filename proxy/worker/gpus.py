@@ -65,7 +65,7 @@ class Gpus:
     def __enter__(self) -> Self:
         self._read_at, self._unwatched = float("-inf"), None
         # A daemon, and no executor: a call that hangs in the driver must not keep tailrace from exiting.
-        self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[self._thread], name="nvml", daemon=True)
         self._thread.start()
         return self
 
@@ -168,13 +168,17 @@ class Gpus:
         if self.silent:
             log.warning("gpu_silent", message="The GPU driver does not answer. Check `nvidia-smi`.")
 
-    def _run(self) -> None:
+    def _run(self, former: threading.Thread | None) -> None:
         def is_wanted() -> bool:
             return self._thread is threading.current_thread()
 
-        unwatched = None
+        unwatched, cards = None, None
         try:
             self._asking_since = monotonic()
+            if former:
+                # While both use NVML, it would not let go of the former's cards.
+                self._wake.set()
+                former.join()
             cards = self._open_cards()
             if not cards and self._named:
                 unwatched = f"No GPU matches {PREFIX}GPUS. Check it against `nvidia-smi -L`."
@@ -198,6 +202,8 @@ class Gpus:
                 self._readings, self._unwatched = [], unwatched
                 self._read_at = self._asking_since = float("inf")
                 self._changes.announce()
+            if cards is not None:
+                nvml.close_cards(cards)
 
     def _explain(self, error: nvml.UnavailableError) -> str | None:
         plan = self.use.plan

@@ -33,6 +33,9 @@ _NO_INSTANCE = 0xFFFFFFFF
 _MAX_EVENTS_PER_READING = 100
 _MAX_XID = 999
 
+_Place = tuple[int, str | None]
+"""A card's index, with the UUID of a MIG device on it."""
+
 
 class UnavailableError(Exception):
     """NVML cannot be used."""
@@ -106,6 +109,10 @@ class Card:
         self._log_changes(reading)
         return reading
 
+    def close(self) -> None:
+        if self._events:
+            self._ask(pynvml.nvmlEventSetFree, self._events)
+
     def _identify(self) -> None:
         self._handle = self._handle or self._look_up()
         if not self._handle:
@@ -123,9 +130,6 @@ class Card:
 
     def _look_up(self) -> Any:
         """UNKNOWN means a dead card only here. From other calls it can be one broken sensor."""
-        # A search by UUID fails when any card is lost, so it proves nothing about this one.
-        if self._handle and self.index.startswith("MIG-"):
-            return self._handle
         try:
             return self._find_handle()
         except pynvml.NVMLError as error:
@@ -217,26 +221,76 @@ def is_named(name: str, index: str, uuid: str) -> bool:
 
 
 def open_cards(wanted: tuple[str, ...] | None) -> list[Card]:
-    """`wanted` holds indexes and UUIDs. None is every card."""
+    """`wanted` holds indexes and UUIDs. None is every card.
+
+    A card cannot be reset while a process has taken its handle, so no other card's is kept.
+    """
+    places = _search([name for name in wanted or () if not name.isdecimal()])
+    indexes: dict[str, _Place] = {str(index): (index, None) for index in range(_start())}
+    cards: dict[str, Card] = {}
+    for name in indexes if wanted is None else wanted:
+        if not (place := indexes.get(name) or places.get(name)):
+            log.warning("gpu_not_found", gpu=name, message="Check TAILRACE_GPUS against `nvidia-smi -L`.")
+            continue
+        index, mig_uuid = place
+        label = name if mig_uuid else str(index)
+        cards[label] = cards.get(label) or Card(label, partial(_handle_of, index, mig_uuid))
+    return list(cards.values())
+
+
+def close_cards(cards: list[Card]) -> None:
+    """Undoes one `open_cards`. NVML lets go of the cards when the last is undone."""
+    for card in cards:
+        card.close()
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlShutdown()
+
+
+def _start() -> int:
+    """Returns the number of cards, and opens none."""
     try:
         pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
+        return int(pynvml.nvmlDeviceGetCount())
     except pynvml.NVMLError as error:
         is_absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
         raise (NotInstalledError if is_absent else UnavailableError)(str(error)) from None
-    present = [Card(str(index), partial(pynvml.nvmlDeviceGetHandleByIndex, index)) for index in range(count)]
-    cards = present if wanted is None else []
-    for name in wanted or ():
-        found = [card for card in present if is_named(name, card.index, card.uuid)]
-        if name.startswith("MIG-"):
-            found = [
-                card for card in [Card(name, partial(pynvml.nvmlDeviceGetHandleByUUID, name))] if card.uuid
-            ]
-        elif name.startswith("GPU-") and not found:
-            # A card that is already lost does not give its UUID.
-            found = [card for card in present if not card.uuid and card.is_lost]
-        if len(found) != 1:
-            log.warning("gpu_not_found", gpu=name, message="Check TAILRACE_GPUS against `nvidia-smi -L`.")
-        elif found[0] not in cards:
-            cards += found
-    return cards
+
+
+def _search(uuids: list[str]) -> dict[str, _Place | None]:
+    """A search opens the cards that it passes, so it has a use of NVML to itself."""
+    if not uuids:
+        return {}
+    count = _start()
+    try:
+        return {uuid: _place_of(uuid, count) for uuid in uuids}
+    finally:
+        close_cards([])
+
+
+def _place_of(uuid: str, count: int) -> _Place | None:
+    with suppress(pynvml.NVMLError):
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        if not uuid.startswith("MIG-"):
+            return pynvml.nvmlDeviceGetIndex(handle), None
+        board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+        return pynvml.nvmlDeviceGetIndex(board), pynvml.nvmlDeviceGetUUID(handle)
+    if not uuid.startswith("GPU-"):
+        return None
+    # NVML's own search takes no UUID that is cut short, and fails when any card is lost.
+    present = [Card(str(index), partial(_handle_of, index, None)) for index in range(count)]
+    found = [card for card in present if card.uuid.startswith(uuid)]
+    # A card that is already lost does not give its UUID.
+    found = found or [card for card in present if not card.uuid and card.is_lost]
+    return (int(found[0].index), None) if len(found) == 1 else None
+
+
+def _handle_of(index: int, mig_uuid: str | None) -> Any:
+    board = pynvml.nvmlDeviceGetHandleByIndex(index)
+    if mig_uuid is None:
+        return board
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(board)):
+        with suppress(pynvml.NVMLError):  # an empty slot
+            device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(board, slot)
+            if pynvml.nvmlDeviceGetUUID(device) == mig_uuid:
+                return device
+    return None

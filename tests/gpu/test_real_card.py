@@ -1,8 +1,10 @@
 """Against a real card. These skip without one, even under REQUIRE_TOOLS."""
 
 import importlib.util
+import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +59,14 @@ def test_the_memory_of_an_orphaned_engine_is_free_before_the_next_start(card, so
         tailrace.wait_log(90, 2, event="worker_output", line="holding")
         assert not tailrace.log.find(event="gpu_memory_held")
     eventually(lambda: used_bytes() < before + HELD_BYTES)
+
+
+def test_an_instance_has_no_neighbouring_card_open(card, socket_dir):
+    with managed(socket_dir, env={"CUDA_VISIBLE_DEVICES": card.uuid}) as tailrace:
+        tailrace.wait_ready()
+        assert samples(tailrace, "tailrace_gpu_")
+        paths = {str(link.resolve()) for link in Path(f"/proc/{tailrace.relay.pid}/fd").iterdir()}
+        assert len({path for path in paths if re.fullmatch(r"/dev/nvidia\d+", path)}) == 1
 
 
 def test_a_sound_card_asks_for_no_recovery(card):

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import threading
 from pathlib import Path
 
 import pynvml
@@ -60,7 +61,11 @@ def driver(socket_dir, monkeypatch):
     monkeypatch.setattr(nvml, "pynvml", stand_in)
     monkeypatch.setenv("STAND_IN_NVML", str(driver.path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return driver
+    stand_in.opened, stand_in.users = set(), []
+    yield driver
+    for thread in threading.enumerate():
+        if thread.name == "nvml":
+            thread.join()
 
 
 def gpu(tailrace):
@@ -111,6 +116,28 @@ async def test_cards_are_chosen_by_index_or_uuid(driver, monkeypatch, wanted, vi
     with Gpus(wanted) as gpus:
         await gpus.refresh()
         assert "".join(reading.index for reading in gpus.readings) == watched
+
+
+@pytest.mark.parametrize("name", ["1", "GPU-bbbbbbbb", "GPU-bb", "MIG-b"])
+@pytest.mark.parametrize("setting", ["GPUS", "CUDA_VISIBLE_DEVICES"])
+async def test_only_the_watched_card_is_held_so_that_its_neighbours_can_be_reset(driver, setting, name):
+    driver.set(1, mig=[{"uuid": uuid, "used": 0, "total": 8} for uuid in ("MIG-a", "MIG-b")])
+    given = (
+        {"GPUS": name, "MODEL": "m"} if setting == "GPUS" else {"WORKER_COMMAND": f"{setting}={name} {VLLM}"}
+    )
+    with gpus_for(**given) as gpus:
+        await gpus.refresh()
+        [reading] = gpus.readings
+        assert (name in (reading.index, reading.uuid[: len(name)]), stand_in.opened) == (True, {1})
+    await until(lambda: not stand_in.opened, "the card to be let go")
+
+
+async def test_a_card_that_the_next_command_does_not_use_is_let_go(driver):
+    with Gpus(None, GpuPlan(("0",), 1)) as gpus:
+        await gpus.refresh()
+        gpus.follow(GpuPlan(("2",), 1))
+        await gpus.refresh()
+        assert ([reading.index for reading in gpus.readings], stand_in.opened) == (["2"], {2})
 
 
 async def test_no_driver_costs_one_log_line(driver):

@@ -3,7 +3,7 @@
 Besides its values, a card can have `error` (what every call gives), `errors` (the same by key), `lacks` (the
 functions that its driver does not have) and `mig` (its devices). An Xid is a number, or a list of the number,
 the GPU instance and the compute instance. Without the file there is no library, and with an `unloaded` card
-no driver.
+no driver. `opened` holds the cards that could not be reset now.
 """
 
 # ruff: noqa: N802, N803, N816  # the names are NVIDIA's
@@ -33,6 +33,9 @@ nvmlEventTypeXidCriticalError = 8
 nvmlMemory_v2 = 0x02000028
 nvmlTemperature_v1 = 0x100000C
 
+opened = set()
+users = []
+
 
 class NVMLError(Exception):
     def __init__(self, value):
@@ -44,6 +47,7 @@ def _cards():
 
 
 def _read(handle, key):
+    assert handle.index in opened, "a handle from before nvmlShutdown"
     while (card := _cards()[handle.index]).get("hangs"):
         time.sleep(0.05)
     if card.get("lost"):
@@ -72,6 +76,13 @@ def nvmlInit():
         raise NVMLError(NVML_ERROR_LIBRARY_NOT_FOUND)
     if any(card.get("unloaded") for card in _cards()):
         raise NVMLError(NVML_ERROR_DRIVER_NOT_LOADED)
+    users.append(None)
+
+
+def nvmlShutdown():
+    users.pop()
+    if not users:
+        opened.clear()
 
 
 def nvmlDeviceGetCount():
@@ -79,6 +90,7 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    opened.add(index)
     handle = SimpleNamespace(index=index, mig=None)
     _read(handle, "uuid")
     return handle
@@ -87,10 +99,27 @@ def nvmlDeviceGetHandleByIndex(index):
 def nvmlDeviceGetHandleByUUID(uuid):
     _fail_if_any_is_lost()
     for index, card in enumerate(_cards()):
+        opened.add(index)  # "NVML may initialize additional GPUs as it searches", says nvml.h
+        if card["uuid"] == uuid:
+            return SimpleNamespace(index=index, mig=None)
         for mig, device in enumerate(card.get("mig", ())):
             if device["uuid"] == uuid:
                 return SimpleNamespace(index=index, mig=mig)
     raise NVMLError(NVML_ERROR_NOT_FOUND)
+
+
+def nvmlDeviceGetIndex(handle):
+    return handle.index
+
+
+def nvmlDeviceGetMaxMigDeviceCount(device):
+    return 7
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(device, index):
+    if index >= len(_cards()[device.index].get("mig", ())):
+        raise NVMLError(NVML_ERROR_NOT_FOUND)
+    return SimpleNamespace(index=device.index, mig=index)
 
 
 def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(migDevice):
@@ -158,6 +187,10 @@ def nvmlDeviceGetComputeRunningProcesses(handle):
 
 def nvmlEventSetCreate():
     return SimpleNamespace(delivered=0)
+
+
+def nvmlEventSetFree(eventSet):
+    pass
 
 
 def nvmlDeviceRegisterEvents(handle, eventTypes, eventSet):
