@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 
 from proxy.keeper.ports import open_ports
-from proxy.keeper.processes import Processes
+from proxy.keeper.processes import Note, Processes
 from proxy.keeper.reloads import listen_for_reloads
 from proxy.keeper.run_folder import run_folder
 from proxy.runtime.address import address_of, parse_address
@@ -15,7 +15,7 @@ from proxy.runtime.values import PREFIX, SettingsError
 class Holdings:
     """Opened as the first relay's `hello` asks, since only a relay reads settings."""
 
-    def __init__(self, stack: ExitStack, hello: Message) -> None:
+    def __init__(self, stack: ExitStack, hello: Message, note: Note) -> None:
         addresses = self._addresses = hello["addresses"]
         self._managed: bool = hello["managed"]
         self.stop_timeout_s: float = hello["stop_timeout_s"]
@@ -31,7 +31,7 @@ class Holdings:
             "ADMIN_LISTEN": str(address_of(self.ports.admin[0])),
         }
         self.reloads = stack.enter_context(listen_for_reloads(self.ports.admin[0]))
-        self.processes = Processes(stack.enter_context(run_folder()) if self._managed else None)
+        self.processes = Processes(stack.enter_context(run_folder()) if self._managed else None, note)
 
     def check(self, hello: Message) -> None:
         """Refuses the settings of a later relay that would need other holdings."""

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 from asyncio import to_thread
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -17,6 +18,10 @@ from proxy.runtime.tasks import within
 
 WORKER = "worker"
 _KILL_S = 1
+_LISTED_FILES = 20
+
+Note = Callable[..., None]
+"""Has the leading relay log a level, an event and its fields."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,8 @@ class _Run:
 
 
 class Processes:
-    def __init__(self, folder: RunFolder | None) -> None:
+    def __init__(self, folder: RunFolder | None, note: Note) -> None:
+        self._note = note
         self.output = Output()
         self.folder = folder
         self.tree = ProcessTree(folder.inherited, folder) if folder else None
@@ -98,9 +104,14 @@ class Processes:
             run.child.signal(signal.SIGKILL, group=True)
 
     async def _scan(self, tree: ProcessTree, message: Message) -> Message:
-        pids = await to_thread(tree.scan if message["fully"] else tree.refresh)
-        return {"pids": list(pids), "cleaners": list(tree.cleaners)}
+        return self._describe(tree, await to_thread(tree.scan if message["fully"] else tree.refresh))
 
     async def _signal(self, tree: ProcessTree, message: Message) -> Message:
         pids = await to_thread(tree.signal, *message["numbers"], spare_cleaners=message["spare_cleaners"])
+        return self._describe(tree, pids)
+
+    def _describe(self, tree: ProcessTree, pids: set[int]) -> Message:
+        # Not in the answer, which a relay drops when it has stopped waiting for it.
+        if removed := tree.take_removed():
+            self._note("info", "shared_memory_removed", count=len(removed), files=removed[:_LISTED_FILES])
         return {"pids": list(pids), "cleaners": list(tree.cleaners)}

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from proxy.keeper.shared_memory import File
 from proxy.runtime.address import MAX_SOCKET_PATH_BYTES
 from proxy.runtime.values import SettingsError
 
@@ -25,13 +26,14 @@ _RECORD = "processes.json"
 
 @dataclass
 class Record:
-    """What the next tailrace needs to find this one's worker processes."""
+    """What the next tailrace needs to find this one's worker processes, and their shared memory."""
 
     boot_id: str
     marks: set[str] = field(default_factory=set)
     """Values of the variable that a worker's processes inherit."""
     processes: set[tuple[int, int]] = field(default_factory=set)
     """Pids with their start times, since a pid alone may be a stranger's by now."""
+    files: set[File] = field(default_factory=set)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -39,7 +41,8 @@ class Record:
         with suppress(OSError, ValueError, LookupError, TypeError):
             fields = json.loads((folder / _RECORD).read_bytes())
             processes = {(int(pid), int(started)) for pid, started in fields["processes"]}
-            return cls(fields["boot_id"], set(fields["marks"]), processes)
+            files = {(str(name), int(inode)) for name, inode in fields.get("files", ())}
+            return cls(fields["boot_id"], set(fields["marks"]), processes, files)
         return cls("")
 
 
@@ -141,6 +144,7 @@ def _inherit(shared: Path, folder: RunFolder) -> None:
             if (left := Record.read(other)).boot_id == folder.inherited.boot_id:
                 folder.inherited.marks |= left.marks
                 folder.inherited.processes |= left.processes
+                folder.inherited.files |= left.files
                 with suppress(OSError):
                     folder.save(folder.inherited)
             shutil.rmtree(other)

@@ -69,7 +69,7 @@ class Starter:
             if self.holdings:
                 self.holdings.check(hello)
             else:
-                self.holdings = Holdings(self._stack, hello)
+                self.holdings = Holdings(self._stack, hello, self._relays.note)
         except SettingsError as error:
             return {"refusal": str(error), "status": BAD_SETTING}
         relay.hello, output = hello, self.holdings.processes.output

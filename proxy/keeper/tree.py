@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from proxy.keeper.child import Child
 from proxy.keeper.run_folder import Record, RunFolder
+from proxy.keeper.shared_memory import SharedMemory
 from proxy.runtime.process import lacks_descriptors
 
 MARK_VARIABLE = "SUPERVISED_BY_TAILRACE"
@@ -94,6 +95,8 @@ class ProcessTree:
         self._old_marks = set(inherited.marks)
         self._known = set(inherited.processes)
         self._cleaners: set[tuple[int, int]] = set()
+        self._memory = SharedMemory(inherited.files)
+        self._removed: list[str] = []
         self._scan_failed = False
         self._saved: Record | None = None
         self.group: int | None = None
@@ -110,6 +113,11 @@ class ProcessTree:
         """Python's resource trackers, which remove the others' files from /dev/shm once those have died."""
         return {pid for pid, _ in self._cleaners}
 
+    def take_removed(self) -> list[str]:
+        """The files in /dev/shm that the last dead worker left behind. They are reported once."""
+        removed, self._removed = self._removed, []
+        return removed
+
     def refresh(self) -> set[int]:
         """Like `scan`, but with no free descriptor it gives those of the last scan that are still there."""
         try:
@@ -121,7 +129,7 @@ class ProcessTree:
         return pids | {group} if (group := self._living_group()) else pids
 
     def scan(self) -> set[int]:
-        """The living pids. Also reaps dead orphans, and records the rest for the next tailrace."""
+        """The living pids. Also clears what the dead leave, and records the rest for the next tailrace."""
         with self._lock:
             children = defaultdict(list)
             pending = []
@@ -142,10 +150,13 @@ class ProcessTree:
                     if not stat.may_be_stuck and _CLEANER_COMMAND in _read(stat.pid, "cmdline"):
                         self._cleaners = self._cleaners | {stat.identity}
             self._known, self._cleaners, self._scan_failed = living, self._cleaners & living, False
-            if not living:
+            if pids := {pid for pid, _ in living}:
+                self._memory.note(pids)
+            else:
                 self._old_marks = set()
+                self._removed = self._memory.clear() or self._removed
             self._save()
-            return {pid for pid, _ in living}
+            return pids
 
     def signal(self, *numbers: int, spare_cleaners: bool = False) -> set[int]:
         """Signals every living process, and returns their pids."""
@@ -202,7 +213,8 @@ class ProcessTree:
     def _save(self) -> None:
         if self._folder is None:
             return
-        record = Record(self._folder.inherited.boot_id, {self.mark, *self._old_marks}, self._known)
+        marks = {self.mark, *self._old_marks}
+        record = Record(self._folder.inherited.boot_id, marks, self._known, set(self._memory.files))
         if record != self._saved or not self._folder.has_record:
             # A full disk must not stop the supervision that the record only backs up.
             with suppress(OSError):

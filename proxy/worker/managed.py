@@ -262,7 +262,7 @@ class ManagedWorker:
         await asyncio.sleep(_HURRIED_STOP_S)
 
     async def _kill(self) -> bool:
-        """The cleaners go last. They alone know which files in /dev/shm the worker made."""
+        """The cleaners go last. They also know those of the worker's files in /dev/shm that we missed."""
         if not await within(_KILL_TIMEOUT_S, self._until_gone(signal.SIGKILL, spare_cleaners=True)):
             return False
         if not self._cleaners or await within(_CLEANING_S, self._until_gone()):
