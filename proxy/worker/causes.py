@@ -189,6 +189,14 @@ CLEAR = _signs(
         ),
     ),
     (
+        r"error downloading or loading vocab file|invalid tiktoken vocab file",
+        Diagnosis(
+            "gpt-oss needs a vocabulary that is not among the model's files, and could not load it.",
+            "Put https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken in a folder, and "
+            "name that in TIKTOKEN_ENCODINGS_BASE. Or unset that and use vLLM 0.35, which has it built in.",
+        ),
+    ),
+    (
         r"SafetensorError|Error while deserializing header",
         Diagnosis(
             "A file of the model's weights is damaged or incomplete.",
@@ -237,7 +245,8 @@ DOUBTFUL = NO_DOWNLOAD + _signs(
         r"|CUDA_HOME .*not set",
         Diagnosis(
             "The worker compiles kernels as it starts, and finds no CUDA compiler (nvcc).",
-            "Install the CUDA toolkit of the worker's CUDA version, and set CUDA_HOME to its folder.",
+            "Install the CUDA toolkit of the worker's CUDA version, and set CUDA_HOME to its folder. "
+            "For vLLM, `vllm download-kernels` may be enough.",
             lasting=True,
         ),
     ),

@@ -16,7 +16,7 @@ _PREFIX = re.compile(
     # vLLM's "(EngineCore pid=41) ", or torch's "[rank0]: "
     r"(?P<speaker>(?:\([^()]*pid=\d+[^()]*\) ?|\[rank\d+\]: ?)*)"
     # vLLM's "ERROR 01-02 03:04:05 [core.py:900] ", uvicorn's "ERROR:   ", SGLang's "[2026-01-02 03:04:05] "
-    r"(?P<record>(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL)(?: \d\d-\d\d [\d:.]+ \S+\] ?|: +)"
+    r"(?P<record>(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL)(?: (?:\d\d-\d\d [\d:.]+)? \S+\] ?|: +)"
     r"|\[\d{4}-\d\d-\d\d [^\]]*\] ?)?"
     # The margin of an exception group
     r"(?: +[|+] )?"

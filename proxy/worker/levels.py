@@ -3,6 +3,8 @@
 import re
 from logging import DEBUG, ERROR, INFO, WARNING
 
+from proxy.worker.json_lines import is_cut
+
 # Every mark is at a line's start. What follows may be a prompt, and may be long.
 _HEAD_CHARACTERS = 300
 _KEPT_SPEAKERS = 64
@@ -28,6 +30,9 @@ _MARK = re.compile(
     r"|Fatal Python error: |terminate called |[\w./-]+(?: \w+)?: error: )"
     r")?"
 )
+# Inside a message, the quotes would be escaped.
+_JSON_LEVEL = re.compile(r'[{,] ?"levelname": ?"(\w)')
+_JSON_ANSWERED_GET = re.compile(r'"message": ?"[^"\\]* - \\"GET /\S* HTTP/[\d.]+\\" [1-4]\d\d"')
 _LEVELS = {"W": WARNING, "E": ERROR, "C": ERROR, "F": ERROR}
 _TRACEBACK = "Traceback (most recent call last):"
 # What comes before a traceback that the worker lives through, as in a healthy start of vLLM.
@@ -46,8 +51,16 @@ class Levels:
         self._open: dict[str, tuple[int, bool]] = {}
         """By process: the level that indented lines take, and whether they are a traceback's frames."""
         self._last = ""
+        self._cut_record: int | None = None
+        """The level of a JSON record that goes on in the next line."""
 
     def of(self, line: str) -> int:
+        if level := self._cut_record or _level_in_json(line):
+            self._cut_record = level if is_cut(line) else None
+            return level
+        return self._of_text(line)
+
+    def _of_text(self, line: str) -> int:
         before, head = self._last, line[:_HEAD_CHARACTERS]
         self._last = head
         if "\x1b" in head:
@@ -82,3 +95,9 @@ class Levels:
             del self._open[speaker]
         # Our probes are GETs, and come every second. A client's GET has a `request` line of its own.
         return DEBUG if "GET /" in head and _ANSWERED_GET.match(head) else INFO
+
+
+def _level_in_json(line: str) -> int | None:
+    if not (line.startswith('{"') and (found := _JSON_LEVEL.search(line))):
+        return None
+    return _LEVELS.get(found[1]) or (DEBUG if _JSON_ANSWERED_GET.search(line[:_HEAD_CHARACTERS]) else INFO)

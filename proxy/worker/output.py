@@ -12,6 +12,7 @@ from proxy.keeper.processes import WORKER
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
 from proxy.worker.errors import ErrorFinder, WorkerError
+from proxy.worker.json_lines import JsonLines
 from proxy.worker.levels import Levels
 
 log = structlog.get_logger()
@@ -64,6 +65,7 @@ class Transcript:
     def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._errors = ErrorFinder()
+        self._json = JsonLines()
         self._ended = False
         self._changes = Changes()
 
@@ -72,10 +74,11 @@ class Transcript:
         self._changes.announce()
 
     def add(self, line: str, at: float, *, in_flood: bool) -> None:
-        self._lines.append(kept := line[:_KEPT_CHARACTERS])
-        # Reading all of a flood closely would slow the worker down.
-        if not in_flood or "rror" in kept:
-            self._errors.read(kept, at)
+        for text in self._json.as_text(line):
+            self._lines.append(kept := text[:_KEPT_CHARACTERS])
+            # Reading all of a flood closely would slow the worker down.
+            if not in_flood or "rror" in kept:
+                self._errors.read(kept, at)
 
     async def last_lines(self) -> list[str]:
         await within(_OUTPUT_END_S, self._changes.until(lambda: self._ended))

@@ -30,6 +30,7 @@ def examined(lines, status=1, since=0):
     ("name", "error", "cause", "lasting"),
     [
         ("driver-803", "Error 803: system has unsupported display driver", "does not match", True),
+        ("harmony-vocab", "HarmonyError: error downloading or loading vocab file", "vocabulary", False),
         ("libcudart", "ImportError: libcudart.so.12", "CUDA library", True),
         ("nccl-shm", "RuntimeError: NCCL error", "/dev/shm", False),
         ("nvcc", "Ninja output: /bin/sh: 1: /opt/cuda/bin/nvcc: not found", "nvcc", True),
@@ -64,6 +65,7 @@ LASTING = {
 PASSING = {
     "RuntimeError: cudaGetDeviceCount(). Error 802: system not yet initialized": "fabric",
     "OSError: We couldn't connect to the hub to load the files": "downloaded",
+    "openai_harmony.HarmonyError: invalid tiktoken vocab file: No such file or directory": "vocabulary",
     "OSError: [Errno 28] No space left on device": "disk",
     "PermissionError: [Errno 13] Permission denied: '/models'": "may not read",
     "RuntimeError: CUDA error: invalid device ordinal": "more GPUs",
