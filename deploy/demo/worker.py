@@ -15,6 +15,8 @@ class Worker:
     title: str
     requirements: Path
     command: str
+    last_step: str = ""
+    """A program of the new environment with its arguments. The worker can run without it."""
 
     def is_installed(self, venv: Path) -> bool:
         receipt = venv / "installed.txt"
@@ -26,6 +28,9 @@ class Worker:
         # Little of torch is ever imported, so compiling all of it ahead only lengthens the wait.
         pip = [venv / "bin/python", "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"]
         subprocess.run([*pip, "--requirement", self.requirements], check=True)
+        if self.last_step:
+            program, *arguments = self.last_step.split()
+            subprocess.run([venv / "bin" / program, *arguments], check=False)
         shutil.copyfile(self.requirements, venv / "installed.txt")
 
 
@@ -33,6 +38,7 @@ VLLM = Worker(
     title="vLLM for the NVIDIA GPU",
     requirements=Path(__file__).with_name("worker-gpu.txt"),
     command="vllm serve {model} --uds {socket} --disable-uvicorn-access-log",
+    last_step="vllm download-kernels",
 )
 TRANSFORMERS = Worker(
     title="`transformers serve` for the CPU",

@@ -35,3 +35,4 @@ def test_the_manual_downloads_vllm_only_where_it_can_run(tmp_path, nvidia_smi, c
         assert done.stdout == ""
     else:
         assert f"pip install {(ROOT / 'deploy/demo/worker-gpu.txt').read_text()}" in done.stdout
+        assert done.stdout.endswith("/opt/vllm/bin/vllm download-kernels\n")

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -195,6 +196,14 @@ def test_a_failed_installation_is_reported_and_not_remembered_as_done(tmp_path):
         assert job.wait() != 0
     assert "The worker was not installed" in job.output
     assert not (tmp_path / ".venv-worker/installed.txt").exists()
+
+
+def test_an_installation_ends_with_its_last_step_and_stands_if_that_fails(tmp_path):
+    (requirements := tmp_path / "requirements.txt").touch()
+    (step := tmp_path / "step.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w'); exit(1)")
+    server = dataclasses.replace(worker.VLLM, requirements=requirements, last_step=f"python {step}")
+    server.install(tmp_path / "venv")
+    assert ((tmp_path / "ran").exists(), server.is_installed(tmp_path / "venv")) == (True, True)
 
 
 def test_an_old_python_is_refused_with_the_fix(tmp_path):
