@@ -119,7 +119,7 @@ class Parts:
         self.policy = Policy(settings.ignore_findings, on_gaps=self.metrics.gaps.pending.extend)
         self.traces = open_traces()
         options = ResponseOptions.of(settings, self.policy, lost_s)
-        peers = Peers(lambda: self.learned.name, lambda: launches.address, lost_s)
+        peers = Peers(lambda: self.learned.name, launches, lost_s)
         extras = Extras(
             peers,
             self._recovery_options(options.evidence, peers) if settings.recover else None,
@@ -143,7 +143,15 @@ class Parts:
         settings, admission = self._settings, self.admission
         witness = Witness(self.probes, admission, evidence)
         return RecoveryOptions(
-            settings.recover_url, settings.recover_timeout_s, admission, self.budget, evidence, witness, peers
+            settings.recover_url,
+            settings.recover_timeout_s,
+            admission,
+            self.budget,
+            evidence,
+            witness,
+            peers,
+            self.probes,
+            self.changes,
         )
 
     def _build_supervisor(self, welcome: Welcome) -> None:

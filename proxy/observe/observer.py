@@ -9,9 +9,15 @@ from proxy.observe.budget import Allowance, Budget
 from proxy.observe.dialects import READERS
 from proxy.observe.findings import Finding, Findings
 from proxy.observe.findings import Rule as Rule  # a released import
-from proxy.observe.plain import ErrorBody, PlainBody
+from proxy.observe.plain import GATEWAY_STATUSES, ErrorBody, GatewayErrorBody, PlainBody
 from proxy.observe.reader import WorkerError
-from proxy.observe.rules import COMPRESSED_STREAM, HTTP10_HOP, OBSERVER_FAILED, STREAM_MODE_MISMATCH
+from proxy.observe.rules import (
+    COMPRESSED_STREAM,
+    FINISH_MISSING,
+    HTTP10_HOP,
+    OBSERVER_FAILED,
+    STREAM_MODE_MISMATCH,
+)
 from proxy.observe.rules import RULES as RULES
 from proxy.observe.stream import EventStream
 from proxy.observe.timing import Timing
@@ -100,7 +106,7 @@ class Observer:
     def _begin(self, asked: Asked, answer: Answer) -> None:
         reader, findings = self._reader, self._findings
         if answer.status >= 400:
-            self._body = ErrorBody(reader)
+            self._body = GatewayErrorBody(reader) if answer.status in GATEWAY_STATUSES else ErrorBody(reader)
         if not 200 <= answer.status < 300:
             return
         if asked.stream is not None and asked.stream != answer.event_stream:
@@ -119,10 +125,6 @@ class Observer:
             self._body = Vectors(reader)
 
     @property
-    def between_events(self) -> bool:
-        return self.stream is not None and self.stream.splitter.between_events
-
-    @property
     def response_id(self) -> str | None:
         return (self._body.reader if self._body else self._reader).response_id
 
@@ -130,6 +132,10 @@ class Observer:
     def unfinished(self) -> bool:
         """Whether the answer has ended, by its own account, with something missing."""
         return self.failure is None and self._findings.truncating
+
+    @property
+    def lacks_finish(self) -> bool:
+        return self.unfinished and FINISH_MISSING in self._findings.found
 
     @property
     def is_caught_in_loop(self) -> bool:

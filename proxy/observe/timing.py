@@ -73,6 +73,10 @@ class Timing:
         self._was_paused = True
         self._last_at = min(self._last_at + paused_s, now)
 
+    def max_gap_until(self, now: float) -> float | None:
+        """For a stream whose next output never came."""
+        return max(self.max_gap_s, now - self._last_at) if self.outputs else None
+
     def per_token_s(self, tokens: float) -> float | None:
         return self.span_s / (tokens - 1) if self.outputs > 1 and tokens > 1 else None
 

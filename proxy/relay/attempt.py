@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol, cast
 
 from proxy.exchange import NOT_ACCEPTED, EndedError, refusal
-from proxy.relay.chunks import CRLF, SIZE_LINES, SMALL_CHUNK_BYTES
+from proxy.observe.sse import DONE
+from proxy.relay.chunks import EVENT_CHUNK_ENDS, SIZE_LINES, SMALL_CHUNK_BYTES
 from proxy.relay.response_reader import Parts, ResponseReader
 from proxy.relay.shortcut import Shortcut
 from proxy.runtime import sockets
@@ -43,6 +44,7 @@ class Attempt(asyncio.BufferedProtocol):
     """Sends the request, and reports each read of the answer to its receiver."""
 
     __slots__ = (
+        "_may_skip_receiver",
         "_reader",
         "_reading",
         "_receiver",
@@ -57,16 +59,21 @@ class Attempt(asyncio.BufferedProtocol):
         self._receiver: Receiver | None = receiver
         self._reader = reader
         self._transport: asyncio.Transport | None = None
-        self._reading = self._trickles = True
+        self._reading = self._trickles = self._may_skip_receiver = True
         self._wanted_taker: TakeChunk | None = None
         self._take_chunk: TakeChunk | None = None  # the wanted one, but only between chunks
         self._shortcut: Shortcut | None = None
 
     def send_chunks_to(self, taker: TakeChunk, shortcut: Shortcut | None = None) -> None:
-        """From now on, a read that is one small whole chunk goes to `taker`, and not to the receiver."""
+        """From now on, one small chunk of whole events goes to `taker`, unless it may be `[DONE]`."""
         self._wanted_taker, self._shortcut = taker, shortcut
         if shortcut:
             shortcut.long_way = self.data_received
+
+    def allow_chunks_past_receiver(self, allows: bool) -> None:
+        """They must not overtake bytes that the receiver holds back."""
+        self._may_skip_receiver = allows
+        self._choose_way()
 
     def send(self, *pieces: bytes | bytearray) -> bool:
         """Returns whether the kernel took it all. If not, `on_worker_reading` says when it has."""
@@ -125,7 +132,8 @@ class Attempt(asyncio.BufferedProtocol):
             take_chunk
             and size < SMALL_CHUNK_BYTES
             and data.startswith(line := SIZE_LINES[size])
-            and data[-2:] == CRLF
+            and data.endswith(EVENT_CHUNK_ENDS)
+            and data.find(DONE) < 0
         ):
             try:
                 take_chunk(data, data[len(line) : -2])
@@ -162,7 +170,11 @@ class Attempt(asyncio.BufferedProtocol):
                 self._receiver.on_read(Parts(broken=True) if data is None else self._reader.feed(data))
         except Exception as error:  # noqa: BLE001  # the receiver logs it
             self._report_fault(error)
-        self._take_chunk = self._wanted_taker if self._reader.between_chunks else None
+        self._choose_way()
+
+    def _choose_way(self) -> None:
+        may_skip = self._may_skip_receiver and self._reader.between_chunks
+        self._take_chunk = self._wanted_taker if may_skip else None
         if self._shortcut:
             self._shortcut.is_open = self._take_chunk is not None
 

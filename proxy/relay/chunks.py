@@ -1,8 +1,11 @@
 """HTTP's chunked framing, for single whole chunks."""
 
+from proxy.relay.cutoff import EVENT_ENDS
+
 CRLF = b"\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
 SMALL_CHUNK_BYTES = 2048
+EVENT_CHUNK_ENDS = tuple(end + CRLF for end in EVENT_ENDS)
 
 
 def frame(payload: bytes) -> bytes:

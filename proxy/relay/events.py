@@ -4,7 +4,7 @@ import codecs
 import re
 
 MAX_HELD_BYTES = 1024 * 1024
-"""The most that an early filter holds back. More is passed on as it is."""
+"""The most that a filter holds back. More is passed on as it is."""
 # Every blank line, with any mix of LF, CRLF and CR, has one of these in it.
 _BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
 _COMMENTS = re.compile(rb"(?:(?::[^\r\n]*+)?[\r\n])*+")

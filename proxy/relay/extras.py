@@ -16,7 +16,7 @@ from proxy.relay.recovery.peer import Peers
 from proxy.relay.recovery.protection import Protection, RecoveryOptions
 from proxy.relay.request import Request
 from proxy.relay.response import Response
-from proxy.relay.rewriting import EarlyFilter
+from proxy.relay.rewriting import Filter
 from proxy.relay.worker_request import WorkerRequest
 
 BeginSpan = Callable[[Exchange, Mapping[str, str]], Headers]
@@ -48,7 +48,9 @@ class Extras:
         """Sets the request's priority, and asks for its usage. Returns what the second of those changed."""
         exchange, body = request.exchange, request.body
         if self.tells_priority and for_worker.generates:
-            set_priority(request, for_worker, admission.priority_of(exchange.caller))
+            set_priority(
+                request, for_worker, admission.priority_of(exchange.caller), self.peers.launches.listing
+            )
         if self.asking is None:
             return None
         return self.asking.change(for_worker.read(exchange, body.data), body, monotonic())
@@ -58,7 +60,7 @@ class Extras:
         request: Request,
         for_worker: WorkerRequest,
         response: Response,
-        for_peer: EarlyFilter | None,
+        for_peer: Filter | None,
         change: Change | None,
         refused: Change | None = None,
     ) -> None:

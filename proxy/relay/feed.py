@@ -4,7 +4,6 @@ Whatever is asked of the feed, the answer is up to date: no caller has to flush 
 """
 
 import itertools
-import math
 from collections.abc import Callable
 from time import monotonic
 
@@ -126,9 +125,8 @@ class Feed:
         self._byte_at, self._event_at = now, min(self._event_at + paused_s, now)
 
     def begin_again(self, evidence: Evidence | None, now: float) -> None:
-        """For a second attempt. The wait for it is no gap of the worker's, but does delay a first token."""
-        timing = self.observer.timing
-        timing.resumed(math.inf if timing.outputs else 0, now)
+        """For a second attempt. The client has felt the wait for it, so that counts as a gap."""
+        self.observer.timing.resumed(0, now)
         self._evidence, self._event_at = evidence, now
 
     def observe_batch(self) -> None:

@@ -1,6 +1,7 @@
 """The priority that the worker is told. A client may ask for a worse one than its own, never a better."""
 
 import json
+import re
 from contextlib import suppress
 
 import msgspec
@@ -11,15 +12,24 @@ from proxy.relay import headers
 from proxy.relay.fields import read_fields
 from proxy.relay.request import Request
 from proxy.relay.worker_request import WorkerRequest
+from proxy.worker.launch import Model
 
 _HEADER = b"X-Vllm-Priority"
 _WORST = 2**31 - 1  # vLLM refuses more
-_TAKES_JSON = JSON_ROUTES | {"/v1/chat/completions/batch", "/v1/decisions"}
+_READ_FROM_BODY = frozenset(
+    route
+    for route in JSON_ROUTES
+    | {"/v1/chat/completions/batch", "/v1/decisions", "/generative_scoring", "/inference/v1/generate"}
+    if not re.search("tokenize|lora_adapter|messages", route)
+)
+_EMPTY_OBJECT = re.compile(rb"\s{0,64}\{\s{0,64}\}")
 _MAX_REWRITTEN_BYTES = 1024 * 1024  # more would stall the loop
 
 
-def set_priority(request: Request, for_worker: WorkerRequest, configured: int) -> None:
-    """It goes in the header alone. Old versions ignore that, but can refuse a priority in the body."""
+def set_priority(
+    request: Request, for_worker: WorkerRequest, configured: int, listing: list[Model] | None
+) -> None:
+    """Messages reads only the header. Embeddings, and vLLM's older versions, read only the body."""
     body, name = request.body, _HEADER.lower()
     asked = for_worker.read(request.exchange, body.data)
     wanted = asked.priority
@@ -30,26 +40,29 @@ def set_priority(request: Request, for_worker: WorkerRequest, configured: int) -
     # A header that Connection names is dropped on the way.
     if name in (named := headers.tokens(headers.value_of(for_worker.headers, b"connection"))):
         for_worker.replace_headers([(b"Connection", b", ".join(named - {name}))], b"connection")
-    # Old versions and the embedding routes read only the body, where all others have the default of 0.
-    if asked.priority is not None and asked.priority < min(configured, 0):
-        _remove_from(body)
-    elif not asked.readable and request.exchange.route in _TAKES_JSON:
-        _overrule_in(body)
+    if asked.priority is not None:
+        if asked.priority != priority:
+            _replace_in(body, priority)
+    elif request.exchange.route in _READ_FROM_BODY:
+        # Other servers refuse an unknown field, or take a higher number for a better one.
+        is_vllm = all(model.owned_by in (None, "vllm") for model in listing or ())
+        # A body that we cannot read may have a priority of its own.
+        if (priority and is_vllm) or not asked.readable:
+            _append_to(body, priority)
 
 
-def _remove_from(body: Body) -> None:
+def _replace_in(body: Body, priority: int) -> None:
     if len(body.data) <= _MAX_REWRITTEN_BYTES and (fields := read_fields(body.data)):
-        rest = msgspec.json.encode({name: value for name, value in fields.items() if name != "priority"})
-        body.splice(0, len(body.data), rest)
+        body.splice(0, len(body.data), msgspec.json.encode(fields | {"priority": priority}))
     else:
-        _overrule_in(body)
+        _append_to(body, priority)
 
 
-def _overrule_in(body: Body) -> None:
+def _append_to(body: Body, priority: int) -> None:
     """Of two fields with one name, the last counts. vLLM also reads UTF-16 and UTF-32, which we do not."""
     data = body.data
     codec = json.detect_encoding(bytes(data[:4])).removesuffix("-sig")
     if codec in ("utf-16", "utf-32"):
         codec += "-le" if data[0] == 0xFF else "-be"
-    if (end := data.rfind("}".encode(codec))) > 0:
-        body.splice(end, end, ',"priority":0'.encode(codec))
+    if (end := data.rfind("}".encode(codec))) > 0 and not _EMPTY_OBJECT.match(data):
+        body.splice(end, end, f',"priority":{priority}'.encode(codec))

@@ -86,6 +86,8 @@ class Relay:
             exchange.received_at = monotonic()
             request.move("queued")
             prefiller = await self._handoff.screen(request, for_worker) if self._handoff else None
+            if self._extras.recovery and for_worker.generates:
+                await self._extras.recovery.learn_weights(for_worker)
             # The slot comes first, so that no KV blocks are held for a request that then queues.
             await self._admit(request, for_worker)
             await self._answer(request, for_worker, prefiller)
@@ -141,6 +143,8 @@ class Relay:
 
     async def _fetch(self, request: Request, response: Response) -> bool:
         while True:
+            if request.protection:
+                request.protection.note_worker()
             try:
                 return await response.fetch(self._connect)
             except EndedError as ended:

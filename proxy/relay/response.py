@@ -12,6 +12,7 @@ from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Verdict
 from proxy.relay import notices
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, Attempt, Connect
 from proxy.relay.chunks import frame
+from proxy.relay.cutoff import cannot_hide_an_end
 from proxy.relay.feed import Feed
 from proxy.relay.headers import Headers
 from proxy.relay.outcome import cut_by
@@ -20,7 +21,7 @@ from proxy.relay.request import Request
 from proxy.relay.response_head import Head
 from proxy.relay.response_options import ResponseOptions
 from proxy.relay.response_reader import Parts, ResponseReader
-from proxy.relay.rewriting import EarlyFilter, Rewriter
+from proxy.relay.rewriting import Filter
 from proxy.relay.shortcut import Shortcut
 from proxy.relay.tunnel import Tunnel
 from proxy.relay.worker_request import WorkerRequest
@@ -49,8 +50,8 @@ class Response:
         "_options",
         "_paused_at",
         "_request",
-        "_rewriter",
         "_stop",
+        "_unsent",
         "filters",
         "is_away",
         "keeps_body",
@@ -61,7 +62,7 @@ class Response:
         self._for_worker = for_worker
         self._options = options
         self._attempt: Attempt | None = None
-        self.filters: list[EarlyFilter] = []
+        self.filters: list[Filter] = []
         self.is_away = False
         """Whether the attempt is at RECOVER_URL, and so says nothing about our worker."""
         self.keeps_body = False
@@ -76,7 +77,8 @@ class Response:
         # These come with the worker's head.
         self._head: Head | None = None
         self._feed: Feed | None = None
-        self._rewriter: Rewriter | None = None
+        self._unsent = b""
+        """The end of what the feed has had, which the cutoff holds back from the client."""
 
     async def fetch(self, connect: Connect) -> bool:
         """Returns True when the client has the whole answer, and False after `send_again`.
@@ -120,7 +122,7 @@ class Response:
         if self._stop and not self._stop.done():
             self._stop.set_result(why)
 
-    # What the early filters and recovery do to it.
+    # What the filters and recovery do to it.
 
     def send_again(self) -> bool:
         """Drops the attempt's answer. That is for a first attempt only, and else this returns False."""
@@ -148,7 +150,8 @@ class Response:
         if not self._feed or not self._request.sink.take_back():
             return False
         self._feed.observer.verdict(BROKEN)  # which frees what it holds
-        self._head = self._feed = self._rewriter = self._request.exchange.status = None
+        self._head = self._feed = self._request.exchange.status = None
+        self._unsent = b""
         return True
 
     def pause_worker(self) -> None:
@@ -199,8 +202,8 @@ class Response:
             self._request.body.release()
 
     def on_read(self, parts: Parts) -> None:
-        for early in self.filters:
-            parts = early.filter(parts)
+        for event_filter in self.filters:
+            parts = event_filter.filter(parts)
         self._deliver(parts)
 
     def _deliver(self, parts: Parts) -> None:
@@ -211,20 +214,30 @@ class Response:
             )
         for head in parts.heads:
             sink.start(head)
-        # The client comes first, unless something of ours may go between the head and the body.
-        writes_first = not self._options.filters and not self._for_worker.asked.wants_id_annotation
-        if writes_first:
+        if writes_first := self._may_write_unjudged(parts, body):
             sink.write(body)
         if parts.heads and parts.heads[-1].is_final:
             self._begin(parts.heads[-1])
         if (feed := self._feed) and body:
             feed.add(parts.payloads, len(body))
         if not writes_first:
-            self._write_rewritten(body)
+            self._unsent += body
+            # With a fixed length, the last byte tells the client that the answer is whole.
+            if parts.trailers is None or not self._has_length:
+                self._write_judged()
         if parts.broken:
             request.end(WORKER_LOST)
         elif parts.trailers is not None and feed and not request.ending:
             self._end(feed, parts.trailers)
+
+    def _may_write_unjudged(self, parts: Parts, body: bytes) -> bool:
+        head = parts.heads[-1] if parts.heads else self._head
+        if head is None or not head.event_stream:
+            return True
+        if self._unsent or self._options.cutoff.judges_every_event or parts.trailers is not None:
+            return False
+        # The annotation goes between the head and the body.
+        return cannot_hide_an_end(body) and not self._for_worker.asked.wants_id_annotation
 
     def on_fault(self, error: Exception) -> None:
         self._request.end_by_fault(error)
@@ -248,9 +261,7 @@ class Response:
             sink.open_tunnel(request.tunnel.send)
         elif asked.wants_id_annotation and self.between_events:
             sink.write(notices.request_id_comment(exchange.request_id))
-        if options.filters and observer.stream:
-            self._rewriter = Rewriter(self._feed, options.filters)
-        elif self._attempt and head.chunked:
+        if self._attempt and head.chunked and not options.cutoff.judges_every_event:
             taker = self._filter_chunk if self.filters else self._feed.relay_chunk
             outlet = sink.outlet
             shortcut = outlet and Shortcut(outlet, self._feed, self.filters, self.on_fault)
@@ -263,16 +274,21 @@ class Response:
 
     def _filter_chunk(self, chunk: bytes, payload: bytes) -> None:
         events = payload
-        for early in self.filters:
-            events = events and early.filter_payload(events)
+        for event_filter in self.filters:
+            events = events and event_filter.filter_payload(events)
         if events and self._feed:
             self._feed.relay_chunk(chunk if events is payload else frame(events), events)
 
-    def _write_rewritten(self, payload: bytes, *, last: bool = False) -> None:
-        ending = None
-        if self._rewriter:
-            payload, ending = self._rewriter.rewrite(payload, last=last)
-        self._request.sink.write(payload)
+    def _write_judged(self, *, is_last: bool = False) -> None:
+        unsent, size, ending = self._unsent, len(self._unsent), None
+        if self._feed:
+            size, ending = self._options.cutoff.split(self._feed.observer, unsent, is_last=is_last)
+        if ending and self._has_length:
+            size = min(size, len(unsent) - 1)
+        self._unsent = unsent[size:]
+        if self._attempt:
+            self._attempt.allow_chunks_past_receiver(not self._unsent)
+        self._request.sink.write(unsent[:size])
         if ending:
             self._request.end(ending)
 
@@ -288,8 +304,8 @@ class Response:
             request.end(WORKER_LOST)
             return
         observer.end(clean=True)
-        if self._rewriter:
-            self._write_rewritten(b"", last=True)
+        if self._unsent or observer.stream:
+            self._write_judged(is_last=True)
             if request.ending:
                 return
         if self._for_worker.wants_timing and self.between_events:
@@ -349,14 +365,15 @@ class Response:
     @property
     def between_events(self) -> bool:
         """Whether an event of ours could be written now without corrupting the worker's bytes."""
-        if (
-            not self._feed
-            or not self._head
-            or self._head.length is not None
-            or self._request.phase not in _STREAMING
-        ):
+        stream = self._feed.observer.stream if self._feed else None
+        if stream is None or self._has_length or self._request.phase not in _STREAMING:
             return False
-        return (self._rewriter or self._feed.observer).between_events
+        sent_bytes = stream.splitter.offset - len(self._unsent)
+        return sent_bytes in (stream.splitter.open_event_at, stream.end_at)
+
+    @property
+    def _has_length(self) -> bool:
+        return self._head is not None and self._head.length is not None
 
     @property
     def has_head(self) -> bool:
@@ -380,9 +397,7 @@ class Response:
 
     @property
     def bytes_out(self) -> int:
-        if self._rewriter:
-            return self._rewriter.byte_count
-        return self._feed.byte_count if self._feed else 0
+        return self._feed.byte_count - len(self._unsent) if self._feed else 0
 
     @property
     def events(self) -> int | None:
@@ -457,9 +472,12 @@ class Response:
         exchange.finish_reasons, exchange.events = verdict.finish_reasons, verdict.events
         exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens
         exchange.response_id, exchange.cached_tokens = verdict.response_id, verdict.cached_tokens
-        for early in self.filters:
-            early.conclude(exchange)
-        exchange.max_gap_s = verdict.max_gap_s
+        for event_filter in self.filters:
+            event_filter.conclude(exchange)
+        ran_to_its_end = verdict.outcome == "completed" and self._interrupted_at is None
+        exchange.max_gap_s = (
+            verdict.max_gap_s if ran_to_its_end else observer.timing.max_gap_until(monotonic())
+        )
         exchange.per_token_s = verdict.per_token_s or (
             observer.timing.per_token_s((exchange.output_tokens or 0) / (self._for_worker.asked.choices or 1))
         )

@@ -1,12 +1,11 @@
 """The settings and parts that all responses share."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from proxy.observe.observer import Policy
-from proxy.relay.rewriting import MakeFilter, filters_for
+from proxy.relay.cutoff import Cutoff
 from proxy.runtime.activity import Activity
 from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
@@ -18,7 +17,7 @@ class ResponseOptions:
     evidence: Evidence
     activity: Activity
     lost_s: LostTime
-    filters: Sequence[MakeFilter]
+    cutoff: Cutoff
     heartbeat_s: float
     idle_timeout_s: float
     stall_timeout_s: float
@@ -30,13 +29,12 @@ class ResponseOptions:
     def of(cls, settings: Settings, policy: Policy, lost_s: LostTime) -> Self:
         idle_s = settings.idle_timeout_s
         max_unobserved_s = min(1, idle_s / 4, settings.worker_stall_timeout_s / 8)
-        filters = filters_for(settings)
         return cls(
             policy,
             Evidence(),
             Activity(),
             lost_s,
-            filters,
+            Cutoff(settings.strict, settings.stop_loops),
             settings.heartbeat_s,
             idle_s,
             settings.client_stall_timeout_s,

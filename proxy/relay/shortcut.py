@@ -6,9 +6,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
-from proxy.relay.chunks import CRLF, SIZE_LINES, SMALL_CHUNK_BYTES, frame
+from proxy.observe.sse import DONE
+from proxy.relay.chunks import EVENT_CHUNK_ENDS, SIZE_LINES, SMALL_CHUNK_BYTES, frame
 from proxy.relay.feed import BATCH_SIZES, Feed
-from proxy.relay.rewriting import EarlyFilter
+from proxy.relay.rewriting import Filter
 
 
 class Outlet(NamedTuple):
@@ -40,7 +41,7 @@ class Shortcut:
     )
 
     def __init__(
-        self, outlet: Outlet, feed: Feed, filters: list[EarlyFilter], on_fault: Callable[[Exception], None]
+        self, outlet: Outlet, feed: Feed, filters: list[Filter], on_fault: Callable[[Exception], None]
     ) -> None:
         self._filters = filters or None
         self._descriptor, self._wire = outlet
@@ -49,7 +50,7 @@ class Shortcut:
         self._batch_size = next(BATCH_SIZES)
         self._on_fault = on_fault
         self.is_open = False
-        """Whether the attempt is between two chunks. It sets this, and `long_way`."""
+        """Whether such a chunk may come this way now. The attempt sets this, and `long_way`."""
         self.long_way: Callable[[bytes], object] = len
 
     def take(self, data: bytes) -> None:
@@ -58,15 +59,16 @@ class Shortcut:
             self.is_open
             and size < SMALL_CHUNK_BYTES
             and data.startswith(line := SIZE_LINES[size])
-            and data[-2:] == CRLF
+            and data.endswith(EVENT_CHUNK_ENDS)
+            and data.find(DONE) < 0
         ):
             self.long_way(data)
             return
         try:
             payload = events = data[len(line) : -2]
             if self._filters is not None:
-                for early in self._filters:
-                    if not (events := early.filter_payload(events)):
+                for event_filter in self._filters:
+                    if not (events := event_filter.filter_payload(events)):
                         return
                 data = data if events is payload else frame(events)
             # A closed transport's descriptor may already be another client's.

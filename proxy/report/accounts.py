@@ -8,7 +8,7 @@ from proxy.observe.observer import RULES
 from proxy.report.groups import Group
 from proxy.report.history import History
 from proxy.report.log import request_fields
-from proxy.report.reasons import REASONS, RECOVER_HINT, Explanation, name_of
+from proxy.report.reasons import REASONS, RECOVER_HINT, RECOVERED, Explanation, name_of
 from proxy.worker.lifecycle import Change
 
 Document = dict[str, object]
@@ -30,7 +30,9 @@ def _explanations(exchange: Exchange) -> dict[str, Explanation]:
     """Another release may have given a name that this one lacks."""
     name = name_of(exchange.outcome, exchange.reason)
     found = {name: REASONS[name]} if name in REASONS and (exchange.reason or not exchange.findings) else {}
-    if exchange.recovery and found:  # so that setting is on already
+    if exchange.recovery and exchange.outcome == "completed":
+        found = {"recovered": RECOVERED}
+    elif exchange.recovery and found:  # so that setting is on already
         found[name] = found[name]._replace(fix=found[name].fix.removesuffix(RECOVER_HINT).rstrip())
     rules = filter(None, map(RULES.get, exchange.findings or ()))
     return found | {rule.name: Explanation(rule.meaning, rule.cause, rule.fix) for rule in rules}

@@ -15,7 +15,7 @@ RECOVER_HINT = "`TAILRACE_RECOVER=true` gives such requests a second attempt."
 REASONS: dict[str, Explanation] = {
     "completed": Explanation(
         "The client got the whole answer.",
-        "Nothing went wrong on the way.",
+        "No check found a fault in it.",
         "If the text was bad, send the request again with the same sampling parameters and a seed.",
     ),
     "rejected/bad_request": Explanation(
@@ -161,9 +161,16 @@ REASONS: dict[str, Explanation] = {
     "truncated/unfinished": Explanation(
         "The answer ended cleanly, but with a part missing.",
         "The engine died and the server closed the stream as if it were done, or it ignores `n`.",
-        f"{_WORKERS_OUTPUT} `TAILRACE_STRICT=true` makes clients raise on such a stream.",
+        f"{_WORKERS_OUTPUT} For a server that never sends a finish reason, set "
+        "`TAILRACE_IGNORE_FINDINGS=finish_missing`.",
     ),
 }
+
+RECOVERED = Explanation(
+    "The client got the whole answer, but only after a pause.",
+    "Its worker was lost, and the request waited for a second attempt.",
+    f"{_WORKERS_OUTPUT} With `TAILRACE_RECOVER_URL`, another replica ends such a pause within seconds.",
+)
 
 
 def name_of(outcome: str | None, reason: str | None) -> str:

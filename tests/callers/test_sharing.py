@@ -52,14 +52,15 @@ async def test_chat_passes_a_capped_flood_that_fills_the_queue(tailrace, worker)
     ("caller", "header", "in_body", "told", "left_in_body"),
     [
         ("chat", None, None, "0", None),
-        ("nobody", None, None, "5", None),
-        ("evals", "-100", None, "10", None),
-        ("evals", "soon", 3, "10", 3),
-        ("evals", None, -100, "10", None),
-        ("evals", None, "-1", "10", None),
-        ("evals", "20", 30, "20", 30),
+        ("chat", None, -100, "0", 0),
+        ("nobody", None, None, "5", 5),
+        ("evals", "-100", None, "10", 10),
+        ("evals", "soon", 3, "10", 10),
+        ("evals", None, -100, "10", 10),
+        ("evals", None, "-1", "10", 10),
+        ("evals", "20", 30, "20", 20),
         ("evals", None, 30, "30", 30),
-        ("evals", "9" * 30, None, str(2**31 - 1), None),
+        ("evals", "9" * 30, None, str(2**31 - 1), 2**31 - 1),
     ],
 )
 async def test_a_client_can_worsen_its_priority_but_never_better_it(
@@ -71,6 +72,25 @@ async def test_a_client_can_worsen_its_priority_but_never_better_it(
     assert call.values("X-Vllm-Priority") == [told]
     assert json.loads(call.body).get("priority") == left_in_body
     assert call.body == body or in_body != left_in_body
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/v1/chat/completions/batch"])
+async def test_the_priority_is_in_the_body_for_versions_that_read_no_header(tailrace, path):
+    _, call = await tailrace.begin(by("evals", (), path, b'{"model": "m" }\n'))
+    assert call.body == b'{"model": "m" ,"priority":10}\n'
+
+
+@pytest.mark.parametrize(("path", "body"), [("/v1/messages", b'{"model": "m"}'), (CHAT, b" { } ")])
+async def test_a_body_with_no_place_for_a_priority_keeps_its_bytes(tailrace, path, body):
+    _, call = await tailrace.begin(by("evals", (), path, body))
+    assert (call.body, call.header("X-Vllm-Priority")) == (body, "10")
+
+
+async def test_a_server_that_is_not_vllm_gets_no_field_that_it_may_refuse(start, worker):
+    worker.probes["/v1/models"] = wire.response(b'{"data": [{"id": "m", "owned_by": "sglang"}]}')
+    tailrace = await start(CLIENTS="*:priority=5")
+    _, call = await tailrace.begin(by("evals", (), CHAT, b'{"model": "m"}'))
+    assert call.body == b'{"model": "m"}'
 
 
 async def test_a_client_cannot_have_its_priority_dropped_as_a_hop_by_hop_header(tailrace):
@@ -94,7 +114,7 @@ async def test_a_client_cannot_have_its_priority_dropped_as_a_hop_by_hop_header(
 async def test_a_body_that_only_python_reads_gets_no_better_priority(tailrace, body):
     _, call = await tailrace.begin(by("evals", (), "/v1/embeddings", body))
     sent, asked = json.loads(call.body), json.loads(body)
-    assert sent.pop("priority", 0) == 0
+    assert sent.pop("priority") == 10
     assert list(sent) == [name for name in asked if name != "priority"]
 
 

@@ -1,6 +1,7 @@
 """A stream that loses its worker goes on from its text, and the client sees one answer."""
 
 import json
+import re
 
 import pytest
 
@@ -21,6 +22,7 @@ from tests.support.engine import ANSWER, ERROR, split, token_ids
 from tests.support.streams import CHAT, DONE, choice_event, event
 
 BEGUN = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Water flows"}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
 REQUESTS = {
     "chat": ask(**USAGE),
     "no usage": ask(),
@@ -28,12 +30,14 @@ REQUESTS = {
     "max_tokens": ask(max_tokens=12, **USAGE),
     "max_tokens as text": ask(max_tokens="12", **USAGE),
     "max_completion_tokens": ask(max_completion_tokens=12, max_tokens=3, **USAGE),
-    "tools that are not called": ask(tools=[{"type": "function", "function": {"name": "f"}}], **USAGE),
+    "tools that may not be called": ask(tools=TOOLS, tool_choice="none", **USAGE),
+    "no tools": ask(tools=[], **USAGE),
     "options that are off": ask(n=1, echo=False, logprobs=None, response_format={"type": "text"}, **USAGE),
     "a begun answer": ask(messages=BEGUN, continue_final_message=True, add_generation_prompt=False, **USAGE),
     "greedy with a stop string": ask(stop=[" END is"], temperature=0, **USAGE),
     "completions": ask(COMPLETIONS, **USAGE),
     "the default limit of completions": ask(COMPLETIONS, max_tokens=..., **USAGE),
+    "a null limit on completions": ask(COMPLETIONS, max_tokens=None, **USAGE),
     "a list of one prompt": ask(COMPLETIONS, prompt=["Go<assistant>"], **USAGE),
     "token ids": ask(COMPLETIONS, prompt=token_ids("Go<assistant>"), **USAGE),
 }
@@ -58,7 +62,37 @@ async def test_the_client_gets_the_answer_of_an_undisturbed_run(tailrace, engine
 
 async def test_a_greedy_answer_goes_back_over_a_run_of_white_space(tailrace, engine):
     assert hear(await cut_and_recover(tailrace, engine, ask(temperature=0), 7)).text == ANSWER
-    assert json.loads(engine.generations[1].body)["messages"][-1]["content"] == "Water flows downhill."
+    assert json.loads(engine.generations[1].body)["messages"][-1]["content"] == "Water flows downhill"
+
+
+@pytest.mark.parametrize("template", ["open", "trims"])
+@pytest.mark.parametrize("fields", [{}, {"temperature": 0}, {"temperature": 0, "stop": ["xy"]}], ids=str)
+@pytest.mark.parametrize("answer", ["Done.\n\nNext", "Do (it):\nNext", "One\n\n---\n\nTwo", "**\n\nTwo"])
+async def test_no_text_ends_between_punctuation_and_the_newline_in_its_token(
+    tailrace, engine, monkeypatch, template, fields, answer
+):
+    llama_3 = re.compile(r"<\w+>| ?\w+| ?[^\s\w<]+\n*|\n+|.")
+    monkeypatch.setattr("tests.support.engine._TOKEN", llama_3)
+    monkeypatch.setattr("tests.support.engine.ANSWER", answer)
+    engine.template = template
+    request = ask(**fields, **USAGE)
+    undisturbed = hear(await tailrace.fetch(request))
+    assert hear(await cut_and_recover(tailrace, engine, request, len(split(answer)))) == undisturbed
+
+
+async def test_a_sampled_answer_need_not_make_punctuation_again_that_is_a_token_of_its_own(tailrace, engine):
+    engine.template = "trims"
+    await cut_and_recover(tailrace, engine, ask(), 7)
+    assert json.loads(engine.generations[1].body)["messages"][-1]["content"].rstrip().endswith(".")
+
+
+async def test_a_null_limit_is_none_on_a_worker_that_has_gone_past_the_default(tailrace, engine):
+    engine.default_tokens = None
+    assert hear(await cut_and_recover(tailrace, engine, ask(COMPLETIONS, max_tokens=None), 20)).text == ANSWER
+
+
+async def test_a_stream_with_tools_starts_afresh_if_it_has_no_text(tailrace, engine):
+    assert hear(await cut_and_recover(tailrace, engine, ask(tools=TOOLS), 1)).text == ANSWER
 
 
 async def test_a_long_prompt_is_counted_exactly(tailrace, engine):
@@ -128,6 +162,7 @@ UNSUPPORTED = {
     "structured output": (ask(response_format={"type": "json_object"}), TEXT),
     "asks for structured": (ask(structured_outputs={"regex": "a+"}), TEXT),
     "requires a tool call": (ask(tool_choice="required"), TEXT),
+    "offers tools": (ask(tools=TOOLS), TEXT),
     "several choices": (ask(n="2"), TEXT),
     "asks for several": (ask(COMPLETIONS, prompt=["a", "b"]), [choice_event("text_completion", text="a")]),
     "`logprobs`": (ask(COMPLETIONS, logprobs=0), [choice_event("text_completion", text="a")]),
@@ -225,6 +260,43 @@ async def test_a_request_that_kills_the_second_worker_too_gets_no_third(tailrace
     assert (await response.read_to_end()).body.endswith(event(ERROR) + DONE)
     line = await tailrace.request_line()
     assert (line["outcome"], line["recovery"], len(engine.generations)) == ("failed", "failed", 2)
+
+
+async def test_a_second_attempt_has_failed_though_its_client_leaves_at_the_error(tailrace, engine):
+    response, call = await begin(tailrace, engine, ask(), 4)
+    second = await crash_and_hold_the_second(engine, call)
+    had_bytes = len(response.body)
+    second.send(wire.STREAM_HEAD, wire.chunk(event(ERROR)))
+    await response.read_body(had_bytes + len(event(ERROR)))
+    response.client.close()
+
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["recovery"]) == ("failed", "failed")
+    assert await tailrace.metric("tailrace_recoveries_total", result="continued") == 0
+
+
+@pytest.mark.parametrize(("events", "recovery"), [(0, None), (3, "continued")])
+async def test_a_stream_whose_client_leaves_counts_as_continued_only_if_it_went_on(
+    tailrace, engine, events, recovery
+):
+    response, call = await begin(tailrace, engine, ask(), 4)
+    second = await crash_and_hold_the_second(engine, call)
+    had_bytes = len(response.body)
+    second.send(wire.STREAM_HEAD, *map(wire.chunk, engine.events_for(second)[:events]))
+    await response.read_body(had_bytes + bool(events))
+    response.client.close()
+
+    line = await tailrace.request_line()
+    assert (line["reason"], line["recovery"]) == ("client_closed", recovery)
+
+
+@pytest.mark.parametrize("events", [5, -2], ids=["in the text", "after the text"])
+async def test_the_pause_is_the_streams_longest_gap_and_is_explained(tailrace, engine, events):
+    await cut_and_recover(tailrace, engine, ask(headers=[("X-Request-Id", "cut")]), events)
+    line = await tailrace.request_line()
+    assert line["recovery_s"] <= line["max_gap_s"] <= line["duration_s"]
+    [account] = (await tailrace.admin("/requests?id=cut")).json()["requests"]
+    assert [told["name"] for told in account["explanations"]] == ["recovered"]
 
 
 async def test_a_second_attempt_that_is_aborted_repeats_no_text(tailrace, engine):

@@ -8,6 +8,8 @@ from urllib.request import urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.relay.recovery.weights import Weights
+from proxy.worker.launch import Model
 from tests.control.admin_port import post
 from tests.recovery.rig import (
     USAGE,
@@ -24,9 +26,11 @@ from tests.support import wire
 from tests.support.client import fetch
 from tests.support.engine import ANSWER
 from tests.support.process import TailraceProcess
+from tests.support.streams import MODEL
 
 KEY = [("Authorization", "Bearer k")]
 MARK = [("X-Tailrace-Recovery", "someone; continue")]
+BEGINNING = {"text": "Water", "weights": {"roots": Weights.of([Model(MODEL)], MODEL).roots}}
 
 
 @pytest.fixture
@@ -58,7 +62,7 @@ async def test_a_stream_goes_on_at_a_bare_worker_with_the_clients_key(start, eng
     crash(engine, call)
     assert hear(await response.read_to_end()) == undisturbed
     line = await tailrace.request_line(2)
-    assert (line["recovery"], line["recovery_via"]) == ("continued", "url")
+    assert (line["recovery"], line["recovery_via"], line["counted_by_peer"]) == ("continued", "url", False)
     assert await tailrace.metric("tailrace_output_tokens_total") == 2 * undisturbed.usage["completion_tokens"]
 
 
@@ -73,15 +77,32 @@ async def test_a_stream_goes_on_at_a_peer_and_its_tokens_count_once(
 
     usage = engine.generate(json.loads(call.body))[2]
     assert (heard.text, heard.usage) == (ANSWER, usage)
-    assert (await tailrace.request_line())["output_tokens"] == usage["completion_tokens"]
+    line = await tailrace.request_line()
+    assert (line["output_tokens"], line["counted_by_peer"]) == (usage["completion_tokens"], True)
     assert await tokens_counted_by(peer) == (usage["prompt_tokens"], usage["completion_tokens"])
     assert (
         await tailrace.metric("tailrace_output_tokens_total")
         == await tailrace.metric("tailrace_input_tokens_total")
         == 0
     )
-    assert [line["outcome"] for line in peer.log.find(event="request")] == ["completed"]
+    [there] = peer.log.find(event="request")
+    assert (there["outcome"], there["counted_by_peer"]) == ("completed", False)
     assert not other_engine.worker.saw(b"tailrace_continue_from")
+
+
+async def test_tokens_that_the_peer_never_learns_are_counted_here(start, engine, other_engine, peer):
+    engine.holds_back_stops = other_engine.holds_back_stops = False
+    tailrace = await start(RECOVER="true", RECOVER_URL=peer.url)
+    response, call = await begin(tailrace, engine, ask(stop=["flows downhill"], **USAGE), 3)
+    other_engine.holds = True
+    crash(engine, call)
+    second = await next_generation(other_engine, 1)
+    second.send(wire.STREAM_HEAD, *map(wire.chunk, other_engine.events_for(second)[:3]))
+
+    usage = hear(await response.read_to_end()).usage
+    line = await tailrace.request_line()
+    assert (line["output_tokens"], line["counted_by_peer"]) == (usage["completion_tokens"], False)
+    assert await tokens_counted_by(peer) == (0, 0)
 
 
 async def test_a_plain_answer_from_a_peer_has_no_trace_of_the_recovery(start, engine, peer):
@@ -174,14 +195,14 @@ async def test_a_url_that_says_nothing_is_given_up_at_the_timeout(start, engine,
 async def test_the_mark_opens_the_tokenizer_to_no_client(tailrace, engine, worker):
     worker.probes["/v1/models"] = wire.response(status="401 Unauthorized")
     assert (await fetch(tailrace.address, wire.post("/tokenize", headers=MARK))).status == 404
-    assert (await fetch(tailrace.address, ask(headers=MARK, tailrace_continue_from="Water"))).status == 409
+    assert (await fetch(tailrace.address, ask(headers=MARK, tailrace_continue_from=BEGINNING))).status == 409
     assert worker.calls == []
 
 
 async def test_a_peer_that_gives_its_worker_up_during_the_proof_turns_the_request_down(start, engine):
     tailrace = await start(WORKER_STALL_TIMEOUT="500ms")
     proof = asyncio.create_task(hold_proof(engine))
-    client = await tailrace.send(ask(headers=MARK, tailrace_continue_from="Water"))
+    client = await tailrace.send(ask(headers=MARK, tailrace_continue_from=BEGINNING))
     question = await proof
     engine.die()
     await tailrace.wait_log(event="worker_state", state="stopping")

@@ -35,6 +35,35 @@ async def test_a_plain_request_is_sent_again_byte_for_byte(tailrace, engine, wor
     assert (line["status"], line["recovery"]) == (200, "retried")
 
 
+ABORTED = {
+    "/v1/chat/completions": {"choices": [{"message": {"content": "Wat"}, "finish_reason": "abort"}]},
+    "/v1/completions": {"choices": [{"text": "a", "finish_reason": "stop"}, {"finish_reason": "abort"}]},
+    "/v1/messages": {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "Wat"}]},
+    "/v1/responses": {"object": "response", "status": "cancelled", "error": None, "output": []},
+}
+
+
+@pytest.mark.parametrize("path", ABORTED)
+async def test_a_plain_answer_that_a_stopping_engine_aborted_is_sent_again(tailrace, engine, worker, path):
+    client, first = await begin(tailrace, engine, ask(path, stream=False))
+    await lose(engine, first, json_response(ABORTED[path]))
+    await tailrace.wait_log(event="worker_state", state="suspect")
+    worker.script = PLAIN
+    engine.come_back()
+
+    assert (await client.read_response()).body == PLAIN.partition(b"\r\n\r\n")[2]
+    assert (await tailrace.request_line())["recovery"] == "retried"
+
+
+async def test_a_plain_answer_that_a_living_worker_aborted_reaches_the_client(tailrace, engine):
+    client, call = await begin(tailrace, engine, ask(stream=False))
+    call.send(json_response(ABORTED[streams.CHAT]))
+
+    assert (await client.read_response()).json() == ABORTED[streams.CHAT]
+    line = await tailrace.request_line()
+    assert (line["reason"], line["recovery"], len(engine.generations)) == ("engine_abort", None, 1)
+
+
 @pytest.mark.parametrize(
     "last", [b"", wire.STREAM_HEAD + DYING_WORDS, wire.STREAM_HEAD + wire.chunk(b"data: {")]
 )

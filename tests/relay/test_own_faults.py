@@ -67,7 +67,7 @@ async def test_a_fault_in_a_stream_is_not_blamed_on_the_worker(tailrace, monkeyp
         if place[0] is Observer:
             call.close()
         elif place[0] is HttpSink:
-            call.send(wire.LAST_CHUNK)
+            call.send(wire.chunked(EVENTS[2:-1]))
         assert await tailrace.verdict() == (200, "failed", "internal_error")
     await call.wait_closed()
     await logged_bug(tailrace)

@@ -9,7 +9,8 @@ from tests.support.recorder import by_attempt, by_h11
 LOOKALIKES = st.sampled_from(
     [b"\r\n", b"\r", b"\n", b"0", b"1", b"5", b"a", b"0\r\n\r\n", b"1\r\nx\r\n", b";"]
 )
-PAYLOADS = st.lists(LOOKALIKES, min_size=1, max_size=8).map(b"".join)
+ANY_PAYLOADS = st.lists(LOOKALIKES | st.just(b"[DONE]"), min_size=1, max_size=8).map(b"".join)
+PAYLOADS = ANY_PAYLOADS | ANY_PAYLOADS.map(lambda start: start + b"\n\n")
 SIZE_LINES = st.sampled_from([b"%x"] * 6 + [b"%X", b"0%x", b"%x;a=b", b"%x "])
 CHUNKS = st.builds(lambda line, data: line % len(data) + b"\r\n" + data + b"\r\n", SIZE_LINES, PAYLOADS)
 

@@ -62,16 +62,24 @@ def test_the_shortcut_agrees_with_the_long_way(pieces):
 def test_only_an_open_client_with_no_backlog_is_written_to_directly(client, straight):
     with shortcut_to_a_pipe(**client) as (attempt, _, take):
         take(CHUNKED_HEAD)
-        assert take(frame(b"one")) is straight
+        assert take(frame(b"one\n\n")) is straight
         attempt.close()
-        assert not take(frame(b"late"))
+        assert not take(frame(b"late\n\n"))
+
+
+@pytest.mark.parametrize("payload", [b"data: [DONE]\n\n", b"data: [DO", b"data: [DONE]\n\n: bye\n\n"])
+def test_what_may_end_a_stream_goes_the_long_way(payload):
+    with shortcut_to_a_pipe() as (_, recorded, take):
+        take(CHUNKED_HEAD)
+        assert not take(frame(payload))
+    assert recorded.body == payload
 
 
 @pytest.mark.parametrize("backlog", [0, 1])
 def test_filters_change_and_withhold_events_in_their_order(backlog):
-    changes = (lambda events: events.replace(b"hold", b""), lambda events: events + b"!")
+    changes = (lambda events: events.replace(b"hold\n\n", b""), lambda events: events + b"!")
     filters = [SimpleNamespace(filter_payload=change) for change in changes]
     with shortcut_to_a_pipe(backlog=backlog, filters=filters) as (_, recorded, take):
-        for data in (CHUNKED_HEAD, frame(b"hold"), frame(b"holder")):
+        for data in (CHUNKED_HEAD, frame(b"hold\n\n"), frame(b"hold\n\non\n\n")):
             take(data)
-    assert (recorded.written, recorded.body) == (frame(b"er!"), b"er!")
+    assert (recorded.written, recorded.body) == (frame(b"on\n\n!"), b"on\n\n!")

@@ -47,6 +47,7 @@ class Engine:
         self.holds_back_stops = True
         self.generations = []
         self.key = None
+        self.default_tokens = 16
         worker.script = self.serve
 
     def die(self):
@@ -92,9 +93,8 @@ class Engine:
         prompt = self.render(asked)
         had, tokens = split(prompt.rpartition("<assistant>")[2]), split(ANSWER)
         rest = tokens[len(had) :] if tokens[: len(had)] == had else ["astray"]
-        limit = asked.get("max_completion_tokens") or asked.get(
-            "max_tokens", None if "messages" in asked else 16
-        )
+        limit = asked.get("max_completion_tokens") or asked.get("max_tokens")
+        limit = limit or (None if "messages" in asked else self.default_tokens)
         stops = asked.get("stop") or []
         includes = asked.get("include_stop_str_in_output")
         late = max(map(len, stops)) - 1 if stops and not includes and self.holds_back_stops else 0

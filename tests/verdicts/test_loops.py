@@ -4,9 +4,7 @@ import pytest
 
 from proxy.diagnose.check import check
 from proxy.exchange import IN_A_LOOP
-from proxy.relay.feed import Feed
-from proxy.relay.rewriting import MAX_HELD_BYTES, Rewriter, StopLoops
-from proxy.runtime.activity import Activity
+from proxy.relay.cutoff import Cutoff
 from tests.observe.answers import names, stream
 from tests.support import wire
 from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, choice_event, only_event, request_body
@@ -101,7 +99,8 @@ async def test_a_client_that_is_behind_gets_its_events_and_then_the_error(start)
 
 def test_the_error_follows_a_whole_event_when_the_read_ends_inside_a_large_one():
     whole = b"".join(chat_events(LOOP)[:-2])
-    read = whole + b'data: {"logprobs": "' + b"x" * MAX_HELD_BYTES
-    feed = Feed(stream().start(), None, len, True, Activity(), 0)
-    feed.add([read], len(read))
-    assert Rewriter(feed, [StopLoops]).rewrite(read, last=False) == (whole, IN_A_LOOP)
+    read = whole + b'data: {"logprobs": "' + b"x" * 2**17
+    observer = stream().start()
+    observer.feed([read], [0])
+    cutoff = Cutoff(is_strict=False, stops_loops=True)
+    assert cutoff.split(observer, read, is_last=False) == (len(whole), IN_A_LOOP)

@@ -1,14 +1,12 @@
-"""HEARTBEAT, STRICT, IDLE_TIMEOUT and IGNORE_FINDINGS."""
+"""HEARTBEAT, IDLE_TIMEOUT and IGNORE_FINDINGS."""
 
 import asyncio
 import re
 
-import anthropic
-import openai
 import pytest
 
 from tests.support import wire
-from tests.support.streams import CHAT, DONE, EVENTS_BY_PATH, WORDS, chat_events, only_event, request_body
+from tests.support.streams import CHAT, DONE, EVENTS_BY_PATH, WORDS, chat_events, only_event
 from tests.support.waiting import until, within
 from tests.verdicts.answers import (
     COMPLETED,
@@ -28,10 +26,6 @@ from tests.verdicts.answers import (
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 each_dialect = pytest.mark.parametrize("path", EVENTS_BY_PATH)
 COMMENT = re.compile(rb"^:[^\r\n]*\n\n?", re.MULTILINE)
-
-
-def cut_every(size, data):
-    return [data[at : at + size] for at in range(0, len(data), size)]
 
 
 class TestHeartbeat:
@@ -89,81 +83,6 @@ class TestHeartbeat:
 
         assert await reading == "".join(WORDS)
         assert await tailrace.verdict() == COMPLETED
-
-
-class TestStrict:
-    @pytest.mark.parametrize("done", [[DONE], []], ids=["with DONE", "without DONE"])
-    @pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
-    async def test_openai_raises_on_an_unfinished_stream(self, start, worker, path, done):
-        tailrace = await start(STRICT=True)
-        worker.script = streamed([*EVENTS_BY_PATH[path]()[:-2], *done])
-
-        with pytest.raises(openai.APIError) as raised:
-            await read_with_official_client(tailrace, path)
-        assert raised.value.code == "unfinished"
-        assert await tailrace.verdict() == (200, "truncated", "unfinished")
-
-    @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
-    async def test_the_official_client_raises_without_a_terminal_event(self, start, worker, path):
-        tailrace = await start(STRICT=True)
-        worker.script = streamed(EVENTS_BY_PATH[path]()[:-1])
-
-        with pytest.raises((openai.APIError, anthropic.APIError)) as raised:
-            await read_with_official_client(tailrace, path)
-        assert "unfinished" in str(raised.value.body)
-        assert await tailrace.verdict() == (200, "truncated", "unfinished")
-
-    async def test_openai_accepts_an_unfinished_stream_when_it_is_off(self, tailrace, worker):
-        worker.script = streamed(UNFINISHED)
-
-        assert await read_with_official_client(tailrace) == "".join(WORDS)
-        assert await tailrace.verdict() == (200, "truncated", "unfinished")
-
-    @pytest.mark.parametrize("newline", [b"\n", b"\r\n"], ids=["LF", "CRLF"])
-    async def test_done_is_replaced_however_it_is_split(self, start, newline):
-        tailrace = await start(STRICT=True)
-        text, done = (part.replace(b"\n", newline) for part in (b"".join(UNFINISHED[:-1]), DONE))
-        whole = text + done
-        splits = [[whole[:at], whole[at:]] for at in range(len(text) - 3, len(whole))]
-        splits += [[whole], [text, *cut_every(1, done)], [text, done.rstrip()], [text, done, b": bye\n\n"]]
-        for count, pieces in enumerate(splits, 1):
-            _, call, response = await tailrace.begin_stream(ask())
-            await call.send_apart([*map(wire.chunk, pieces), wire.LAST_CHUNK])
-            await response.read_to_end()
-
-            assert response.body.startswith(text), pieces
-            assert only_event(response.body[len(text) :])[1]["error"]["code"] == "unfinished", pieces
-            assert response.ending != "complete", pieces
-            assert await tailrace.verdict(count) == (200, "truncated", "unfinished")
-
-    async def test_a_missing_choice_is_an_error(self, start):
-        tailrace = await start(STRICT=True)
-        request = wire.post(CHAT, b'{"n": 2, ' + request_body()[1:])
-        _, response = await tailrace.relay(request, streamed(chat_events()))
-
-        assert b"[DONE]" not in response.body
-        assert response.ending != "complete"
-        assert (await tailrace.request_line())["findings"] == ["choice_missing"]
-
-    @each_dialect
-    async def test_a_good_stream_keeps_its_bytes_however_it_is_split(self, start, path):
-        tailrace = await start(STRICT=True)
-        whole = b": hello\n\n" + b"".join(EVENTS_BY_PATH[path](["data: [DONE]", *WORDS])) + b": bye\n"
-        cases = [(whole, 7), (whole, 200), (whole, len(whole)), (whole.replace(b"\n", b"\r\n"), 5)]
-        for count, (body, size) in enumerate(cases, 1):
-            _, call, response = await tailrace.begin_stream(ask(path))
-            await call.send_apart([*map(wire.chunk, cut_every(size, body)), wire.LAST_CHUNK])
-            await response.read_to_end()
-
-            assert (response.body, response.ending) == (body, "complete")
-            assert await tailrace.verdict(count) == COMPLETED
-
-    async def test_no_event_waits_for_the_next(self, start):
-        tailrace = await start(STRICT=True)
-        _, call, response = await tailrace.begin_stream(ask())
-        await deliver(call, response, chat_events())
-
-        assert response.body == b"".join(chat_events())
 
 
 class TestIdleTimeout:

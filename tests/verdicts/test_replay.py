@@ -46,6 +46,17 @@ def decode(answer):
     return head.status_code, is_stream, body, True
 
 
+def assert_relayed(response, body, outcome, findings, path):
+    """An unfinished stream gets an error in place of its end, and every other answer keeps its bytes."""
+    if outcome == "truncated" and "finish_missing" in findings:
+        events = re.sub(rb"data: \[DONE\]\s*\Z", b"", body)
+        assert response.body.startswith(events), path
+        assert only_event(response.body[len(events) :])[1]["error"]["code"] == "unfinished", path
+        assert response.ending != "complete", path
+    else:
+        assert (response.body, response.ending) == (body, "complete"), path
+
+
 async def replay(tailrace, request, answer):
     async def send_and_close(call):
         call.send(answer)
@@ -69,7 +80,8 @@ async def test_each_capture_gets_its_verdict_and_keeps_its_bytes(start, server):
         if request.startswith(b"GET /health "):
             assert response.status == 200, "tailrace answers this by itself"
         elif whole:
-            assert (response.status, response.body, response.ending) == (status, body, "complete"), path
+            assert response.status == status, path
+            assert_relayed(response, body, outcome, findings, path)
         else:
             assert (response.status, response.body[: len(body)]) == (status, body), path
             if outcome == "truncated":
@@ -110,7 +122,7 @@ async def test_each_hosted_providers_stream_gets_its_verdict_and_keeps_its_bytes
             pieces = [body[at : at + 97] for at in range(0, len(body), 97)]
         # Their requests were not kept. An unreadable one turns off the rules that need it.
         response = await replay(tailrace, wire.post(path_for(body), b"unknown"), streamed(pieces))
-        assert (response.body, response.ending) == (body, "complete"), path
+        assert_relayed(response, body, outcome, findings, path)
         expected[path.stem] = outcome, sorted(findings)
         line = await tailrace.request_line(len(expected))
         logged[path.stem] = line["outcome"], sorted(line["findings"])
@@ -149,7 +161,7 @@ async def test_each_case_gets_its_verdict_and_keeps_its_bytes(start, which):
     for path, outcome, findings in rows_of(table, ""):
         if not path.name.startswith("paste-"):
             request, answer, body = as_sent(path)
-            assert (await replay(tailrace, request, answer)).body == body, path
+            assert_relayed(await replay(tailrace, request, answer), body, outcome, findings, path)
             expected[path.stem] = outcome, sorted(findings)
             line = await tailrace.request_line(len(expected))
             logged[path.stem] = line["outcome"], sorted(line["findings"])

@@ -36,6 +36,16 @@ async def test_the_first_token_and_the_longest_gap_are_timed_when_they_arrive(ta
     assert second[0] - first[1] - tick <= line["max_gap_s"] <= second[1] - first[0] + tick
 
 
+async def test_the_silence_before_a_cut_is_a_gap(start):
+    tailrace = await start(IDLE_TIMEOUT="200ms")
+    _, call, response = await tailrace.begin_stream(ask())
+    await deliver(call, response, [ROLE, *TEXT])
+
+    line = await tailrace.request_line()
+    assert line["reason"] == "worker_silent"
+    assert 0.19 < line["max_gap_s"] <= line["duration_s"]
+
+
 async def test_a_client_stall_is_not_a_gap_of_the_worker(tailrace):
     _, call, response = await tailrace.begin_stream(ask(), **SMALL_BUFFER)
     await deliver(call, response, [ROLE])

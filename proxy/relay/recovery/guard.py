@@ -6,7 +6,7 @@ import msgspec
 
 from proxy.exchange import Exchange
 from proxy.gate.bodies import Kept
-from proxy.observe.decoding import NULL, Shape, decode_or_none
+from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none
 from proxy.observe.reader import Envelope
 from proxy.observe.sse import DONE
 from proxy.relay.events import MAX_HELD_BYTES, WholeEvents, blocks_of, fields_of
@@ -21,6 +21,17 @@ class _Choice(Shape):
 
 class _Event(Envelope):
     choices: list[_Choice] | None = None
+    status: Loose = None
+    stop_reason: Loose = None
+
+    @property
+    def was_aborted(self) -> bool:
+        """The last two are how a plain Responses or Messages answer shows it."""
+        return (
+            any(choice.finish_reason in ("abort", "error") for choice in self.choices or ())
+            or (self.object == "response" and self.status == "cancelled")
+            or (self.type == "message" and not self.stop_reason)
+        )
 
 
 _EVENT = msgspec.json.Decoder(_Event)
@@ -30,12 +41,16 @@ def reports_failure(block: bytes) -> bool:
     fields = fields_of(block)
     if b"error" in fields or fields.get(b"event") == b"error":
         return True
-    event = decode_or_none(_EVENT, fields.get(b"data", b""))
+    return _is_failure(fields.get(b"data", b""))
+
+
+def _is_failure(document: bytes) -> bool:
+    event = decode_or_none(_EVENT, document)
     return event is not None and (
         event.error != NULL
         or event.object == "error"
         or event.type in ("error", "response.failed")
-        or any(choice.finish_reason in ("abort", "error") for choice in event.choices or ())
+        or event.was_aborted
     )
 
 
@@ -125,7 +140,14 @@ class Guard:
         if parts.broken:
             return self._withhold(parts)
         self._add(parts)
-        return Parts() if parts.trailers is None else self.stand_down()
+        if parts.trailers is None:
+            return Parts()
+        # An engine that is told to stop aborts its requests, and their answers still come as a 200.
+        is_generated = self._transcript.dialect and self.head and self.head.status == 200
+        if is_generated and _is_failure(b"".join(self._withheld.payloads)):
+            self.saw_failure = True
+            return self._withhold(Parts())
+        return self.stand_down()
 
     def _ends_early(self) -> bool:
         return self._events is not None and not self._last_events[-16:].rstrip().endswith(DONE)

@@ -2,7 +2,7 @@
 
 Any client can send it, so it earns no privilege: such a request is not held or recovered, and is counted.
 
-On a request it names the sender, with `; continue` if the body has the text to go on from in `TEXT_FIELD`.
+On a request it names the sender, with `; continue` if the body has a `Beginning` in `TEXT_FIELD`.
 On the answer it has the three numbers of the seam, and says that this tailrace has counted the tokens.
 """
 
@@ -11,12 +11,20 @@ import re
 import msgspec
 
 from proxy.relay.recovery.proof import Seam
+from proxy.relay.recovery.weights import Weights
 from proxy.relay.response_head import Head
 
 HEADER = "X-Tailrace-Recovery"
 TEXT_FIELD = "tailrace_continue_from"
 _CONTINUE = "; continue"
 _SEAM_LINE = re.compile(rb"(?<=\n)%b: (\d{1,9}) (\d{1,9}) (\d{1,9})\r\n" % HEADER.encode(), re.IGNORECASE)
+
+
+class Beginning(msgspec.Struct):
+    """The text to go on from, and the model that made it."""
+
+    text: str
+    weights: Weights
 
 
 def for_request(sender: str, *, has_text: bool) -> tuple[bytes, bytes]:

@@ -1,6 +1,7 @@
 """The client's request: whether it may run twice, and how to ask for the rest of its answer. No I/O."""
 
 import re
+import unicodedata
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,6 +23,7 @@ _COMPLETIONS_DEFAULT_TOKENS = 16
 _MAX_STOP_BYTES = 16 * 1024
 # Such a prompt is decoded and written again, and no stream moves meanwhile.
 _MAX_PROMPT_BYTES = 8 * 1024 * 1024
+_MAX_MADE_AGAIN = 256  # characters
 _NEUTRAL = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}')
 _LAST_WORD = re.compile(r"(?:\s+|\A)\S{0,32}\Z")
 _LAST_BLANKS = re.compile(r"\s{2,}\Z")
@@ -61,6 +63,14 @@ def may_repeat(method: str, route: str) -> bool:
     return route in (_REPEATABLE_POSTS if method == "POST" else _REPEATABLE_GETS if method == "GET" else ())
 
 
+def before_last_marks(text: str) -> str:
+    """Less the punctuation and white space at its end. Llama 3 and Qwen join those to a newline."""
+    end = len(text)
+    while end > max(0, len(text) - _MAX_MADE_AGAIN) and unicodedata.category(text[end - 1])[0] in "PSZC":
+        end -= 1
+    return text[:end]
+
+
 def _raw(value: object) -> Raw:
     return Raw(msgspec.json.encode(value))
 
@@ -90,11 +100,14 @@ class Original:
             raise UnsupportedError(f"The request's `{name}` has a form that cannot be continued.") from None
         return value
 
-    @property
-    def max_tokens(self) -> int | None:
+    def max_tokens(self, generated_tokens: int) -> int | None:
         if self.is_chat:
             return self.number("max_completion_tokens") or self.number("max_tokens")
-        return self.number("max_tokens") if "max_tokens" in self.fields else _COMPLETIONS_DEFAULT_TOKENS
+        if self._is_set("max_tokens"):
+            return self.number("max_tokens")
+        # Older vLLMs take null for no limit, which shows once the answer has passed the default.
+        has_no_limit = "max_tokens" in self.fields and generated_tokens > _COMPLETIONS_DEFAULT_TOKENS
+        return None if has_no_limit else _COMPLETIONS_DEFAULT_TOKENS
 
     @property
     def wants_usage(self) -> bool:
@@ -128,6 +141,9 @@ class Original:
             raise UnsupportedError("The request asks for structured output.")
         if self._asked.forces_tool:
             raise UnsupportedError("The request requires a tool call.")
+        # A tool parser starts afresh too, and can swallow the rest of the text or take it for a call.
+        if self._asked.offers_tools:
+            raise UnsupportedError("The request offers tools.")
         self._check_lacks(_CANNOT_GO_ON_WITH)
         if self._is_off("include_reasoning"):
             raise UnsupportedError("The request hides the reasoning, so the text is not all that was made.")
@@ -148,8 +164,11 @@ class Original:
         is_greedy = bool(re.fullmatch(rb'"?0(?:\.0*)?"?', self.fields.get("temperature", NULL)))
         is_late = any(len(stop) > 1 for stop in self.stops) and not self.flag("include_stop_str_in_output")
         unsure = _LAST_WORD if is_late else _LAST_BLANKS
-        end = unsure.search(text, max(0, len(text) - 256)) if is_greedy else None
-        return text[: end.start()] if end else text
+        end = unsure.search(text, max(0, len(text) - _MAX_MADE_AGAIN)) if is_greedy else None
+        if end is None:
+            return text
+        sure = text[: end.start()]
+        return before_last_marks(sure) if end[0].startswith(("\r", "\n")) else sure
 
     def with_text(self, text: str) -> Fields:
         """The request, with this text as the start of its answer."""
@@ -176,7 +195,7 @@ class Original:
     def for_the_rest(self, fields: Fields, generated_tokens: int) -> bytes:
         """The second attempt's body. With no token left it asks for one, which the client does not get."""
         limits = {}
-        if (max_tokens := self.max_tokens) is not None:
+        if (max_tokens := self.max_tokens(generated_tokens)) is not None:
             named = [name for name in ("max_tokens", "max_completion_tokens") if self._is_set(name)]
             limits = dict.fromkeys(named or ["max_tokens"], max(1, max_tokens - generated_tokens))
         if min_tokens := self.number("min_tokens"):

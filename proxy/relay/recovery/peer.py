@@ -10,10 +10,11 @@ from proxy.exchange import NOT_READY, EndedError, Ending, Exchange, refusal
 from proxy.relay.recovery import mark
 from proxy.relay.recovery.original import Original, UnsupportedError
 from proxy.relay.recovery.proof import Prover, Questions, Seam
+from proxy.relay.recovery.weights import OTHER_WEIGHTS, Weights
 from proxy.relay.request import Request
 from proxy.relay.response_reader import Parts
 from proxy.relay.worker_request import WorkerRequest
-from proxy.runtime.address import Address
+from proxy.worker.launch import Launches
 
 _OUR_OWN = Ending("worker", "not_ready", 503, "This instance has lost its worker. Use another replica.")
 _PROVED_HERE = Ending("client", "route", 404, "Send the text with the request, and tailrace will check it.")
@@ -41,11 +42,9 @@ class PeersAttempt:
 
 
 class Peers:
-    def __init__(
-        self, own_name: Callable[[], str], address: Callable[[], Address], lost_s: Callable[[], float]
-    ) -> None:
+    def __init__(self, own_name: Callable[[], str], launches: Launches, lost_s: Callable[[], float]) -> None:
         self.own_name = own_name
-        self.worker_address = address
+        self.launches = launches
         self.lost_s = lost_s
         self.prover = Prover()
 
@@ -60,16 +59,17 @@ class Peers:
         for_worker.replace_headers((), mark.HEADER.lower().encode())
         if not mark.has_text(for_worker.recovery_mark or ""):
             return PeersAttempt(Seam())
-        worker = Questions(self.worker_address(), for_worker, exchange.request_id, self.lost_s)
+        worker = Questions(self.launches.address, for_worker, exchange.request_id, self.lost_s)
         try:
             # vLLM's /tokenize needs no key, and fetches the images that a prompt names.
-            if (status := (await worker.ask("GET", "/v1/models"))[0]) in (401, 403):
-                raise UnsupportedError(f"The worker answers {status} to the request's credentials.")
+            listing = await worker.listing()
             original = Original(for_worker.read(exchange, body.data), body.data)
             original.check_can_go_on()
-            text: str = original.read(mark.TEXT_FIELD, str)
+            beginning: mark.Beginning = original.read(mark.TEXT_FIELD, mark.Beginning)
             del original.fields[mark.TEXT_FIELD]
-            seam, rest = await self.prover.prove(original, text, worker)
+            if not beginning.weights.match(Weights.of(listing, exchange.model, self.launches.current)):
+                raise UnsupportedError(OTHER_WEIGHTS)
+            seam, rest = await self.prover.prove(original, beginning.text, worker)
         except UnsupportedError as unsupported:
             raise refusal(409, "bad_request", f"This answer cannot be continued. {unsupported}") from None
         except EndedError:

@@ -12,16 +12,20 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from proxy.exchange import WORKER_LOST, EndedError
-from proxy.relay.recovery.original import Original, UnsupportedError
+from proxy.relay.fields import Fields
+from proxy.relay.recovery.original import Original, UnsupportedError, before_last_marks
 from proxy.relay.whole_reply import WholeReply
 from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import Address
 from proxy.runtime.deadline import Deadline
+from proxy.worker.launch import Model
+from proxy.worker.probes import read_listing
 
 T = TypeVar("T")
 
 # The prompt's last tokens can merge with the text's first.
 _MERGING_TOKENS = 16
+_MERGING_CHARACTERS = 64
 _QUESTION_TIMEOUT_S = 30
 # Each proof holds copies of a body that no budget counts.
 _PROOFS_AT_ONCE = 8
@@ -35,7 +39,7 @@ class Seam(NamedTuple):
     generated_tokens: int = 0
     """Of the text, which the second attempt counts as prompt."""
     trimmed_characters: int = 0
-    """White space at the text's end that the template drops, and that the worker must make again."""
+    """Of the text's end, which the worker must make again since its template drops white space there."""
 
 
 class RefusedError(UnsupportedError):
@@ -94,6 +98,17 @@ class Questions:
         """The ids, each followed by a comma. A million of them as numbers would hold the loop up."""
         return _listed(bytes((await self._post("/tokenize", body, _Tokens)).tokens))
 
+    async def tokenize_text(self, model: object, text: str) -> bytes:
+        return await self.tokenize(
+            msgspec.json.encode({"model": model, "prompt": text, "add_special_tokens": False})
+        )
+
+    async def listing(self) -> list[Model]:
+        status, body = await self.ask("GET", "/v1/models")
+        if (listing := read_listing(status, body)) is None:
+            raise RefusedError("/v1/models", status, body)
+        return listing
+
     async def detokenize(self, model: object, tokens: bytes) -> str:
         body = msgspec.json.encode({"model": model, "tokens": _as_json(tokens)})
         return (await self._post("/detokenize", body, _Text)).prompt
@@ -115,24 +130,39 @@ class Prover:
     async def prove(self, original: Original, text: str, worker: Questions) -> tuple[Seam, bytes]:
         """Returns the body that asks for the rest. Raises UnsupportedError without a proof."""
         async with self._places:
-            model = original.fields.get("model")
-            if token_ids := original.prompt_token_ids:
-                before = _listed(msgspec.json.encode(token_ids))
-                alone = {"model": model, "prompt": text, "add_special_tokens": False}
-                after = before + await worker.tokenize(msgspec.json.encode(alone))
-                fields = original.with_token_ids(_as_json(after))
-            else:
-                before = await worker.tokenize(original.to_tokenize(original.fields))
-                fields = original.with_text(text)
-                after = await worker.tokenize(original.to_tokenize(fields))
-            earlier, *last = before.rsplit(b",", _MERGING_TOKENS + 1)
-            start = len(earlier) + 1 if len(last) > _MERGING_TOKENS else 0
-            prompt_end = await worker.detokenize(model, before[start:])
-            rendered_end = await worker.detokenize(model, after[start:])
-            is_whole = rendered_end in (prompt_end + text, prompt_end + text.rstrip())
-            if not is_whole or after[:start] != before[:start] or not before:
-                raise UnsupportedError("The worker's chat template does not leave the text open and whole.")
-            trimmed = len(prompt_end) + len(text) - len(rendered_end)
-            prompt_tokens = before.count(b",")
-            seam = Seam(prompt_tokens, max(0, after.count(b",") - prompt_tokens), trimmed)
+            seam, fields = await _find_seam(original, text, worker)
+            kept = text[: len(text) - seam.trimmed_characters]
+            # The model would hardly ever make the second half of a token by itself.
+            if kept != text and await _splits_a_token(original, kept, text, worker):
+                kept = before_last_marks(kept)
+                seam, fields = await _find_seam(original, kept, worker)
+                seam = seam._replace(trimmed_characters=seam.trimmed_characters + len(text) - len(kept))
             return seam, original.for_the_rest(fields, seam.generated_tokens)
+
+
+async def _splits_a_token(original: Original, start: str, text: str, worker: Questions) -> bool:
+    model, at = original.fields.get("model"), max(0, len(start) - _MERGING_CHARACTERS)
+    tokens = await worker.tokenize_text(model, text[at:])
+    return not tokens.startswith(await worker.tokenize_text(model, start[at:]))
+
+
+async def _find_seam(original: Original, text: str, worker: Questions) -> tuple[Seam, Fields]:
+    model = original.fields.get("model")
+    if token_ids := original.prompt_token_ids:
+        before = _listed(msgspec.json.encode(token_ids))
+        after = before + await worker.tokenize_text(model, text)
+        fields = original.with_token_ids(_as_json(after))
+    else:
+        before = await worker.tokenize(original.to_tokenize(original.fields))
+        fields = original.with_text(text) if text else original.fields
+        after = await worker.tokenize(original.to_tokenize(fields))
+    earlier, *last = before.rsplit(b",", _MERGING_TOKENS + 1)
+    start = len(earlier) + 1 if len(last) > _MERGING_TOKENS else 0
+    prompt_end = await worker.detokenize(model, before[start:])
+    rendered_end = await worker.detokenize(model, after[start:])
+    is_whole = rendered_end in (prompt_end + text, prompt_end + text.rstrip())
+    if not is_whole or after[:start] != before[:start] or not before:
+        raise UnsupportedError("The worker's chat template does not leave the text open and whole.")
+    trimmed = len(prompt_end) + len(text) - len(rendered_end)
+    prompt_tokens = before.count(b",")
+    return Seam(prompt_tokens, max(0, after.count(b",") - prompt_tokens), trimmed), fields

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 import msgspec
+import structlog
 
 from proxy.exchange import (
     NOT_ACCEPTED,
@@ -19,6 +20,7 @@ from proxy.exchange import (
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget, Kept
 from proxy.observe.sse import DONE
+from proxy.relay import headers
 from proxy.relay.attempt import CONNECT_TIMEOUT_S, connect_to
 from proxy.relay.events import MAX_HELD_BYTES, event_of
 from proxy.relay.recovery import mark
@@ -29,21 +31,30 @@ from proxy.relay.recovery.proof import Prover, Questions, RefusedError, Seam
 from proxy.relay.recovery.second import Outgoing, SecondAttempt
 from proxy.relay.recovery.splice import MismatchError, Splice
 from proxy.relay.recovery.transcript import Transcript
+from proxy.relay.recovery.weights import OTHER_WEIGHTS, Weights
 from proxy.relay.recovery.witness import Witness
 from proxy.relay.request import Request
 from proxy.relay.response import Response
 from proxy.relay.response_reader import Parts
 from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import Address, TcpAddress
-from proxy.runtime.tasks import within
+from proxy.runtime.tasks import Changes, first, within
 from proxy.settings import PREFIX
 from proxy.worker.evidence import Evidence
+from proxy.worker.probes import Probes
+
+log = structlog.get_logger()
 
 _HEARTBEAT_S = 2
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10
+_NO_FAULT_OF_THE_WORKER = (
+    *("worker_4xx", "client_closed", "client_stall", "operator", "output_loop", "max_duration"),
+)
 _NO_ROOM = f"There was no room in {PREFIX}BODY_BUDGET to keep the request."
 _TOO_LATE = f"No worker came within {PREFIX}RECOVER_TIMEOUT."
 _LOST_AGAIN = "The second attempt failed too."
+_PEER_CANNOT = "The instance there serves other weights, or cannot show that it would continue the text."
+_OTHER_COMMAND = "The worker's command, environment or URL has changed, so it may be another model."
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +68,17 @@ class RecoveryOptions:
     evidence: Evidence
     witness: Witness
     peers: Peers
+    probes: Probes
+    changes: Changes
     url_prover: Prover = field(default_factory=Prover)
     """Apart from our own worker's, so that a URL that hangs holds up no proof there."""
+
+    async def learn_weights(self, for_worker: WorkerRequest) -> None:
+        """Without WORKER_API_KEY, only a client's key shows what a worker serves."""
+        if self.peers.launches.listing is None and self.admission.worker_is_ready:
+            key = headers.value_of(for_worker.headers, b"authorization")
+            if key and key.isascii():
+                await self.probes.models_for(key.decode())
 
 
 class Protection:
@@ -77,6 +97,7 @@ class Protection:
         self._original: Original | None = None
         self._given = ""
         """The part of the client's text that the second attempt goes on from."""
+        self.note_worker()
         self._loss: Ending | None = None
         self._lost_at: float | None = None
         self._due_at = 0.0
@@ -87,6 +108,11 @@ class Protection:
     @property
     def has_left_worker(self) -> bool:
         return self._lost_at is not None and not self._request.holds_slot
+
+    def note_worker(self) -> None:
+        """The first attempt is about to go to the worker that runs now."""
+        launches = self._options.peers.launches
+        self._launch, self._listing = launches.current, launches.listing
 
     def take_loss(self, ending: Ending) -> bool:
         """The supervisor has given the worker up. Returns False if that ends this request."""
@@ -124,20 +150,20 @@ class Protection:
 
     def conclude(self, exchange: Exchange) -> None:
         """Once the outcome is decided."""
-        second, ending = self._second, self._request.ending
+        second = self._second
         exchange.lost_worker_at = self._lost_at
         if self._lost_at is not None and exchange.recovery_s is None:
             exchange.recovery_s = monotonic() - self._lost_at
-        is_workers_fault = exchange.outcome != "completed" and exchange.reason != "worker_4xx"
-        if ending and (
-            ending.side == "client" or (ending.side == "operator" and ending.reason != "shutdown")
-        ):
-            is_workers_fault = False
-        if self._lost_at is not None and is_workers_fault and not exchange.recovery_reason:
-            exchange.recovery = "failed"
-            stopped = "tailrace stopped first." if ending and ending.side == "operator" else _LOST_AGAIN
-            exchange.recovery_reason = (second and second.problem) or stopped
-        exchange.is_counted_by_peer = bool(second and second.is_counted_by_peer)
+        if self._lost_at is None or exchange.recovery_reason:
+            return
+        # By the outcome and not the ending, since an SDK leaves at once when it gets the worker's error.
+        if exchange.outcome != "completed" and exchange.reason not in _NO_FAULT_OF_THE_WORKER:
+            stopped = "tailrace stopped first." if exchange.reason == "shutdown" else _LOST_AGAIN
+            exchange.recovery, exchange.recovery_reason = "failed", (second and second.problem) or stopped
+        elif exchange.outcome in ("cancelled", "timed_out") and not (second and second.has_answered):
+            exchange.recovery = None  # it ended before anything had been recovered
+        if second and second.is_at_tailrace:
+            exchange.is_counted_by_peer = second.has_usage_of_its_own or exchange.output_tokens is None
 
     def close(self) -> None:
         self._guard.stand_down()
@@ -206,8 +232,14 @@ class Protection:
                 break
             # A replica that is busy or restarting may yet be back before our own worker is.
             url = url if status in (429, 503) else None
-            if await self._try_own_worker(pause_s if url else options.timeout_s):
-                break
+            if not self._has_other_command():
+                if await self._try_own_worker(pause_s if url else options.timeout_s):
+                    break
+            elif url:
+                async with self._time_left():
+                    await asyncio.sleep(pause_s)
+            else:
+                raise UnsupportedError(_OTHER_COMMAND)
             pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
         request.exchange.recovery = result
 
@@ -217,12 +249,14 @@ class Protection:
         self._given, self._transcript.text = "", bytearray()
 
     def _leave_worker(self) -> None:
-        request, options = self._request, self._options
-        options.evidence.trouble.set()
-        options.admission.distrust()
-        if request.holds_slot:
-            request.holds_slot = False
-            options.admission.release(request.exchange.caller)
+        self._options.evidence.trouble.set()
+        self._options.admission.distrust()
+        self._give_slot_back()
+
+    def _give_slot_back(self) -> None:
+        if self._request.holds_slot:
+            self._request.holds_slot = False
+            self._options.admission.release(self._request.exchange.caller)
 
     def _plan(self) -> Recovery:
         """Raises UnsupportedError, before any waiting, for all that the request and the transcript show."""
@@ -255,20 +289,29 @@ class Protection:
             original.check_asks_for_text_alone()
         return "continued"
 
+    def _has_other_command(self) -> bool:
+        """With no text to go on from, any worker may make the answer."""
+        return bool(self._given) and not self._launch.starts_the_same_as(self._options.peers.launches.current)
+
+    @property
+    def _weights(self) -> Weights:
+        return Weights.of(self._listing, self._request.exchange.model, self._launch)
+
     async def _try_url(self, url: Address) -> int | None:
         """Returns None if the attempt was taken, and else the status that says why not."""
         for_peer, seam = self._for_peer(url, has_text=False), None
         try:
             try:
-                seam, body = await self._prepare(url, for_peer, self._options.url_prover)
+                seam, body = await self._prepare(url, for_peer, is_away=True)
             except RefusedError as refused:
                 if not self._original or (refused.status, b'"route"' in refused.body) != (404, True):
                     return refused.status
                 for_peer = self._for_peer(url, has_text=True)
-                body = msgspec.json.encode(self._original.fields | {mark.TEXT_FIELD: self._given})
+                beginning = mark.Beginning(self._given, self._weights)
+                body = msgspec.json.encode(self._original.fields | {mark.TEXT_FIELD: beginning})
             second = await self._send(url, for_peer, body, seam, is_away=True)
-        except UnsupportedError:
-            return 409
+        except UnsupportedError as unsupported:
+            return self._pass_over_url(str(unsupported))
         except EndedError:
             return 503
         # A plain answer's head comes only when all of it is made.
@@ -277,20 +320,27 @@ class Protection:
         if status is not None:
             self._request.move("recovering")
             self._request.exchange.recovery_s = self._request.exchange.recovery_via = None
-        return status
+        return self._pass_over_url(_PEER_CANNOT) if status == 409 else status
+
+    def _pass_over_url(self, why: str) -> int:
+        log.warning("recover_url_unfit", request_id=self._request.exchange.request_id, message=why)
+        return 409
 
     async def _try_own_worker(self, wait_s: float) -> bool:
         request, options = self._request, self._options
         async with self._time_left():
-            if not await within(wait_s, self._take_slot()):
+            await within(wait_s, first(self._take_slot(), options.changes.until(self._has_other_command)))
+            if self._has_other_command():
+                self._give_slot_back()
+            if not request.holds_slot:
                 return False
             admitted_at = monotonic()
             # A dead engine's server lives on for a moment, and would waste the one attempt that is left.
             is_healthy = await options.witness.is_healthy()
         try:
             if is_healthy:
-                address, for_worker = options.peers.worker_address(), self._for_second_attempt()
-                seam, body = await self._prepare(address, for_worker, options.peers.prover)
+                address, for_worker = options.peers.launches.address, self._for_second_attempt()
+                seam, body = await self._prepare(address, for_worker, is_away=False)
                 # Nothing would end an attempt at a worker that the supervisor has given up meanwhile.
                 if options.admission.worker_is_ready and options.admission.worker_lost_at < admitted_at:
                     await self._send(address, for_worker, body, seam, is_away=False)
@@ -307,13 +357,22 @@ class Protection:
         self._request.holds_slot = True
 
     async def _prepare(
-        self, address: Address, for_worker: WorkerRequest, prover: Prover
+        self, address: Address, for_worker: WorkerRequest, *, is_away: bool
     ) -> tuple[Seam, bytes | bytearray]:
         if not self._original or not self._given:
             return Seam(), self._body
-        worker = Questions(address, for_worker, self._request.exchange.request_id, self._options.peers.lost_s)
+        exchange, options = self._request.exchange, self._options
+        worker = Questions(address, for_worker, exchange.request_id, options.peers.lost_s)
+        prover = options.url_prover if is_away else options.peers.prover
         async with self._time_left():
-            return await prover.prove(self._original, self._given, worker)
+            proved = await prover.prove(self._original, self._given, worker)
+            # Our own command loads the same weights again, but an attached worker is started by another.
+            must_show_weights = is_away or not self._launch.template or self._listing is not None
+            if must_show_weights and not self._weights.match(
+                Weights.of(await worker.listing(), exchange.model)
+            ):
+                raise UnsupportedError(OTHER_WEIGHTS)
+        return proved
 
     async def _send(
         self,

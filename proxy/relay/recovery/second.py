@@ -42,8 +42,13 @@ class SecondAttempt:
         self.attempt = Attempt(self, ResponseReader(outgoing.method))
         self.refusal: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         """The status with which RECOVER_URL turned it down, or None once its answer is the client's."""
-        self.is_counted_by_peer = False
+        self.is_at_tailrace = self.has_answered = False
         self.problem: str | None = None
+
+    @property
+    def has_usage_of_its_own(self) -> bool:
+        """Whether the second worker can have told its usage: the splice may end an answer before that."""
+        return self._splice is None or self._splice.has_usage
 
     def close(self) -> None:
         self.attempt.close()
@@ -72,6 +77,7 @@ class SecondAttempt:
                 parts = self._splice_events(self._events, parts)
         except MismatchError as mismatch:
             self.problem, parts = str(mismatch), Parts(broken=True)
+        self.has_answered |= bool(parts.payloads)
         self._response.on_read(parts)
 
     def _settle(self, refusal: int | None) -> None:
@@ -82,7 +88,7 @@ class SecondAttempt:
         """Returns the head for the client, unless that has had one."""
         self._settle(None)
         head, seam = mark.take_from(head) if self._is_away else (head, None)
-        self.is_counted_by_peer = seam is not None
+        self.is_at_tailrace = seam is not None
         has_head = self._response.has_head
         if has_head and (head.status != 200 or not head.event_stream or head.compressed):
             raise MismatchError(f"The second attempt got a {head.status}, and no readable stream.")

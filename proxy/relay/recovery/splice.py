@@ -31,7 +31,7 @@ class Splice:
         self._is_chat = original.is_chat
         self._wants_usage = original.wants_usage
         self._includes_stop = original.flag("include_stop_str_in_output")
-        max_tokens = original.max_tokens
+        max_tokens = original.max_tokens(seam.generated_tokens)
         self._is_at_limit = bool(given) and max_tokens is not None and max_tokens <= seam.generated_tokens
         # Until min_tokens is reached, vLLM lets a stop string pass.
         self._stops = original.stops if seam.generated_tokens >= (original.number("min_tokens") or 0) else []
@@ -40,6 +40,8 @@ class Splice:
         """The end of the client's text, in which a stop string may begin that the worker cannot see."""
         self._held = ""
         self._tokens = 0
+        self.has_usage = False
+        """The worker has sent one."""
         self.has_ended = False
         """The answer is whole, though the worker would go on."""
 
@@ -64,6 +66,7 @@ class Splice:
         if chunk.get("model") and self._identity.model not in (None, chunk["model"]):
             raise MismatchError("The second attempt was answered by another model.")
         if usage := chunk.get("usage"):
+            self.has_usage = True
             self._correct(usage)
         if not chunk["choices"]:
             return self._event(chunk)

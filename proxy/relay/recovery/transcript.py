@@ -48,7 +48,7 @@ class Transcript:
     """Call `catch_up` before reading it."""
 
     def __init__(self, dialect: Dialect | None, kept: Kept) -> None:
-        self._dialect = dialect
+        self.dialect = dialect
         self._kept = kept
         self._unread: list[bytes] = []
         self._unread_bytes = 0
@@ -102,7 +102,7 @@ class Transcript:
         chunks = []
         for fields in filter(None, map(fields_of, blocks_of(events))):
             self.has_events = True
-            if self._dialect not in TEXT_DIALECTS:
+            if self.dialect not in TEXT_DIALECTS:
                 self.give_up(OTHER_DIALECT)
                 return []
             if (data := fields.get(b"data", b"")).strip() != DONE:
