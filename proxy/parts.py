@@ -95,7 +95,12 @@ class Parts:
         self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
         self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
         self.probes = Probes(self.launches, settings.health_path, self.lag.lost_s)
-        self.captures = Captures(settings, address_of(welcome.ports.main[0]), self.metrics.count_capture)
+        self.captures = Captures(
+            settings,
+            address_of(welcome.ports.main[0]),
+            self.metrics.count_capture,
+            lambda: self.launches.current.key,
+        )
         self._build_relay()
         self._build_supervisor(welcome)
         self.history = History(welcome.ledger_descriptor, self.relay.activity, lambda: self.life.history)

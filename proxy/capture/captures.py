@@ -75,7 +75,7 @@ class Captures:
         settings: Settings,
         listening: Address,
         count: Callable[[str], None],
-        worker_key: Callable[[], str | None] = lambda: None,
+        worker_key: Callable[[], str | None],
     ) -> None:
         path, header = settings.capture_dir, settings.client_header
         self._folder = Folder(path.absolute(), settings.capture_budget_bytes) if path else None

@@ -25,7 +25,7 @@ _MAX_CHOICES, _MAX_CHOICE_BYTES = 16384, 256
 _DATA_BYTES = 64
 
 _MARK = re.compile(rb"""[{}\[\]"']""")
-# Single quotes too: models write them by mistake, and a worker's error may quote a request as Python prints it.
+# Single quotes too: models write them by mistake, and an error may quote a request as Python prints it.
 _NAME = re.compile(rb"""(["'])([^"'\\]{1,128}+)\1\s{0,256}+:\s{0,256}+""")
 _STRING = {quote: re.compile(rb"(?:[^%c\\]++|\\.)*+" % quote, re.DOTALL) for quote in b"\"'"}
 _VALID_STRING = re.compile(rb'(?:[^\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')

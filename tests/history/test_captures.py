@@ -187,7 +187,7 @@ async def test_a_relative_folder_under_a_name_that_is_not_utf8_is_a_bad_setting(
     monkeypatch.chdir(odd)
     settings = load_settings({"TAILRACE_CAPTURE_DIR": "captures"})
     with pytest.raises(SettingsError, match="cannot be printed"):
-        await Captures(settings, settings.listen, print).check_folder()
+        await Captures(settings, settings.listen, print, lambda: None).check_folder()
 
 
 async def test_the_oldest_go_at_the_budget_and_nothing_else_is_removed(start, where):
