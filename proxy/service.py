@@ -89,6 +89,10 @@ class Service:
             return Ending(error.status, str(error))
         except SettingsError as error:
             return Ending(BAD_SETTING, str(error))
+        except Exception as error:
+            # No client has been served yet, so the text can quote none.
+            log.exception("internal_error", message=str(error))
+            return Ending(NOT_UP, f"The relay failed to start with {type(error).__name__}: {error}")
         self._link.channel.send("prepared")
         await self._parts.succession.until("leader")
         garbage = stack.enter_context(closing(GarbageSchedule(lambda: len(self._parts.http.open))))

@@ -219,8 +219,7 @@ class Settings(BaseModel):
     )
     strict: bool = _setting(
         "false",
-        "Judges each event before it is sent. A stream that ends unfinished gets an error event "
-        "in place of its `[DONE]`, and no final chunk.",
+        "Sends only whole events, and also ends a stream in an error if one of its choices never appeared.",
         "true",
     )
     stop_loops: bool = _setting(

@@ -1,5 +1,5 @@
 # tailrace alone, to attach to a vLLM in another container. From the root of the checkout:
-#   docker build -f deploy/docker/Dockerfile -t tailrace:0.2.0 .
+#   docker build -f deploy/docker/Dockerfile -t tailrace:0.3.0 .
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md requirements.lock ./

@@ -109,7 +109,7 @@ spec:
       containers:
         - name: tailrace
           # Built from deploy/docker/Dockerfile. Name your copy in kustomization.yaml.
-          image: tailrace:0.2.0
+          image: tailrace:0.3.0
           env:
             - name: TAILRACE_WORKER_URL
               value: http://127.0.0.1:8000

@@ -73,7 +73,7 @@ def _observe(saved: SavedResponse, asked: Asked, ignored: Collection[str], cut: 
 def _ended_by_us(saved: SavedResponse, asked: Asked, ignored: Collection[str], ending: Ending) -> Verdict:
     """`saved` lacks our event, which the relay's observer never saw either."""
     if ending is UNFINISHED:
-        # STRICT acts on a clean end, and takes out any `[DONE]`.
+        # The relay acts on a clean end, and takes out any `[DONE]`.
         verdict = _observe(saved, asked, {*ignored, DONE_MISSING.name}, None)
         verdict.cut_short = verdict.outcome == "completed"
         # If all in the file is finished, STRICT missed a choice that only the request tells of.

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import grpc
 from grpc import StatusCode
-from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from proxy.kserve.call import SERVICE
 from proxy.runtime.tasks import Changes
@@ -19,6 +20,15 @@ class HealthService:
         self._is_ready = is_ready
         self._changes = changes
         self._is_retired = False
+
+    def handler(self) -> Any:
+        """The library's own way to register wants a method for every call that its release knows."""
+        coding = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+        methods = {
+            "Check": grpc.unary_unary_rpc_method_handler(self.Check, *coding),
+            "Watch": grpc.unary_stream_rpc_method_handler(self.Watch, *coding),
+        }
+        return grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
 
     def retire(self) -> None:
         """Ends each `Watch`, which would keep an old relay for ever. Its client is to call again."""

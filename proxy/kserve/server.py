@@ -6,7 +6,6 @@ import tempfile
 from contextlib import ExitStack, suppress
 
 import grpc
-from grpc_health.v1 import health_pb2_grpc
 
 from proxy.kserve.bridge import Bridge
 from proxy.kserve.front import GrpcParts, InferenceService
@@ -46,11 +45,9 @@ class GrpcServer:
     """Serves on the keeper's sockets, where connections wait while no relay accepts them."""
 
     def __init__(self, ports: list[socket.socket], parts: GrpcParts) -> None:
-        self._server = grpc.aio.server(
-            handlers=[InferenceService(parts).handler()], options=_options(parts.settings)
-        )
         self._health = HealthService(parts.is_ready, parts.changes)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        handlers = [InferenceService(parts).handler(), self._health.handler()]
+        self._server = grpc.aio.server(handlers=handlers, options=_options(parts.settings))
         with ExitStack() as held:
             self._bridge = Bridge(ports, self._bind(held), send_timeout_s=2 * _PING_MS / 1000)
             self._held = held.pop_all()

@@ -232,7 +232,8 @@ LONG_SILENCE = Rule(
     "long_silence",
     "Timing",
     meaning="Over 30 s passed between two output events.",
-    cause="The engine preempted the request for lack of KV cache, or long prefills held it up.",
+    cause="The engine preempted the request for lack of KV cache, long prefills held it up, or it waited "
+    "for a recovery.",
     fix="Check `vllm:num_preemptions_total`. Lower TAILRACE_MAX_INFLIGHT, or give the cache more memory.",
 )
 DATA_AFTER_END = Rule(

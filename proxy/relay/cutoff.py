@@ -1,5 +1,6 @@
 """Where a stream must stop and end in an error, by what the observer has found in it. No I/O."""
 
+import codecs
 from dataclasses import dataclass
 
 from proxy.exchange import IN_A_LOOP, UNFINISHED, Ending
@@ -8,9 +9,9 @@ from proxy.observe.sse import DONE
 from proxy.observe.stream import EventStream
 
 EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
-# An event that has outgrown its limit is passed on in pieces.
+# An event that has outgrown this is passed on in pieces.
 _MAX_HELD_EVENT_BYTES = 64 * 1024
-_MAX_DONE_EVENT_BYTES = 256
+_MAX_DONE_LINE_BYTES = 64
 
 
 def cannot_hide_an_end(events: bytes) -> bool:
@@ -21,6 +22,12 @@ def cannot_hide_an_end(events: bytes) -> bool:
 def _awaits_finish(stream: EventStream) -> bool:
     reader = stream.reader
     return bool(reader.dialect or reader.asked.any_dialect) and stream.end_at is None and not reader.finished
+
+
+def _may_become_done(unsent: bytes) -> bool:
+    """Whether its last line is `data: [DONE]`, or the start of that."""
+    lines = unsent[-_MAX_DONE_LINE_BYTES:].translate(None, b" " + codecs.BOM_UTF8).split()
+    return bool(lines) and (b"data:" + DONE).startswith(lines[-1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +55,7 @@ class Cutoff:
             return max(0, whole if stream.end_at is None else stream.end_at - start), UNFINISHED
         if self.stops_loops and whole > 0 and observer.is_caught_in_loop:
             return whole, IN_A_LOOP
-        if is_last or whole < 0:
+        if is_last or size - whole > _MAX_HELD_EVENT_BYTES:
             return size, None
-        if self.judges_every_event:
-            waits = size - whole <= _MAX_HELD_EVENT_BYTES
-        else:
-            may_be_done = size - whole <= _MAX_DONE_EVENT_BYTES and unsent.find(b"{", whole) < 0
-            waits = may_be_done and _awaits_finish(stream)
-        return whole if waits else size, None
+        waits = self.judges_every_event or (_awaits_finish(stream) and _may_become_done(unsent))
+        return max(0, whole) if waits else size, None

@@ -104,8 +104,17 @@ def log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> 
     log.error("internal_error", exc_info=context.get("exception"))
 
 
+def _harmless_text(error: BaseException) -> str | None:
+    """That of an error which the interpreter or the kernel has worded, from names in the program alone."""
+    if isinstance(error, AttributeError | NameError | ImportError) and error.name:
+        return str(error)
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return os.strerror(error.errno)
+    return None
+
+
 def _without_exception_text(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
-    """An exception's text can quote a prompt or a key, so only its type and place are logged."""
+    """An exception's text can quote a prompt or a key, so most are logged by type and place alone."""
     error = event.pop("exc_info", None)
     if error is True:
         error = sys.exception()
@@ -113,6 +122,8 @@ def _without_exception_text(logger: WrappedLogger, method: str, event: EventDict
         error = error.exceptions[0]  # the group's own place is only where a task was awaited
     if isinstance(error, BaseException):
         event["error"] = type(error).__name__
+        if text := _harmless_text(error):
+            event.setdefault("message", text)
         event["where"] = [
             f"{Path(frame.f_code.co_filename).name}:{line}"
             for frame, line in traceback.walk_tb(error.__traceback__)

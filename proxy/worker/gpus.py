@@ -194,8 +194,8 @@ class Gpus:
             unwatched = self._explain(error)
             write = log.warning if unwatched else log.info
             write("gpu_unavailable", message=unwatched or f"No GPU is watched: {error}.")
-        except Exception:
-            log.exception("internal_error")
+        except Exception as error:
+            log.exception("internal_error", message=str(error))
             unwatched = f"Reading the GPUs failed; see `internal_error` in the log. {_LOOK_AGAIN}"
         finally:
             if is_wanted():

@@ -44,19 +44,19 @@ async def detokenize(request):
     return web.json_response({"prompt": bytes((await request.json())["tokens"]).decode()})
 
 
-async def count(body, response):
-    async def send(delta, finish_reason=None):
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
-        chunk = {"id": "chat-1", "object": "chat.completion.chunk", "choices": [choice]}
-        await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+async def send(response, delta, finish_reason=None):
+    choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+    chunk = {"id": "chat-1", "object": "chat.completion.chunk", "choices": [choice]}
+    await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
+
+async def count(body, response):
     said = body["messages"][-1]["content"].split() if body.get("continue_final_message") else []
-    await send({"role": "assistant", "content": ""})
+    await send(response, {"role": "assistant", "content": ""})
     for number in range(len(said), 20 if said else 10):
-        await send({"content": f" {number}"})
+        await send(response, {"content": f" {number}"})
     if not said:
         await asyncio.Event().wait()
-    await send({}, "stop")
 
 
 async def generate(request):
@@ -74,6 +74,7 @@ async def generate(request):
         await count(body, response)
     while options.finish_when and not options.finish_when.exists():
         await asyncio.sleep(0.02)
+    await send(response, {}, "stop")
     await response.write(b"data: [DONE]\n\n")
     return response
 

@@ -151,7 +151,7 @@ def test_one_signal_to_the_job_lets_an_open_stream_finish(tmp_path, number):
         # A whole request later, a second signal would have cut the stream.
         assert "draining" in answer_to(job.curl_line())
         (tmp_path / "finish").touch()
-        assert curl.stdout.read() == "\ndata: [DONE]\n\n"
+        assert curl.stdout.read().endswith('"stop"}]}\n\ndata: [DONE]\n\n')
         job.wait()
 
 

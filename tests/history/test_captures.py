@@ -41,7 +41,7 @@ async def test_check_gives_a_capture_the_logs_verdict(start, where, check, path)
         _, response = await tailrace.relay(ask(name, path=path), answer)
         assert response.body in Path((await capture_of(tailrace, name))["response"]).read_bytes()
     await cut(tailrace, ask("cut", path=path), events()[:3])
-    await cut(tailrace, ask("cut-inside", path=path), [events()[0][:-20]])
+    await cut(tailrace, ask("cut-inside", path=path), [events()[0][:20]])
     (await tailrace.begin(ask("headless", path=path)))[1].close()
     for name in (*answers, "cut", "cut-inside", "headless"):
         line = await tailrace.request_line(request_id=name)

@@ -1,7 +1,9 @@
 """A bug of tailrace's own is named as such, and costs no more than it must."""
 
 import asyncio
+import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +20,7 @@ from proxy.worker.hang import HangWatch
 from proxy.worker.health import HealthWatch
 from tests.support import streams, wire
 from tests.support.waiting import until
+from tests.worker.managed_rig import managed
 
 CHAT = wire.post(streams.CHAT, streams.request_body())
 EVENTS = streams.chat_events()
@@ -41,6 +44,35 @@ async def still_serves(tailrace):
     tailrace.worker.skip_calls()
     _, response = await tailrace.relay(wire.post(), wire.response())
     return response.status == 200 and not tailrace.log.find(event="worker_state", state="stopping")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: time.no_such_thing, "module 'time' has no attribute 'no_such_thing'"),
+        (lambda: __import__("no_such_module"), "No module named 'no_such_module'"),
+        (lambda: Path("/a prompt").read_text(), "No such file or directory"),
+        (lambda: {}["a prompt"], None),
+        (lambda: int("a prompt"), None),
+    ],
+    ids=["attribute", "import", "system", "key", "value"],
+)
+async def test_a_fault_gives_its_message_if_that_can_hold_no_clients_text(
+    tailrace, monkeypatch, fault, message
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Screen, "check_route", lambda *_: fault())
+        await tailrace.fetch(CHAT)
+    line = await tailrace.wait_log(event="internal_error")
+    tailrace.log.lines.remove(line)
+    assert line.get("message") == message
+
+
+def test_a_fault_at_the_start_gives_its_message(socket_dir):
+    prelude = "import prometheus_client; prometheus_client.CollectorRegistry.register = lambda: None"
+    with managed(socket_dir, prelude=prelude) as tailrace:
+        assert tailrace.wait() == os.EX_SOFTWARE
+    assert "takes 0 positional arguments" in tailrace.log.find(event="internal_error")[0]["message"]
 
 
 @pytest.mark.parametrize("place", [(Screen, "check_route"), (WorkerRequest, "head")], ids=["gate", "send"])

@@ -57,7 +57,7 @@ async def test_done_is_replaced_however_it_is_written_and_split(start, newline, 
     whole, name = text + done, b"event: done" + newline
     splits = [[whole[:at], whole[at:]] for at in range(len(text) - 3, len(whole))]
     splits += [[whole], [text, *cut_every(1, done)], [text, done.rstrip()], [text, done, b": bye\n\n"]]
-    splits += [[text, done.replace(b" ", b"")], [text, name, done], [text, done + TEXT[0]]]
+    splits += [[text, done.replace(b" ", b"")], [text, name + done], [text, done + TEXT[0]]]
     for count, pieces in enumerate(splits, 1):
         _, call, response = await tailrace.begin_stream(ask())
         await call.send_apart([*map(wire.chunk, pieces), wire.LAST_CHUNK])
@@ -65,6 +65,17 @@ async def test_done_is_replaced_however_it_is_written_and_split(start, newline, 
         assert_ends_in_the_error(await response.read_to_end(), text)
         line = await tailrace.request_line(count)
         assert (line["outcome"], line["reason"], line["bytes_out"]) == (*TRUNCATED[1:], len(text))
+
+
+async def test_done_is_withheld_from_an_event_whose_name_has_gone_ahead(start):
+    tailrace = await start()
+    _, call, response = await tailrace.begin_stream(ask())
+    await deliver(call, response, [ROLE, b"event: done\n"])
+    await call.send_apart(map(wire.chunk, cut_every(4, DONE)))
+
+    await response.read_to_end()
+    assert (response.body, response.ending) == (ROLE + b"event: done\n", "closed")
+    assert await tailrace.verdict() == TRUNCATED
 
 
 async def test_done_is_replaced_after_many_events_that_came_one_by_one(tailrace):
