@@ -61,7 +61,9 @@ def _listing() -> set[File]:
     try:
         with os.scandir(_FOLDER) as entries:
             return {(entry.name, entry.inode()) for entry in entries if entry.is_file(follow_symlinks=False)}
-    except (FileNotFoundError, PermissionError):
+    except OSError as error:
+        if lacks_descriptors(error):
+            raise  # the files may well be there
         return set()
 
 

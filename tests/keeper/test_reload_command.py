@@ -109,7 +109,7 @@ def test_mistakes_on_the_command_line_are_named(arguments, code, said, monkeypat
     [
         ("service.py", "raise SystemExit(3)", "The new relay exited with status 3"),
         ("keeper/program.py", "PROTOCOL = 0", "cannot work with the keeper"),
-        ("worker/lifecycle.py", "class SavedLife(SavedLife):\n    new: int", "cannot read the state"),
+        ("worker/lifecycle.py", "class SavedLife(SavedLife):\n    hung: str", "cannot read the state"),
     ],
     ids=["broken", "another protocol", "another state"],
 )
@@ -118,7 +118,7 @@ def test_a_release_that_does_not_come_up_exits_1_and_the_old_one_serves_on(
 ):
     shutil.copytree(ROOT / "proxy", tmp_path / "proxy")
     path = tmp_path / "proxy" / file
-    path.write_text(f"{path.read_text()}\n{added}\n".replace("self._hung, self.on_demand\n", "0, 0, 0\n"))
+    path.write_text(f"{path.read_text()}\n{added}\n")
     before = status(tailrace)["pid"]
     ran = tailrace.reload(cwd=tmp_path)
     assert (ran.returncode, said in ran.stderr) == (1, True), ran.stderr
