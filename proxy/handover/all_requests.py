@@ -42,6 +42,8 @@ class AllRequests:
         evidence = self.evidence
         evidence.output_at = max(evidence.output_at, report.output_at)
         evidence.abandoned_at = max(evidence.abandoned_at, report.abandoned_at)
+        for wait in report.abandoned:
+            evidence.note_abandoned(*wait)
         evidence.used_at = max(evidence.used_at, report.used_at)
         if report.trouble:
             evidence.trouble.set()

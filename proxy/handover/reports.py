@@ -28,6 +28,7 @@ class Report(msgspec.Struct):
     recent: Recent
     inflight_by_label: dict[str, int] = {}
     queued_by_label: dict[str, int] = {}
+    abandoned: list[tuple[float, float]] = []
 
 
 class Parting(msgspec.Struct):

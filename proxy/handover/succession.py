@@ -182,4 +182,5 @@ class Succession:
             recent=parts.history.take(),
             inflight_by_label=inflight_by_label,
             queued_by_label=queued_by_label,
+            abandoned=evidence.take_abandoned(),
         )

@@ -232,7 +232,7 @@ class Relay:
                 now = self.evidence.output_at = monotonic()
                 self._admission.trust(now - _FINAL_BYTES_WAIT_S)
         elif ending is WORKER_SILENT or (ending and ending.side != "worker" and response.waits_on_worker):
-            self.evidence.abandoned_at = monotonic()
+            self.evidence.note_abandoned(response.heard_at, monotonic())
         elif exchange.reason not in ("worker_4xx", OWN_FAULT.reason):
             self.evidence.trouble.set()
             return exchange.reason != "worker_overloaded" and (ending is None or ending.side == "worker")

@@ -1,18 +1,20 @@
 """All that the supervisor knows of requests. The relay writes it."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Literal, Protocol
 
 from proxy.worker.lifecycle import Failure
 
 RequestKind = Literal["stream", "plain"]
+_MAX_WAITS = 1024
 
 
 class Evidence:
     """What requests have shown of the worker's health. Times are from `time.monotonic`."""
 
-    __slots__ = ("abandoned_at", "output_at", "trouble", "used_at")
+    __slots__ = ("_waits", "abandoned_at", "output_at", "trouble", "used_at")
 
     def __init__(self) -> None:
         self.output_at = float("-inf")
@@ -23,6 +25,17 @@ class Evidence:
         """When a request that was let in last ended."""
         self.trouble = asyncio.Event()
         """Asks for a health probe now. A client can cause this, so it decides nothing."""
+        self._waits = deque[tuple[float, float]](maxlen=_MAX_WAITS)
+
+    def note_abandoned(self, silent_since: float, at: float) -> None:
+        self.abandoned_at = max(self.abandoned_at, at)
+        self._waits.append((silent_since, at))
+
+    def take_abandoned(self) -> list[tuple[float, float]]:
+        """When each wait that was abandoned since the last call began and ended."""
+        waits = list(self._waits)
+        self._waits.clear()
+        return waits
 
 
 class Traffic(Protocol):

@@ -13,13 +13,13 @@ from proxy.settings import Settings
 from proxy.worker.evidence import LostTime, RequestKind, Traffic
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Canary, Probes, Series, is_healthy
-from proxy.worker.suspicion import Suspicion
+from proxy.worker.suspicion import Suspicion, Waits
 
 T = TypeVar("T")
 
 # A scheduler that spins without producing still passes /health_generate.
 LIVELOCK_TIMEOUTS = 5
-# Of the stall timeout. A request that its client takes back sooner may never have reached the engine.
+# Of the stall timeout. A lone request that is taken back sooner may never have reached the engine.
 _SHORTEST_WAIT = 0.2
 _LONGEST_PROBE = 0.7  # of the stall timeout that it is given
 
@@ -76,11 +76,7 @@ class HangWatch:
         self._held = held
         self._clock = StallClock(monotonic(), held.silent_since)
         self._series: Series | None = None
-        self._sees_steps = False
-        """Whether the last look at the series would have shown an engine at work."""
-        self._output_at = traffic.evidence.output_at
-        self._counted_until = monotonic()
-        self._was_kept_waiting = False
+        self._counted_at = monotonic()
         self._series_at = self._canary_at = float("-inf")
         self._waiting: set[RequestKind] = set()
         """Who waits in this silence, or did last before giving up."""
@@ -93,7 +89,7 @@ class HangWatch:
         """Goes on while a probe is out, so that what happens meanwhile is not missed."""
         while True:
             await self._tick()
-            self._count_wait()
+            self._waited_s()
             silent_s = self._silent_s()
             if silent_s >= self._stall_s / 4:
                 self._waiting = self._traffic.silent_since(monotonic()) or self._waiting
@@ -104,25 +100,25 @@ class HangWatch:
                     self._held.unanswered_since.pop(kind, None)
                 self._life.trust("stall", "The worker makes progress, or is idle.")
 
-    def _count_wait(self) -> None:
-        """Adds the waits up, since clients give up before a single one is long enough."""
-        now, silences = monotonic(), self._traffic.silences()
-        if (output_at := self._traffic.evidence.output_at) > self._output_at:
-            self._output_at = output_at
-            self._note_life()
-        since = min(silences.values(), default=now)
-        # Only counters show a plain request at work, and others may be waiting behind it.
-        may_be_busy = "plain" in silences and not self._sees_steps
-        is_kept_waiting = now - since >= self._stall_s * _SHORTEST_WAIT and not may_be_busy
-        if is_kept_waiting or self._was_kept_waiting:
-            start = self._counted_until if self._was_kept_waiting else max(self._counted_until, since)
-            # A longer step is a pause of tailrace's own.
-            self._held.waited_s += min(now - start, self._stall_s)
-            self._counted_until = now
-        self._was_kept_waiting = is_kept_waiting
+    def _waited_s(self) -> float:
+        """Adds the waits up, since clients give up before a single one is long enough.
 
-    def _note_life(self) -> None:
-        self._held.waited_s, self._counted_until = 0, monotonic()
+        A wait that still goes on is not kept, since the worker may yet answer it with an error.
+        """
+        now, held, evidence = monotonic(), self._held, self._traffic.evidence
+        since, shortest_s = (
+            min(self._traffic.silences().values(), default=now),
+            self._stall_s * _SHORTEST_WAIT,
+        )
+        was_held_up, self._counted_at = now - self._counted_at > self._stall_s, now
+        self._note_life(now if was_held_up else evidence.output_at)
+        for wait in evidence.take_abandoned():
+            held.abandoned = held.abandoned.plus(*wait, shortest_s)
+        return held.abandoned.plus(since, now, shortest_s).total_s
+
+    def _note_life(self, at: float) -> None:
+        if at > self._held.abandoned.life_at:
+            self._held.abandoned = Waits(at)
 
     async def _tick(self) -> None:
         await asyncio.sleep(min(1, self._stall_s / 25))
@@ -195,17 +191,17 @@ class HangWatch:
         earlier, earlier_at = self._series, self._series_at
         self._series_at = monotonic()
         series = await self._probes.series(min(5, self._stall_s / 10))
-        self._sees_steps = bool(series and series.counts_steps)
         if series is None:
             return
-        if series.asleep or (earlier and series != earlier):
-            self._note_life()
         self._series = series
         if series.asleep:
             self._clock.note_progress(monotonic())
-        elif earlier and series.progress != earlier.progress:
+            self._note_life(monotonic())
+        elif earlier and series != earlier:
             # They moved at some time since the last reading. Taking the earliest keeps the verdict prompt.
-            self._clock.note_progress(earlier_at)
+            self._note_life(earlier_at)
+            if series.progress != earlier.progress:
+                self._clock.note_progress(earlier_at)
 
     async def _send_canary(self) -> Failure | None:
         stall_s, clock = self._stall_s, self._clock
@@ -221,7 +217,7 @@ class HangWatch:
             )
         canary = await self._ask("canary", self._probes.canary)
         if canary.result in ("passed", "asleep"):
-            self._note_life()
+            self._note_life(monotonic())
         if (
             canary.result == "passed"
             and not canary.generated
@@ -232,10 +228,10 @@ class HangWatch:
             await self._read_series()
             if not canary.gave_cause and await self._probes.is_paused(min(5, stall_s / 10)):
                 clock.note_progress(monotonic())
-                self._note_life()
+                self._note_life(monotonic())
         if self._has_waited_out(canary):
             self.failed_canary = canary
-            waited = f"Requests have waited {self._held.waited_s:.1f} s with no output"
+            waited = f"Requests have waited {self._waited_s():.1f} s with no output"
             return Failure("hung", f"{waited}; {series}; {canary.evidence}, which proves nothing.")
         silent_s = self._silent_s()
         wanted = clock.wanted_within(stall_s, monotonic())
@@ -248,7 +244,7 @@ class HangWatch:
         return None
 
     def _has_waited_out(self, canary: Canary) -> bool:
-        return canary.proves_nothing and self._held.waited_s >= max(self._stall_s, self._idle_s)
+        return canary.proves_nothing and self._waited_s() >= max(self._stall_s, self._idle_s)
 
     def _patience_s(self, canary: Canary) -> float:
         """A completion waits behind plain requests that fill the worker. Only counters show those at work."""

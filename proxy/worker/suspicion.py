@@ -1,5 +1,7 @@
 """What the watchers hold against a worker so far. The next relay gets it, or reloads would hide a hang."""
 
+from time import monotonic
+
 import msgspec
 
 
@@ -16,6 +18,29 @@ class Streak(msgspec.Struct):
         self.ways.add(way)
 
 
+class Waits(msgspec.Struct, frozen=True):
+    """How long the worker has kept requests waiting since it last showed life. Overlaps count once."""
+
+    life_at: float
+    total_s: float = 0
+    counted_until: float = 0
+    spell: tuple[float, float] = (0, 0)
+    """The latest stretch of waits with no break between them."""
+
+    def plus(self, since: float, until: float, shortest_s: float) -> "Waits":
+        """A spell counts once it has lasted for `shortest_s`."""
+        since = max(since, self.life_at)
+        if until <= since:
+            return self
+        if since <= self.spell[1] and until >= self.spell[0]:
+            since, until = min(since, self.spell[0]), max(until, self.spell[1])
+        if until - since < shortest_s or until < self.counted_until:
+            return msgspec.structs.replace(self, spell=(since, until))
+        # A long wait can reach back over spells that were counted, and the gaps between them.
+        total_s = max(self.total_s + until - max(since, self.counted_until), until - since)
+        return Waits(self.life_at, total_s, until, (since, until))
+
+
 class Suspicion(msgspec.Struct):
     """Times are from `time.monotonic`."""
 
@@ -23,8 +48,7 @@ class Suspicion(msgspec.Struct):
     """Since when the worker has owed output."""
     unanswered_since: dict[str, float] = msgspec.field(default_factory=dict)
     """For each kind of canary that is out."""
-    waited_s: float = 0
-    """How long requests have been kept waiting, in all, since the engine last showed life."""
+    abandoned: Waits = msgspec.field(default_factory=lambda: Waits(monotonic()))
     rank_failing_since: float | None = None
     failing: Streak = msgspec.field(default_factory=Streak)
     erring: Streak = msgspec.field(default_factory=Streak)

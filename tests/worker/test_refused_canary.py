@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+from proxy.worker.suspicion import Waits
 from tests.support import wire
 from tests.support.streams import CHAT, request_body
 from tests.worker.stalls import (
@@ -12,8 +13,10 @@ from tests.worker.stalls import (
     COMPLETION,
     NOT_FOUND,
     OK,
+    ROLE,
     STALL_S,
     STREAM,
+    TOKEN,
     UNAVAILABLE,
     assert_kept,
     moving_series,
@@ -67,10 +70,11 @@ async def outlast_the_verdict(tailrace, worker):
         (STREAM, {}),
         (PLAIN, {}),
         (STREAM, {"/metrics": NO_KEY}),
+        (PLAIN, {"/metrics": NO_KEY}),
         (STREAM, {COMPLETION: NOT_FOUND}),
         (STREAM, {COMPLETION: wire.response(status="429 Too Many Requests")}),
     ],
-    ids=["stream", "plain", "no counters", "no completions", "always full"],
+    ids=["stream", "plain", "no counters", "plain and no counters", "no completions", "always full"],
 )
 async def test_one_request_that_waits_for_the_idle_timeout_shows_the_hang(refusing, worker, request_, probes):
     worker.probes |= probes
@@ -86,6 +90,67 @@ async def test_the_waits_of_clients_that_give_up_add_up(refusing, pause_s):
     tailrace = await refusing()
     async with giving_up(tailrace, STREAM, STALL_S, pause_s):
         await tailrace.wait_log(**HUNG)
+
+
+async def test_short_waits_count_while_they_overlap(refusing):
+    tailrace = await refusing(WORKER_STALL_TIMEOUT=IDLE_S)
+    clients = [(await tailrace.begin(PLAIN))[0]]
+
+    async def take_over():
+        clients.append(await tailrace.send(PLAIN))
+        await asyncio.sleep(IDLE_S / 30)
+        clients.pop(0).close()
+
+    async with repeating(take_over, 0):
+        await tailrace.wait_log(**HUNG)
+
+
+async def test_without_counters_an_open_plain_request_hides_no_silent_stream(refusing, worker):
+    worker.probes["/metrics"] = NOT_FOUND
+    tailrace = await refusing()
+    await tailrace.begin(PLAIN)
+    async with giving_up(tailrace, STREAM, STALL_S, 0):
+        await tailrace.wait_log(**HUNG)
+
+
+async def test_waits_that_the_worker_ends_with_an_error_do_not_add_up(refusing, worker):
+    tailrace = await refusing(IDLE_TIMEOUT=2 * IDLE_S)
+    for _ in range(8):
+        client, call = await tailrace.begin(PLAIN)
+        await wait_asked(worker, COMPLETION, 1)
+        call.send(wire.response(b'{"error": {}}', status="400 Bad Request"))
+        assert (await client.read_response()).status == 400
+    await assert_kept(tailrace)
+
+
+async def test_counters_that_moved_before_a_stream_fell_silent_do_not_save_the_worker(refusing, worker):
+    tailrace = await refusing(WORKER_STALL_TIMEOUT=2 * STALL_S, IDLE_TIMEOUT=2 * IDLE_S)
+    _, call, response = await tailrace.begin_stream(STREAM)
+    await wait_asked(worker, COMPLETION, 1)
+    call.send(wire.chunk(ROLE + TOKEN))
+    worker.probes["/metrics"] = series(99)
+    await response.read_to_end()
+    await tailrace.wait_log(**HUNG)
+
+
+@pytest.mark.parametrize(
+    ("waits", "total_s"),
+    [
+        ([(20, 21), (22, 23)], 0),
+        ([(20, 23), (22, 25), (24, 27)], 7),
+        ([(20, 30), (40, 41), (50, 60)], 20),
+        ([(20, 30), (25, 35)], 15),
+        ([(50, 60), (20, 70)], 50),
+        ([(50, 60), (20, 30)], 10),
+        ([(0, 8), (0, 16)], 6),
+    ],
+    ids=["short", "short and unbroken", "apart", "overlapping", "enclosing", "reported late", "before life"],
+)
+def test_no_moment_of_waiting_counts_twice(waits, total_s):
+    counted = Waits(life_at=10)
+    for wait in waits:
+        counted = counted.plus(*wait, shortest_s=5)
+    assert counted.total_s == total_s
 
 
 async def test_requests_that_are_taken_back_at_once_convict_nobody(refusing, worker):
@@ -110,11 +175,10 @@ async def test_one_request_that_was_given_up_does_not_convict_a_worker_that_is_i
         {"/metrics": moving_series()},
         {"/metrics": filling_cache()},
         {"/metrics": series(awake=0)},
-        {"/metrics": NO_KEY},
         {"/is_paused": wire.response(b'{"is_paused": true}')},
         {CANARY: OK},
     ],
-    ids=["generating", "prefilling", "asleep", "no counters", "paused", "only the completion is refused"],
+    ids=["generating", "prefilling", "asleep", "paused", "only the completion is refused"],
 )
 async def test_a_long_plain_request_and_the_streams_behind_it_convict_nobody(refusing, worker, probes):
     worker.probes |= probes
