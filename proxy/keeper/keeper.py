@@ -62,7 +62,7 @@ class Keeper:
             async with asyncio.TaskGroup() as tasks:
                 self._relays = Relays(self._spawn, tasks, self._changes, ledger)
                 self._starter = Starter(self._relays, stack, self._changes, self._news)
-                ending = await first(self._keep(), self._keep_time(), self._serve_reloads())
+                ending = await first(self._keep(), self._keep_time(), self._tend_holdings())
             self._notifier.say(ending.message or "Stopped.")
             return ending
 
@@ -187,11 +187,14 @@ class Keeper:
     def _news(self) -> Message:
         return {"signals": self._signals, "counts": self._counts}
 
-    async def _serve_reloads(self) -> NoReturn:
+    async def _tend_holdings(self) -> NoReturn:
         await self._changes.until(lambda: self._starter.holdings)
         holdings = self._starter.holdings
         assert holdings
-        await serve_reloads(holdings.reloads, holdings.ports.admin, self._ask_for_reload)
+        reloads = serve_reloads(holdings.reloads, holdings.ports.admin, self._ask_for_reload)
+        await (
+            first(reloads, holdings.processes.watch_shared_memory()) if holdings.processes.tree else reloads
+        )
 
     async def _ask_for_reload(self, request: Message) -> Message:
         self._reloads.append((request, answer := asyncio.get_running_loop().create_future()))

@@ -2,12 +2,12 @@
 
 import signal
 import subprocess
-from asyncio import to_thread
+from asyncio import sleep, to_thread
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
-from typing import IO, cast
+from typing import IO, NoReturn, cast
 
 from proxy.keeper.child import Child
 from proxy.keeper.output import Output
@@ -19,6 +19,8 @@ from proxy.runtime.tasks import within
 WORKER = "worker"
 _KILL_S = 1
 _LISTED_FILES = 20
+_LOOK_PERIOD_S = 0.05
+_REST_PER_LOOK = 4  # so that a neighbour who makes files all the time costs at most a fifth of a core
 
 Note = Callable[..., None]
 """Has the leading relay log a level, an event and its fields."""
@@ -59,6 +61,15 @@ class Processes:
                 "restore_folder": lambda _: to_thread(folder.restore),
             }
         return orders
+
+    async def watch_shared_memory(self) -> NoReturn:
+        """Only a living worker shows which files are its own, and it may die before the relay's next scan."""
+        while True:
+            began_at = monotonic()
+            with suppress(OSError, RuntimeError):  # out of descriptors or threads
+                if self.tree and self.tree.may_have_new_files():
+                    await to_thread(self.tree.refresh)
+            await sleep(max(_LOOK_PERIOD_S, _REST_PER_LOOK * (monotonic() - began_at)))
 
     async def close(self, stop_timeout_s: float | None) -> None:
         """With a timeout, it also stops the worker, which no relay has done."""

@@ -29,6 +29,10 @@ class SharedMemory:
         self._looking: threading.Thread | None = None
         self._take_stock()
 
+    def has_news(self) -> bool:
+        """Whether a file has appeared since the last `note`. This only lists the folder, which is quick."""
+        return any(inode not in self._appeared_at for _, inode in _listing())
+
     def note(self, pids: set[int]) -> None:
         """Those files are the worker's that are new, and that one of these processes has open or mapped."""
         present, now = _listing(), monotonic()
@@ -72,13 +76,14 @@ def _find_held(pids: set[int], inodes: set[int]) -> None:
     for pid in pids:
         with suppress(OSError):
             device = _FOLDER.stat().st_dev
-            mapping = rb"(?m)^\S+ \S+ \S+ %02x:%02x (\d+)" % (os.major(device), os.minor(device))
-            inodes.update(map(int, re.findall(mapping, Path(f"/proc/{pid}/maps").read_bytes())))
             for link in Path(f"/proc/{pid}/fd").iterdir():
                 with suppress(OSError):
                     # By its name first: asking about a file on a dead network share would hang.
                     if link.readlink().parent == _FOLDER and (status := link.stat()).st_dev == device:
                         inodes.add(status.st_ino)
+            # In this order, a file that is mapped and then closed meanwhile is seen in one or the other.
+            mapping = rb"(?m)^\S+ \S+ \S+ %02x:%02x (\d+)" % (os.major(device), os.minor(device))
+            inodes.update(map(int, re.findall(mapping, Path(f"/proc/{pid}/maps").read_bytes())))
 
 
 def _remove_unused(path: Path, inode: int) -> bool:

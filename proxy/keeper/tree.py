@@ -118,6 +118,9 @@ class ProcessTree:
         removed, self._removed = self._removed, []
         return removed
 
+    def may_have_new_files(self) -> bool:
+        return bool(self._known) and self._memory.has_news()
+
     def refresh(self) -> set[int]:
         """Like `scan`, but with no free descriptor it gives those of the last scan that are still there."""
         try:

@@ -80,6 +80,21 @@ def test_what_only_the_worker_had_open_or_mapped_goes_with_it(socket_dir, name, 
         assert files(name) == {"-older"}
 
 
+def test_a_worker_that_dies_soon_after_it_makes_a_file_leaves_none(socket_dir, name):
+    """Each file is made and left between two of the scans that the relay asks for."""
+    script = f"sleep 0.3; sh -c 'exec 9>/dev/shm/{name}-$$; sleep 1'; kill -9 $$"
+    with managed(socket_dir, script, START_ATTEMPTS=2) as tailrace:
+        assert tailrace.wait() == 1
+    assert (files(name), len(tailrace.log.find(event="shared_memory_removed"))) == (set(), 2)
+
+
+def test_a_neighbours_file_is_news_only_once(name):
+    memory = SharedMemory(set())
+    (SHM / name).touch()
+    assert memory.has_news()
+    eventually(lambda: memory.note(set()) or not memory.has_news())
+
+
 def noted(path):
     """This process plays the worker, which has the file open and then dies."""
     memory = SharedMemory(set())
