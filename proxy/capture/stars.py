@@ -7,17 +7,20 @@ thread runs it.
 import re
 import time
 from array import array
+from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from proxy.capture.leads import LEAD, MAX_LEAD_BYTES, STRING, secret_after
 from proxy.capture.recording import TooLargeError
-from proxy.runtime.secret_names import is_secret
+from proxy.runtime.secret_names import is_secret_in_body
 
 MAX_CPU_S = 10
 # A search or a copy holds the interpreter's lock, so the event loop gets it back between two windows.
 _WINDOW_BYTES = 32 * 1024
+_SEARCH_BYTES = 4 * 1024  # a search for names is the slower by far
 _TURN_S = 0.0005
 _MAX_STRINGS_DEEP, _MAX_BRACKETS_DEEP = 3, 64
 _MAX_TEXTS = 16384
@@ -27,9 +30,15 @@ _DATA_BYTES = 64
 _MARK = re.compile(rb"""[{}\[\]"']""")
 # Single quotes too: models write them by mistake, and an error may quote a request as Python prints it.
 _NAME = re.compile(rb"""(["'])([^"'\\]{1,128}+)\1\s{0,256}+:\s{0,256}+""")
-_STRING = {quote: re.compile(rb"(?:[^%c\\]++|\\.)*+" % quote, re.DOTALL) for quote in b"\"'"}
+_LABEL = re.compile(rb"[\w .-]{1,128}+")
 _VALID_STRING = re.compile(rb'(?:[^\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
-_AFTER_STRING = re.compile(rb"\s{0,256}+(?:[,:\]}]|\Z)")
+# After a quote, this shows one too many or too few.
+_STRAY = re.compile(rb"[^\s,:\]}]")
+_CLOSING = re.compile(rb"""["'][ \t]{0,256}+(?:[,)\]}\r\n]|\Z)|\s{0,8}+</""")
+# A line that begins with a word is no more of a JSON value.
+_PROSE = re.compile(rb"""\n[^\n/#A-Za-z\x80-\xff]{0,256}+(?![Tt]rue|[Ff]alse|null|None)[A-Za-z\x80-\xff]""")
+_LINE = re.compile(rb"[^\r\n]*+")
+_WORTH_READING = re.compile(rb"[{=:>\\]|--")
 _ESCAPE = re.compile(rb"\\(?:u([0-9a-fA-F]{4})|(.?))", re.DOTALL)
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"": b"\\"}
 _DIGITS = re.compile(rb"\d*+")
@@ -38,12 +47,13 @@ _BASE64 = re.compile(rb"[A-Za-z0-9+/]*+")
 Kind = Literal["plain", "secret", "schema", "enum", "logprobs", "delta"]
 _KIND_BY_NAME: dict[str, Kind] = {
     **dict.fromkeys(("properties", "patternProperties", "$defs", "definitions"), "schema"),
+    "dependentRequired": "schema",
     **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "completion_probabilities"), "logprobs"),
     **dict.fromkeys(("delta", "choices"), "delta"),
     "enum": "enum",
 }
-# In a body, the first is one half of a pair, and the others must go back to the model as they came.
-_NO_SECRETS = ("key", "keys", "signature", "thought_signature")
+# One of these and `value` make a pair, as in a form's fields or a container's variables.
+_LABELS = ("name", "key", "field", "label")
 _PIECES = (
     "arguments",
     "partial_json",
@@ -63,10 +73,13 @@ class _Bracket:
     kind: Kind = "plain"
     index: bytes = b"0"
     """Which choice, call or block of an answer it is."""
+    is_labelled_secret: bool = False
+    value: tuple[int, int] = (0, 0)
+    """Where its `value` is, in case the label comes later."""
 
     def hides(self, name: str) -> bool:
-        is_named = self.kind != "logprobs" and name not in _NO_SECRETS and is_secret(name)
-        return is_named or self.kind == "secret"
+        is_named = is_secret_in_body(name) or (self.is_labelled_secret and name.lower() == "value")
+        return (is_named and self.kind != "logprobs") or self.kind == "secret"
 
     def open(self, name: str) -> "_Bracket":
         if self.kind != "schema" and self.hides(name):
@@ -124,9 +137,16 @@ class Stars:
 
     def _hide_in_json(
         self, text: bytearray, at: int, end: int, depth: int = 0, pieces: list[_Piece] | None = None
-    ) -> None:
+    ) -> Sequence[int]:
+        """Within a string, it returns the start and the end of each string there that it has dealt with."""
         outside, brackets, name, value_at = _Bracket(), deque[_Bracket](maxlen=_MAX_BRACKETS_DEEP), "", -1
-        while (at := self._next_mark(text, at, end)) < end:
+        stray_end, done = -1, array("I")
+        while True:
+            gap_at, at = at, found.start() if (found := self._search(_MARK, text, at, end)) else end
+            if at >= end:
+                return done
+            if brackets and brackets[-1].kind == "secret" and self._search(_PROSE, text, gap_at, at):
+                brackets.clear()  # they were never closed
             inside, mark = brackets[-1] if brackets else outside, text[at]
             name = name if at == value_at else ""
             if mark in b"{[":
@@ -138,17 +158,42 @@ class Stars:
                 self._read_number(text, value_at, end, name, inside)
                 at = value_at - 1
             elif mark in b'"' or (mark in b"'" and (name or inside.kind == "secret")):
-                start, at = at + 1, self._end_of(_STRING[mark], text, at + 1, end)
+                start, at = at + 1, self._end_of(STRING[mark], text, at + 1, end)
                 if pieces is not None and (name == "delta" or (inside.kind == "delta" and name in _PIECES)):
                     pieces.append((name, tuple(brackets), start, at))
                     if len(pieces) > _MAX_TEXTS:
                         raise TooLargeError
-                else:
+                elif not inside.hides(name):
                     self._read_string(text, start, at, name, inside, depth)
-                if at < end and not _AFTER_STRING.match(text, at + 1, end):
-                    value_at = at  # a quote too many or too few, so this one may open a name or go on
+                elif (stop := self._hide_value(text, start, at, at if start == stray_end else end)) < at:
+                    at, value_at = stop, -1
                     continue
+                if _STRAY.match(text, at + 1, end) and at < end:
+                    value_at, stray_end = at, at + 1  # so this quote may open a name, or go on
+                    continue
+                if brackets and 0 < depth < _MAX_STRINGS_DEEP and _CLOSING.match(text, at, end):
+                    done.extend((start, at))
             at += 1
+
+    def _hide_in_text(self, text: bytearray, at: int, end: int, depth: int) -> None:
+        done = self._hide_in_json(text, at, end, depth + 1) if text.find(b"{", at, end) >= 0 else ()
+        while lead := self._search(LEAD, text, at, end):
+            at = lead.end()
+            if (place := bisect(done, lead.start())) % 2:
+                at = done[place]  # read again with its escapes, it would seem to be one long line
+            elif value := secret_after(lead, text, end):
+                at = self._hide_value(text, value.start, self._end_of(value.run, text, value.start, end), end)
+
+    def _hide_value(self, text: bytearray, start: int, stop: int, end: int) -> int:
+        """Returns where it ended: at its first line break, unless it is seen to close before `end`."""
+        if not _CLOSING.match(text, stop, end):
+            stop = self._end_of(_LINE, text, start, stop)
+        if stop - start > _MAX_CHOICE_BYTES or bytes(text[start:stop]) not in self._choices:
+            # Its first flaw stays, so that broken JSON is still found to be broken.
+            flaw = self._end_of(_VALID_STRING, text, start, stop)
+            self._fill(text, start, flaw)
+            self._fill(text, flaw + 1, stop)
+        return stop
 
     def _read_number(self, text: bytearray, start: int, end: int, name: str, inside: _Bracket) -> None:
         if name in ("index", "output_index"):
@@ -160,25 +205,28 @@ class Stars:
     def _read_string(
         self, text: bytearray, start: int, end: int, name: str, inside: _Bracket, depth: int
     ) -> None:
-        if inside.hides(name):
-            if end - start > _MAX_CHOICE_BYTES or bytes(text[start:end]) not in self._choices:
-                # Its first flaw stays, so that broken JSON is still found to be broken.
-                flaw = self._end_of(_VALID_STRING, text, start, end)
-                self._fill(text, start, flaw)
-                self._fill(text, flaw + 1, end)
-        elif inside.kind == "enum":
+        if inside.kind == "enum":
             if end - start <= _MAX_CHOICE_BYTES and len(self._choices) < _MAX_CHOICES:
                 self._choices.add(bytes(text[start:end]))
-        elif depth < _MAX_STRINGS_DEEP and text.find(b"{", start, end) >= 0:
-            self._hide_in_string(text, (start, end), depth)
+            return
+        if name.lower() == "value":
+            inside.value = start, end
+        elif name.lower() in _LABELS and _LABEL.fullmatch(text, start, end):
+            inside.is_labelled_secret |= is_secret_in_body(text[start:end].decode())
+            if inside.hides("value"):
+                self._hide_value(text, *inside.value, len(text))
+        if depth < _MAX_STRINGS_DEEP and self._search(_WORTH_READING, text, start, end):
+            if text.find(b"\\", start, end) < 0:
+                self._hide_in_text(text, start, end, depth)  # which saves a copy of each image
+            else:
+                self._hide_in_string(text, (start, end), depth)
 
     def _hide_in_string(self, text: bytearray, spans: Sequence[int], depth: int) -> None:
-        """Reads what it holds as JSON. `spans` has the start and the end of each of its pieces."""
+        """Reads it without its escapes. `spans` has the start and the end of each of its pieces."""
         inner, hidden = bytearray(), self._hidden
         for start, end, escaped in self._runs(text, spans):
             inner += escaped or text[start:end]
-        if b"{" in inner:
-            self._hide_in_json(inner, 0, len(inner), depth + 1)
+        self._hide_in_text(inner, 0, len(inner), depth)
         if self._hidden == hidden:
             return
         at = 0
@@ -222,13 +270,15 @@ class Stars:
 
     # Each of these works a window at a time.
 
-    def _next_mark(self, text: bytearray, at: int, end: int) -> int:
+    def _search(self, short: re.Pattern[bytes], text: bytearray, at: int, end: int) -> re.Match[bytes] | None:
         while at < end:
             self._pace()
-            if mark := _MARK.search(text, at, min(end, at + _WINDOW_BYTES)):
-                return mark.start()
-            at += _WINDOW_BYTES
-        return end
+            found = short.search(text, at, min(end, at + _SEARCH_BYTES + MAX_LEAD_BYTES))
+            at += _SEARCH_BYTES
+            # One that begins later may be cut short.
+            if found and found.start() < at:
+                return found
+        return None
 
     def _end_of(self, run: re.Pattern[bytes], text: bytearray, at: int, end: int) -> int:
         while (found := run.match(text, at, min(end, at + _WINDOW_BYTES))) and found.end() > at:

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from proxy.runtime.secret_names import is_secret
+from proxy.runtime.secret_names import SCHEME, is_secret
 
 PREFIX = "TAILRACE_"
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -36,15 +36,15 @@ _SECRETS_INSIDE = [
         rf"""((["'])[\w-]*{_WHOLE_HEADER}\s*:\s*)(?:\\.|(?!\2).)+(?:\2\S+)?""",
         rf"""({_WHOLE_HEADER}{_IS})(?!\s|\*\*\*)(?:{_STRING}|.+)""",
         rf"""((?<!\S)(?:-u\s*|--(?:proxy-)?user[\s=]+))(?=["']?[^\s:]*:){_VALUE}""",
-        rf"((?:bearer|basic)\s+){_VALUE}",
+        rf"(bearer\s++(?![=:])|basic\s+){_VALUE}",
     )
 ]
-# A name with what leads up to its value, and then the value, which is hidden if the name is a secret's.
+# A name with what leads up to its value, and then the value, whose group is hidden if the name is a secret's.
 _NAMED_VALUES = [
-    (re.compile(lead, re.IGNORECASE), re.compile(value, re.DOTALL))
+    (re.compile(lead, re.IGNORECASE), re.compile(value, re.IGNORECASE | re.DOTALL))
     for lead, value in (
-        (r"--([\w.-]++)[\s=]+", rf"{_VALUE}(?:\s+(?!--){_VALUE})*"),
-        (rf"(?<![\w.-])([\w.-]++){_IS}(?:(?:bearer|basic|token)\s+)?", _VALUE),
+        (r"--([\w.-]++)[\s=]+", rf"({_VALUE}(?:\s+(?!--){_VALUE})*)"),
+        (rf"(?<![\w.-])([\w.-]++){_IS}", rf"(?:{SCHEME}\s+)?({_VALUE})"),
     )
 ]
 HIDDEN = "***"
@@ -107,7 +107,7 @@ def hide_secrets(text: str) -> str:
         while named := lead.search(text, at):
             at = named.end()
             if is_secret(named[1]) and (found := value.match(text, at)):
-                text = text[:at] + HIDDEN + text[found.end() :]
+                text = text[: found.start(1)] + HIDDEN + text[found.end() :]
     return text
 
 

@@ -17,10 +17,14 @@ from tests.support.process import TailraceProcess
 SIGNED = "https://store.example/model?sv=2024&sig=s3cret%3D&se=2030"
 SECRET_NAMES = """hf_token secret_key accessToken X-API-Key apikey api_keys PGPASSWORD client_secret token
     AWS_SECRET_ACCESS_KEY privateKey Ocp-Apim-Subscription-Key db_pass passwd password_confirmation auth
-    api_key_2 SECRET_KEY_BASE refresh_tokens Proxy-Authorization credentials jwt Cookie OAuthToken"""
-PLAIN_NAMES = """max_tokens max_completion_tokens stop_token_ids bos_token eos_token prompt_cache_key tokens
-    tokenizer skip_special_tokens Idempotency-Key author keyword monkey bypass next_page_token password_file
-    secret_name secretary decoded_token sort_key X-Caller"""
+    api_key_2 SECRET_KEY_BASE refresh_tokens Proxy-Authorization credentials jwt Cookie OAuthToken
+    COSMOS_PRIMARY_KEY REDIS_CACHE_KEY IMAGE_TOKEN primaryKey API_KEY_PROD HF_TOKEN_READ GITHUB_TOKEN_CI
+    apiKeyV2 slack_token_prod VAULT_SECRET_ID APIKEYs"""
+PLAIN_NAMES = """max_tokens max_completion_tokens stop_token_ids tokens tokenizer skip_special_tokens author
+    keyword bypass password_file secret_name secretary X-Caller AWS_ACCESS_KEY_ID MAX_TOKEN_COUNT
+    thinking_token_budget"""
+KEPT_IN_BODIES = """bos_token eos_token prompt_cache_key Idempotency-Key monkey next_page_token decoded_token
+    sort_key key signature"""
 
 
 def places(name):
@@ -44,6 +48,11 @@ def test_a_secrets_name_hides_its_value_everywhere(name):
 @pytest.mark.parametrize("name", PLAIN_NAMES.split())
 def test_a_name_that_only_looks_like_a_secrets_hides_nothing(name):
     assert ["s3cret" in shown for shown in places(name)] == [True] * 8
+
+
+@pytest.mark.parametrize("name", KEPT_IN_BODIES.split())
+def test_a_look_alike_stays_in_a_body_and_nowhere_else(name):
+    assert [shown for shown in places(name) if "s3cret" in shown] == [json.dumps({name: "s3cret-value"})]
 
 
 def test_the_settings_that_are_hidden_are_those_with_a_secrets_name():
@@ -77,6 +86,7 @@ def test_the_settings_that_are_hidden_are_those_with_a_secrets_name():
         ["STORE=Endpoint=a;SharedAccessSignature=s3cret"],
         ["DB_PASS=s3cret", "--passphrase", "s3cret"],
         ["--oauth2-bearer", "s3cret"],
+        ["--config", "store: token = s3cret, other: bearer = s3cret"],
         ["-u", "me:s3cret"],
         ["-ume:s3cret"],
         ["--proxy-user", "me:s3cret"],

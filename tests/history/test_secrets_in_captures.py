@@ -111,6 +111,105 @@ def test_a_secret_is_starred_and_nothing_else(body):
         assert starred(form) == form.replace("Z", "*")
 
 
+def assert_only_z_is_starred(text):
+    """In a prompt, in a call's arguments, and in an answer that comes in pieces."""
+    for body in (json.dumps({"content": text}), json.dumps({"arguments": json.dumps({"command": text})})):
+        assert starred(body) == body.replace("Z", "*")
+    stream = b"".join(PIECE_EVENTS["chat_text"](0, piece) for piece in in_pieces(text, 0)).decode()
+    assert starred(stream) == stream.replace("Z", "*")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'h = {"Authorization": "ZZ" + token}',
+        '{\n "api_key": "ZZ"  // my key\n}',
+        'x = {"auth": [1, 2',
+        '{"auth": {\n  // mine\n  "user": "Z",\n  "codes": [\n    null,\n    "Z"',
+        '{"password": "ZZ',
+        "{'password': 'ZZ",
+        '{"password": "Z"ZZ',
+        'login(password="ZZ',
+        "<parameter=password>ZZ",
+    ],
+)
+@pytest.mark.parametrize("prose", ["Why does it fail?", 'It\'s "odd", isn\'t it?\nprint("a", 1)'])
+def test_stars_end_with_the_line_of_a_secret_that_is_not_closed(code, prose):
+    assert_only_z_is_starred(f"{code}\n{prose}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export HF_TOKEN=Z; curl -H 'Authorization: Bearer Z' url && mysql --password=Z -u ann",
+        'curl -H "X-Api-Key: Z" -H "Cookie: Z" --api-key Z --port 1 -d "token=Z"',
+        "docker run --env=REDIS_CACHE_KEY=Z -e DB_PASS='ZZ' postgres://ann:Z@host/db",
+        'HOME=/root\nOPENAI_API_KEY=Z\nAPI_KEY_PROD="Z"\nSHELL=sh',
+        '{"fields": [{"name": "password", "value": "Z"}, {"name": "user", "value": "ann"}]}',
+        '[{"Value": "Z", "Key": "HF_TOKEN"}, {"value": "kept"}]',
+        "<function=login>\n<parameter=password>\nZZ\n</parameter>\n<parameter=user>\nann\n</parameter>",
+        '<parameter name="token">Z</parameter><arg_key>api_key</arg_key>\n<arg_value>Z</arg_value>',
+        '[login(user="ann", password="Z"), get(token=\'Z\', n=1)]',
+        'It is 5" long. api_key = "Z"\nos.environ["HF_TOKEN"] = "Z"',
+    ],
+)
+def test_the_value_after_a_secrets_name_is_starred_in_any_notation(text):
+    assert_only_z_is_starred(text)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "db:\n  password: {}7\n",
+        "aws_secret_access_key = {}7\n",
+        "DB_PASSWORD=a;{0}&{0}({0}\\{0}",
+        "Cookie: a=b; session={}",
+        'ssh host "export TOKEN=\\"{0} {0}\\"; printf A=1\\nHF_TOKEN={0}"',
+        'login(password="{0} \\" {0}")',
+        'PRIVATE_KEY="BEGIN\n{}\nEND"\n',
+        '<parameter=private_key>\nBEGIN "a"\n{0} < {0}\n</parameter>',
+    ],
+)
+def test_a_value_is_starred_to_its_end(form):
+    result = starred(json.dumps({"content": form.format("Z" * 40_000)}))
+    assert "Z" not in json.loads(result)["content"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "for key in d: print(sorted(x, key=len), self.key)\nkey=len",
+        "token = next(it)\ntoken = tokens[10]\nif token == 'a': token = None",
+        "def login(password: str, token=None): return get(token=token, api_key=self.key, auth=load(1))",
+        'password = input("Password: ")\nurl = "/?token=" + token + f"&api_key={key}"',
+        'curl -H "Authorization: Bearer $OPENAI_API_KEY" --max-tokens 5 --password --verbose',
+        "url = base + '?token='\nurl += token  # it's added",
+        "The secret: be kind. The bearer of a token is let in at http://host:8000/a@b.",
+        'generate(max_tokens=5, eos_token="</s>")\nToken::Word => 1',
+        '<parameter=key>\nEnter\n</parameter> {"name": "get_token", "arguments": {"value": "a"}}',
+    ],
+)
+def test_ordinary_code_and_prose_stay(text):
+    assert_only_z_is_starred(text)
+
+
+@pytest.mark.parametrize(
+    "value", ["password=", "password='a", "a --token ", "<parameter=token>a", "TOKEN=a\\"]
+)
+def test_stars_in_a_calls_text_leave_its_json_whole(value):
+    arguments = json.dumps({"a": value, "b": "it's </b>"})
+    assert json.loads(json.loads(starred(json.dumps([arguments])))[0])["b"] == "it's </b>"
+
+
+async def test_check_finds_no_loop_in_an_answer_with_everyday_code(start, where, check):
+    tailrace = await start(CAPTURE_DIR=where)
+    text = 'h = {"Authorization": "Bearer " + token}\n' + " ".join(f"Step {n} is done." for n in range(80))
+    events = [choice_event("chunk", "length", delta={"role": "assistant", "content": text})]
+    await tailrace.relay(ask("a"), wire.STREAM_HEAD + wire.chunked(events))
+    capture, line = await capture_of(tailrace, "a"), await tailrace.request_line()
+    assert check(capture)[2] == line["findings"]
+
+
 def test_what_a_request_needs_to_be_sent_again_stays_whole():
     definition = {"type": "string", "description": "The password", "enum": ["a"], "default": "a"}
     schema = {"properties": {"password": definition, "auth": {"$ref": "#/x"}}, "required": ["password"]}
@@ -121,6 +220,7 @@ def test_what_a_request_needs_to_be_sent_again_stays_whole():
             "prompt_cache_key": "abc",
             "chat_template_kwargs": {"bos_token": "<s>"},
             "tools": [{"parameters": schema | {"$defs": {"token": definition}}}],
+            "response_format": {"dependentRequired": {"password": ["user"]}},
             "guided_json": json.dumps(schema),
             "logprobs": {"content": [{"token": "a", "top_logprobs": [{"token": "b"}]}]},
             "content": [{"type": "thinking", "signature": "abc"}, {"key": "Enter", "pass": 2, "auth": None}],
@@ -142,6 +242,13 @@ def test_a_secret_is_hidden_wherever_a_window_ends():
         assert set(starred(f'{{"token":"{"Z" * size}\\u00e9\\"Z"}}')[10:-2]) == {"*"}
 
 
+def test_a_value_in_text_is_hidden_wherever_a_window_ends():
+    text = "HF_TOKEN=ZZ --api-key ZZ <parameter=token>ZZ</parameter> sort_key='kept'"
+    for size in range(WINDOW_BYTES - len(text), WINDOW_BYTES + 600):
+        body = json.dumps([" " * size + text])
+        assert starred(body) == body.replace("Z", "*")
+
+
 def test_an_image_of_zeros_stays_whole_under_a_key_of_zeros_and_takes_little_memory():
     body = json.dumps({"url": f"data:image/png;base64,{'A' * 4_000_000}", "said": "AAAAAAAA!"}).encode()
     tracemalloc.start()
@@ -151,9 +258,13 @@ def test_an_image_of_zeros_stays_whole_under_a_key_of_zeros_and_takes_little_mem
     assert (result == body.replace(b"AAAAAAAA!", b"********!"), peak < 2 * len(body)) == (True, True)
 
 
-@pytest.mark.parametrize("unit", ["AAAAAAAA ", "[", '{"token":"a"}', '"{\\"', "\\", '"'])
-def test_no_body_takes_much_more_memory_than_itself(unit):
-    body = (unit * (60_000 // len(unit))).encode()
+@pytest.mark.parametrize(
+    "unit",
+    ["AAAAAAAA ", "[", '{"token":"a"}', '"{\\"', "\\", '"', "token=a ", "token='", "<parameter=token>"],
+)
+@pytest.mark.parametrize("opening", ["", '"\\n'])
+def test_no_body_takes_much_more_memory_than_itself(unit, opening):
+    body = (opening + unit * (60_000 // len(unit))).encode()
     tracemalloc.start()
     Stars([b"AAAAAAAA"]).over(body)
     peak = tracemalloc.get_traced_memory()[1]
