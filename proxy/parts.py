@@ -156,7 +156,6 @@ class Parts:
             witness,
             peers,
             self.probes,
-            self.changes,
         )
 
     def _build_supervisor(self, welcome: Welcome) -> None:

@@ -5,7 +5,7 @@ validators on PyPI are not used because they cannot be made to stop, and they fe
 """
 
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 from urllib.parse import unquote
 
@@ -65,7 +65,7 @@ def _parts(value: object, schema: dict[str, Any]) -> Iterator[tuple[object, obje
         first = _listed(schema.get("prefixItems", items))
         yield from zip(value, first, strict=False)
         if isinstance(items, dict):
-            yield from zip(value[len(first) :], repeat(items))
+            yield from zip(islice(value, len(first), None), repeat(items))
 
 
 def _resolve(reference: str, root: object) -> object:

@@ -1,5 +1,6 @@
 """Reads an event stream: splits it, hands each event to the dialect, and finds its end."""
 
+import re
 from collections.abc import Sequence
 
 from proxy.observe import repeat
@@ -14,6 +15,7 @@ from proxy.observe.timing import Timing
 
 # Streams whose events never repeat, such as those with logprobs, soon stop paying for the attempt.
 _TRIES_TO_LEARN = 8
+_FINISH_REASON = re.compile(rb'"finish_reason":\s*"\w')
 
 
 class EventStream:
@@ -147,6 +149,8 @@ class EventStream:
             # In chat and completions every named event is of an unknown type, which is allowed.
             if name in (b"", b"message") or (reader.names_events and name != b"ping"):
                 reader.findings.fire(BAD_EVENT)
+                # One odd field must not get an answer cut that its client can see to be finished.
+                reader.findings.skipped_events |= bool(_FINISH_REASON.search(data)) and is_json(data)
 
     def _sniff(self, data: bytes) -> None:
         """Some providers open with an event that fits every dialect, so the first telling one decides."""

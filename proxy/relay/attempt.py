@@ -9,6 +9,7 @@ from typing import Protocol, cast
 from proxy.exchange import NOT_ACCEPTED, EndedError, refusal
 from proxy.observe.sse import DONE
 from proxy.relay.chunks import EVENT_CHUNK_ENDS, SIZE_LINES, SMALL_CHUNK_BYTES
+from proxy.relay.cutoff import EVENT_ENDS
 from proxy.relay.response_reader import Parts, ResponseReader
 from proxy.relay.shortcut import Shortcut
 from proxy.runtime import sockets
@@ -44,7 +45,7 @@ class Attempt(asyncio.BufferedProtocol):
     """Sends the request, and reports each read of the answer to its receiver."""
 
     __slots__ = (
-        "_may_skip_receiver",
+        "_is_between_events",
         "_reader",
         "_reading",
         "_receiver",
@@ -59,7 +60,7 @@ class Attempt(asyncio.BufferedProtocol):
         self._receiver: Receiver | None = receiver
         self._reader = reader
         self._transport: asyncio.Transport | None = None
-        self._reading = self._trickles = self._may_skip_receiver = True
+        self._reading = self._trickles = self._is_between_events = True
         self._wanted_taker: TakeChunk | None = None
         self._take_chunk: TakeChunk | None = None  # the wanted one, but only between chunks
         self._shortcut: Shortcut | None = None
@@ -69,11 +70,6 @@ class Attempt(asyncio.BufferedProtocol):
         self._wanted_taker, self._shortcut = taker, shortcut
         if shortcut:
             shortcut.long_way = self.data_received
-
-    def allow_chunks_past_receiver(self, allows: bool) -> None:
-        """They must not overtake bytes that the receiver holds back."""
-        self._may_skip_receiver = allows
-        self._choose_way()
 
     def send(self, *pieces: bytes | bytearray) -> bool:
         """Returns whether the kernel took it all. If not, `on_worker_reading` says when it has."""
@@ -167,13 +163,14 @@ class Attempt(asyncio.BufferedProtocol):
         """Empty data is the worker's FIN, and None a connection that broke."""
         try:
             if self._receiver:
-                self._receiver.on_read(Parts(broken=True) if data is None else self._reader.feed(data))
+                parts = Parts(broken=True) if data is None else self._reader.feed(data)
+                if parts.payloads:
+                    self._is_between_events = parts.payloads[-1].endswith(EVENT_ENDS)
+                self._receiver.on_read(parts)
         except Exception as error:  # noqa: BLE001  # the receiver logs it
             self._report_fault(error)
-        self._choose_way()
-
-    def _choose_way(self) -> None:
-        may_skip = self._may_skip_receiver and self._reader.between_chunks
+        # The receiver may be holding half an event, which nothing must overtake or complete unseen.
+        may_skip = self._is_between_events and self._reader.between_chunks
         self._take_chunk = self._wanted_taker if may_skip else None
         if self._shortcut:
             self._shortcut.is_open = self._take_chunk is not None

@@ -19,7 +19,13 @@ _WORST = 2**31 - 1  # vLLM refuses more
 _READ_FROM_BODY = frozenset(
     route
     for route in JSON_ROUTES
-    | {"/v1/chat/completions/batch", "/v1/decisions", "/generative_scoring", "/inference/v1/generate"}
+    | {
+        "/v1/chat/completions/batch",
+        "/v1/systemone",
+        "/cohere/v2/chat",
+        "/generative_scoring",
+        "/inference/v1/generate",
+    }
     if not re.search("tokenize|lora_adapter|messages", route)
 )
 _EMPTY_OBJECT = re.compile(rb"\s{0,64}\{\s{0,64}\}")

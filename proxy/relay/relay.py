@@ -86,8 +86,8 @@ class Relay:
             exchange.received_at = monotonic()
             request.move("queued")
             prefiller = await self._handoff.screen(request, for_worker) if self._handoff else None
-            if self._extras.recovery and for_worker.generates:
-                await self._extras.recovery.learn_weights(for_worker)
+            if self._extras.recovery and for_worker.read(exchange, request.body.data).stream:
+                await self._extras.recovery.learn_weights(for_worker, exchange.model)
             # The slot comes first, so that no KV blocks are held for a request that then queues.
             await self._admit(request, for_worker)
             await self._answer(request, for_worker, prefiller)

@@ -128,6 +128,8 @@ class Request:
         try:
             if self.response and not self.ending:
                 self.response.sweep(now)
+            if self.protection:
+                self.protection.sweep()
         except Exception as error:  # noqa: BLE001  # it is logged
             self.end_by_fault(error)
 

@@ -286,8 +286,6 @@ class Response:
         if ending and self._has_length:
             size = min(size, len(unsent) - 1)
         self._unsent = unsent[size:]
-        if self._attempt:
-            self._attempt.allow_chunks_past_receiver(not self._unsent)
         self._request.sink.write(unsent[:size])
         if ending:
             self._request.end(ending)

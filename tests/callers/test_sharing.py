@@ -80,7 +80,10 @@ async def test_the_priority_is_in_the_body_for_versions_that_read_no_header(tail
     assert call.body == b'{"model": "m" ,"priority":10}\n'
 
 
-@pytest.mark.parametrize(("path", "body"), [("/v1/messages", b'{"model": "m"}'), (CHAT, b" { } ")])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/messages", b'{"model": "m"}'), ("/v1/decisions", b'{"model": "m"}'), (CHAT, b" { } ")],
+)
 async def test_a_body_with_no_place_for_a_priority_keeps_its_bytes(tailrace, path, body):
     _, call = await tailrace.begin(by("evals", (), path, body))
     assert (call.body, call.header("X-Vllm-Priority")) == (body, "10")

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.recovery.rig import DYING_WORDS, ask, begin, crash, cut_and_recover, until_waiting
+from tests.recovery.test_peers import BEGINNING
 from tests.support import wire
 from tests.support.garbage import counting_garbage
 
@@ -46,7 +47,7 @@ async def abandoned_in_the_wait(tailrace, engine):
 
 async def sent_by_a_peer(tailrace, engine):
     marked = [("X-Tailrace-Recovery", "someone; continue")]
-    assert (await tailrace.fetch(ask(headers=marked, tailrace_continue_from="Water"))).status == 200
+    assert (await tailrace.fetch(ask(headers=marked, tailrace_continue_from=BEGINNING))).status == 200
 
 
 async def garbage_after(story, tailrace, engine):

@@ -73,6 +73,27 @@ async def test_the_url_continues_only_with_the_same_weights(
     assert len(other_engine.generations) == (via == "url")
 
 
+@pytest.mark.parametrize(("version", "recovery"), [("v2", "continued"), ("v1", "unsupported")])
+async def test_an_adapter_that_was_swapped_at_run_time_must_come_back_as_it_last_was(
+    start, engine, version, recovery
+):
+    def serve_adapter(root):
+        listed = [{"id": "base", "root": "a"}, {"id": MODEL, "root": root, "parent": "base"}]
+        engine.worker.probes["/v1/models"] = json_response({"data": listed})
+
+    serve_adapter("v1")
+    tailrace = await start(RECOVER="true")
+    serve_adapter("v2")
+    response, call = await begin(tailrace, engine, ask(), 6)
+    crash(engine, call)
+    await until_waiting(tailrace)
+    serve_adapter(version)
+    engine.come_back()
+
+    await response.read_to_end()
+    assert (await tailrace.request_line())["recovery"] == recovery
+
+
 async def test_an_answer_that_has_not_begun_may_come_from_other_weights(start, engine, other_engine):
     serve_weights(engine, "a")
     serve_weights(other_engine, "b")

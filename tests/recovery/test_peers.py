@@ -30,6 +30,7 @@ from tests.support.streams import MODEL
 
 KEY = [("Authorization", "Bearer k")]
 MARK = [("X-Tailrace-Recovery", "someone; continue")]
+RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 BEGINNING = {"text": "Water", "weights": {"roots": Weights.of([Model(MODEL)], MODEL).roots}}
 
 
@@ -103,6 +104,20 @@ async def test_tokens_that_the_peer_never_learns_are_counted_here(start, engine,
     line = await tailrace.request_line()
     assert (line["output_tokens"], line["counted_by_peer"]) == (usage["completion_tokens"], False)
     assert await tokens_counted_by(peer) == (0, 0)
+
+
+async def test_the_first_attempts_tokens_count_here_if_the_peers_worker_refuses(
+    start, engine, other_engine, peer
+):
+    tailrace = await start(RECOVER="true", COUNT_TOKENS="true", RECOVER_URL=peer.url)
+    response, call = await begin(tailrace, engine, ask(stream_options=RUNNING_USAGE), 6)
+    other_engine.holds = True
+    crash(engine, call)
+    (await next_generation(other_engine, 1)).send(wire.response(status="500 Internal Server Error"))
+
+    assert shows_error(await response.read_to_end())
+    line = await tailrace.request_line()
+    assert (line["output_tokens"], line["counted_by_peer"]) == (5, False)
 
 
 async def test_a_plain_answer_from_a_peer_has_no_trace_of_the_recovery(start, engine, peer):

@@ -8,6 +8,7 @@ from tests.support import wire
 from tests.support.streams import CHAT, DONE, EVENTS_BY_PATH, WORDS, chat_events, only_event, request_body
 from tests.verdicts.answers import (
     COMPLETED,
+    FINISH,
     ROLE,
     TEXT,
     UNFINISHED,
@@ -50,9 +51,7 @@ async def test_the_official_clients_raise_with_or_without_done(tailrace, worker)
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"], ids=["LF", "CRLF", "CR"])
-@pytest.mark.parametrize("strict", [False, True], ids=["default", "STRICT"])
-async def test_done_is_replaced_however_it_is_written_and_split(start, newline, strict):
-    tailrace = await start(STRICT=strict)
+async def test_done_is_replaced_however_it_is_written_and_split(tailrace, newline):
     text, done = (part.replace(b"\n", newline) for part in (b"".join(UNFINISHED[:-1]), DONE))
     whole, name = text + done, b"event: done" + newline
     splits = [[whole[:at], whole[at:]] for at in range(len(text) - 3, len(whole))]
@@ -107,6 +106,15 @@ async def test_a_stream_of_fixed_length_falls_short_of_it(tailrace, events):
     assert response.ending != "complete"
     assert b"[DONE]" not in response.body
     assert await tailrace.verdict() == TRUNCATED
+
+
+async def test_a_finish_reason_counts_in_an_event_with_an_odd_field(tailrace):
+    odd = FINISH.replace(b'"choices"', b'"id": [], "choices"')
+    _, response = await tailrace.relay(ask(), streamed([ROLE, *TEXT, odd, DONE]))
+
+    assert (response.body.endswith(DONE), response.ending) == (True, "complete")
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["findings"]) == ("completed", ["bad_event"])
 
 
 async def test_a_stream_that_ends_inside_an_event_gets_no_final_chunk(tailrace):

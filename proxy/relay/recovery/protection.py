@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -38,7 +39,7 @@ from proxy.relay.response import Response
 from proxy.relay.response_reader import Parts
 from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import Address, TcpAddress
-from proxy.runtime.tasks import Changes, first, within
+from proxy.runtime.tasks import within
 from proxy.settings import PREFIX
 from proxy.worker.evidence import Evidence
 from proxy.worker.probes import Probes
@@ -69,16 +70,19 @@ class RecoveryOptions:
     witness: Witness
     peers: Peers
     probes: Probes
-    changes: Changes
     url_prover: Prover = field(default_factory=Prover)
     """Apart from our own worker's, so that a URL that hangs holds up no proof there."""
 
-    async def learn_weights(self, for_worker: WorkerRequest) -> None:
-        """Without WORKER_API_KEY, only a client's key shows what a worker serves."""
-        if self.peers.launches.listing is None and self.admission.worker_is_ready:
-            key = headers.value_of(for_worker.headers, b"authorization")
-            if key and key.isascii():
-                await self.probes.models_for(key.decode())
+    async def learn_weights(self, for_worker: WorkerRequest, model: str | None) -> None:
+        """A dead worker shows nothing, so this comes before a stream.
+
+        Without WORKER_API_KEY, only a client's key opens the list. And an adapter can change at any time.
+        """
+        listing = self.peers.launches.listing
+        is_known = listing == [] or any(model in (one.id, None) and not one.parent for one in listing or ())
+        if not is_known and self.admission.worker_is_ready:
+            key = headers.value_of(for_worker.headers, b"authorization") or b""
+            await self.probes.models_for(key.decode() if key.isascii() else None)
 
 
 class Protection:
@@ -101,6 +105,7 @@ class Protection:
         self._loss: Ending | None = None
         self._lost_at: float | None = None
         self._due_at = 0.0
+        self._slot_wait: asyncio.Timeout | None = None
         self._has_interrupted = self._has_stood_down = False
         self._kept.add(len(self._body), already_charged=True)
         response.filters.insert(0, self._guard)
@@ -113,6 +118,11 @@ class Protection:
         """The first attempt is about to go to the worker that runs now."""
         launches = self._options.peers.launches
         self._launch, self._listing = launches.current, launches.listing
+
+    def sweep(self) -> None:
+        """A worker that could not continue the text is not waited for."""
+        if (wait := self._slot_wait) and not wait.expired() and self._has_other_command():
+            wait.reschedule(0)
 
     def take_loss(self, ending: Ending) -> bool:
         """The supervisor has given the worker up. Returns False if that ends this request."""
@@ -329,7 +339,12 @@ class Protection:
     async def _try_own_worker(self, wait_s: float) -> bool:
         request, options = self._request, self._options
         async with self._time_left():
-            await within(wait_s, first(self._take_slot(), options.changes.until(self._has_other_command)))
+            with suppress(TimeoutError):
+                try:
+                    async with asyncio.timeout(wait_s) as self._slot_wait:
+                        await self._take_slot()
+                finally:
+                    self._slot_wait = None
             if self._has_other_command():
                 self._give_slot_back()
             if not request.holds_slot:

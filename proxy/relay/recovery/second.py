@@ -88,11 +88,11 @@ class SecondAttempt:
         """Returns the head for the client, unless that has had one."""
         self._settle(None)
         head, seam = mark.take_from(head) if self._is_away else (head, None)
-        self.is_at_tailrace = seam is not None
         has_head = self._response.has_head
         if has_head and (head.status != 200 or not head.event_stream or head.compressed):
             raise MismatchError(f"The second attempt got a {head.status}, and no readable stream.")
         self._splice = self._make_splice(seam) if self._make_splice else None
+        self.is_at_tailrace = seam is not None
         if not has_head:
             return (head,)
         self._events, self._ends_by_closing = WholeEvents(), head.ends_by_closing
