@@ -109,7 +109,9 @@ def counts(tailrace):
 def assert_logged_as_recovered(tailrace, request_id, recovery, via):
     line = tailrace.wait_log(PATIENCE_S, event="request", request_id=request_id)
     assert (line["outcome"], line["recovery"], line["recovery_via"]) == ("completed", recovery, via), line
-    assert not line["findings"]
+    # The wait for the next worker is a gap like any other.
+    assert not line["findings"] or (line["findings"] == ["long_silence"] and line["max_gap_s"] > 30)
+    assert recovery == "retried" or line["max_gap_s"] >= line["recovery_s"]
     assert len(tailrace.log.find(event="request", request_id=request_id)) == 1
     return line
 
