@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from proxy.capture import hiding
 from proxy.capture.recording import Recording
 from proxy.capture.stars import Stars
-from proxy.exchange import Capture, Exchange
+from proxy.exchange import Capture, Exchange, name_of
 from proxy.relay.chunks import CRLF, LAST_CHUNK
 from proxy.relay.headers import is_compressed
-from proxy.report.reasons import name_of
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
 
 REQUEST, RESPONSE = ".request", ".response"

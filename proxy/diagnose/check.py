@@ -35,20 +35,20 @@ def check(response_file: str, request_file: str | None, environ: Mapping[str, st
     saved = _load(response_file, parse_response)
     # Read apart from the other settings, so that a mistake in those cannot stop a diagnosis.
     ignored = set(values.parse_list(values.tidy(environ.get(_IGNORE, "")).lower()))
-    verdict, ending = judge(saved, asked, ignored)
+    verdict, own_message = judge(saved, asked, ignored)
     # An error speaks for itself. Any other finding may be no more than the gap.
     if saved.has_gaps and any(found.rule not in (INBAND_ERROR, ENGINE_ABORT) for found in verdict.findings):
         raise _unreadable(response_file, f"it is a shortened stream: `...` stands for events. {SAVE_AGAIN}")
 
     notes = [saved.paste_note] if saved.paste_note else []
-    if ending:
-        notes.append(f"The error is tailrace's own: {ending.message}")
+    if own_message:
+        notes.append(f"The error is tailrace's own: {own_message}")
     if saved.status >= 300:
         notes.append(f"The HTTP status is {saved.status}.")
     elif saved.compressed:
         notes.append("The body is compressed and was not read. Save it with `curl --compressed`.")
     elif verdict.dialect is None:
-        if not (ending or saved.paste_note):
+        if not (own_message or saved.paste_note):
             notes.append("No API was recognised in the body, so only its framing was judged.")
     elif request_file is None:
         notes.append("Without --request, the rules that need the request were skipped.")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from proxy.diagnose import forms
-from proxy.diagnose.own_errors import own_answer, split_own_event
+from proxy.diagnose.own_errors import own_error
 from proxy.diagnose.saved import SavedResponse
 from proxy.exchange import UNFINISHED, Ending
 from proxy.observe.asked import Asked
@@ -34,8 +34,8 @@ _JOINED_MESSAGES = {
 }
 
 
-def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> tuple[Verdict, Ending | None]:
-    """The verdict, and the ending if the response holds an error of tailrace's own."""
+def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> tuple[Verdict, str | None]:
+    """The verdict, and the message if the response holds an error of tailrace's own."""
     if not saved.type_is_known:
         asked = replace(asked, stream=None)
     # With no request to hold it against, a wrong Content-Type must not let a cut stream go unread.
@@ -43,12 +43,10 @@ def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> 
         saved = replace(saved, event_stream=True)
     if saved.lacks_done:
         ignored = {*ignored, DONE_MISSING.name}
-    if saved.event_stream and saved.status < 300:
-        body, ending = split_own_event(saved.body)
-        if ending:
-            return _ended_by_us(replace(saved, body=body), asked, ignored, ending), ending
-    elif (saved.status >= 400 or not saved.has_head) and (ending := own_answer(saved.body)):
-        return _answered_by_us(asked, ending), ending
+    if own := own_error(saved):
+        if saved.event_stream and saved.status < 300:
+            return _ended_by_us(replace(saved, body=own.before), asked, ignored, own.ending), own.message
+        return _answered_by_us(asked, own.ending), own.message
     # Where no error of ours could be sent, as inside an event, only a capture's head says who cut it.
     cut = Cut(*saved.logged) if saved.logged else BROKEN
     return _observe(saved, asked, ignored, cut if saved.broken else None), None
@@ -92,8 +90,8 @@ def _ended_by_us(saved: SavedResponse, asked: Asked, ignored: Collection[str], e
 
 def _answered_by_us(asked: Asked, ending: Ending) -> Verdict:
     verdict = Observer(Policy(), asked, Answer(ending.status, event_stream=False)).verdict(None)
-    is_refusal = ending.status < 500 or ending.status == 503
-    verdict.outcome, verdict.reason, _ = decide("queued" if is_refusal else "relaying", ending, None)
+    is_refusal = ending.outcome == "rejected"
+    verdict.outcome, verdict.reason, _ = decide("queued" if is_refusal else "waiting", ending, None)
     return verdict
 
 

@@ -8,26 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from proxy.exchange import DRAINING, NOT_READY, EndedError, Ending
+from proxy.exchange import DRAINING, NOT_READY, QUEUE_FULL, QUEUE_TIMEOUT, EndedError, Ending
 from proxy.gate.queue import Queue, Waiter
 from proxy.runtime.callers import Callers
 from proxy.runtime.ledger import Holding, Ledger, Turn
 from proxy.settings import Settings
 
-_QUEUE_TIMEOUT = Ending(
-    "tailrace",
-    "queue_timeout",
-    503,
-    "The request waited too long for a place at the worker. "
-    "Retry, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_QUEUE_TIMEOUT.",
-)
-_FULL = Ending(
-    "tailrace",
-    "overloaded",
-    503,
-    "The worker is busy and the queue is full. "
-    "Retry shortly, or raise TAILRACE_MAX_INFLIGHT or TAILRACE_MAX_QUEUE.",
-)
 _AHEAD: Turn = (-math.inf, 0)
 _NOBODY: Turn = (math.inf, 0)
 
@@ -131,8 +117,8 @@ class Admission:
         """Returns with a slot taken, even for a request that needs none and was only held."""
         if self._is_queue_full(caller):
             if (shed := self._waiters.to_shed_for(caller)) is None:
-                raise EndedError(_FULL)
-            self._resolve(shed, _FULL)
+                raise EndedError(QUEUE_FULL)
+            self._resolve(shed, QUEUE_FULL)
         await self._wait(caller, time.monotonic())
 
     def _is_queue_full(self, caller: str) -> bool:
@@ -296,7 +282,7 @@ class Admission:
         if self.on_demand:
             hold_s = max(hold_s, self._settings.start_timeout_s)
         limit_s, ending = (
-            (queue_s, _QUEUE_TIMEOUT) if self._ready and not self._refuses else (hold_s, self.not_ready)
+            (queue_s, QUEUE_TIMEOUT) if self._ready and not self._refuses else (hold_s, self.not_ready)
         )
         while waiter := self._waiters.oldest():
             came_at = max(waiter.came_at, self._woke_at)

@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.exchange import refusal
+from proxy.exchange import UNKNOWN_ROUTE, EndedError, refusal
 from proxy.gate.routes import JSON_ROUTES, Routes
 from proxy.settings import Settings
 
@@ -21,12 +21,7 @@ class Screen:
 
     def check_route(self, path: str) -> None:
         if not self.allows(path):
-            raise refusal(
-                404,
-                "route",
-                "tailrace does not relay this path. Check the URL (the API is under /v1), "
-                "or add the path to TAILRACE_ROUTES.",
-            )
+            raise EndedError(UNKNOWN_ROUTE)
 
     def check_content_type(self, route: str, content_type: str) -> None:
         """For a request that has a body."""

@@ -6,7 +6,7 @@ request again, which must not then wait in the queue or be logged a second time.
 
 from collections import OrderedDict
 
-from proxy.exchange import Ending, Exchange
+from proxy.exchange import Ending, Exchange, refusal
 
 HEADER = "X-Tailrace-Once"
 """Its value is the same on each of nginx's tries of one request, and on no other request."""
@@ -27,7 +27,7 @@ class Refusals:
             and message
             and len(mark) <= _MAX_MARK_CHARACTERS
         ):
-            self._by_mark[mark] = Ending("tailrace", reason, 503, message)
+            self._by_mark[mark] = refusal(503, reason, message).ending
             if len(self._by_mark) > MAX_REMEMBERED:
                 self._by_mark.popitem(last=False)
 

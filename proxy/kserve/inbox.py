@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from proxy.exchange import CLIENT_CLOSED, EndedError, Ending
+from proxy.exchange import BAD_REQUEST, BODY_TIMEOUT, BODY_TOO_LARGE, CLIENT_CLOSED, EndedError, Ending
 from proxy.kserve import failed_reads
 from proxy.kserve.call import Call
 from proxy.kserve.structure import MAX_STRUCTURE_BYTES, has_too_much_structure
@@ -20,20 +20,12 @@ _SPARE_BYTES = 4 * 1024 * 1024
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _RAISE_MAX_BODY = "Send less, or raise TAILRACE_MAX_BODY."
 
-_UNDECODABLE = Ending(
-    "client", "bad_request", 400, "The message is not valid protobuf for this call. Use a KServe v2 client."
-)
-_TOO_MUCH_STRUCTURE = Ending(
-    "client",
-    "bad_request",
-    400,
+_UNDECODABLE = BAD_REQUEST.saying("The message is not valid protobuf for this call. Use a KServe v2 client.")
+_TOO_MUCH_STRUCTURE = BAD_REQUEST.saying(
     f"The message has over {MAX_STRUCTURE_BYTES} bytes, or too many fields, apart from its text. "
     "Send the prompt and the sampling parameters as one BYTES element each.",
 )
-_LATE = Ending(
-    "client",
-    "body_timeout",
-    408,
+_LATE = BODY_TIMEOUT.saying(
     "The request message did not arrive in time. Send it at once, or raise TAILRACE_BODY_TIMEOUT.",
 )
 
@@ -67,7 +59,7 @@ class Arrival:
 
 def _too_large(limit_bytes: int, fix: str) -> Arrival:
     message = f"The message is over the limit of {limit_bytes} bytes. {fix}"
-    return Arrival(ending=Ending("client", "body_too_large", 413, message))
+    return Arrival(ending=BODY_TOO_LARGE.saying(message))
 
 
 class Inbox:

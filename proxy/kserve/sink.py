@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import msgspec
 
-from proxy.exchange import UNFINISHED, Ending, Exchange, refusal
+from proxy.exchange import NO_ANSWER, UNFINISHED, Ending, Exchange, refusal
 from proxy.kserve.inputs import Inference
 from proxy.kserve.outbox import Outbox
 from proxy.kserve.replies import Problem, Replies
@@ -22,17 +23,13 @@ _MAX_ERROR_BYTES = 64 * 1024
 _MAX_UNWRITTEN_REPLIES = 16
 # A client may cancel on reading its last reply, before gRPC has told us that the reply was written.
 _WRITE_REPORT_S = 0.05
-_UNREADABLE = Ending(
-    "worker", "upstream_closed", 502, "The worker's answer is not a readable completions stream."
+_UNREADABLE = NO_ANSWER.saying("The worker's answer is not a readable completions stream.")
+# The worker has done nothing wrong, so these must cast no doubt on it.
+_TOO_LONG = replace(NO_ANSWER, side="tailrace").saying(
+    "The answer is too long to fold into one reply. Stream it.", 413
 )
-_TOO_LONG = Ending(
-    "tailrace", "upstream_closed", 413, "The answer is too long to fold into one reply. Stream it."
-)
-_NO_ROOM = Ending(
-    "tailrace",
-    "upstream_closed",
-    429,
-    "Too much text is held for folded replies. Stream the answer, retry, or raise TAILRACE_BODY_BUDGET.",
+_NO_ROOM = _TOO_LONG.saying(
+    "Too much text is held for folded replies. Stream the answer, retry, or raise TAILRACE_BODY_BUDGET.", 429
 )
 
 

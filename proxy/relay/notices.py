@@ -5,10 +5,13 @@ import msgspec
 from proxy.exchange import Ending
 from proxy.observe.timing import Timing
 
+SOURCE = "tailrace"
+"""Marks an error as ours. Workers use the same keys and codes, and a pasted error has lost its head."""
+
 
 def _error(ending: Ending) -> dict[str, object]:
     kind = "invalid_request_error" if ending.status < 500 else "server_error"
-    return {"message": ending.message, "type": kind, "param": None, "code": ending.reason}
+    return {"message": ending.message, "type": kind, "param": None, "code": ending.reason, "source": SOURCE}
 
 
 def error_body(ending: Ending) -> bytes:

@@ -6,21 +6,17 @@ from proxy.exchange import (
     CLIENT_CLOSED,
     DRAIN_CUT,
     DRAINING,
+    NO_ANSWER,
     NOT_READY,
     RESTART_CUT,
     SHUTDOWN,
     WORKER_HUNG,
     WORKER_LOST,
     Ending,
-    Outcome,
-    Side,
 )
 from proxy.observe.observer import Cut, Verdict
 from proxy.relay.phases import UNSEEN, Phase
 
-_NO_ANSWER = Ending(
-    "worker", "upstream_closed", 502, "The worker broke off without a valid answer. See the worker's log."
-)
 # These promise the client that the request can be sent again, which holds while the worker saw nothing.
 _IF_UNSEEN = {
     SHUTDOWN: DRAINING,
@@ -28,24 +24,6 @@ _IF_UNSEEN = {
     RESTART_CUT: DRAINING,
     WORKER_LOST: NOT_READY,
     WORKER_HUNG: NOT_READY,
-}
-# Any other reason is one for refusing a request that the worker has not seen.
-_OUTCOMES: dict[Side, dict[str, Outcome]] = {
-    "client": {"client_closed": "cancelled", "client_stall": "timed_out"},
-    "operator": {
-        "operator": "cancelled",
-        "shutdown": "cancelled",
-        "output_loop": "cancelled",
-        "max_duration": "timed_out",
-    },
-    "worker": {
-        "upstream_closed": "failed",
-        "prefill_failed": "failed",
-        "worker_silent": "timed_out",
-        "worker_hung": "timed_out",
-        "unfinished": "truncated",
-    },
-    "tailrace": {"internal_error": "failed", "upstream_closed": "failed"},
 }
 
 
@@ -65,17 +43,15 @@ def decide(phase: Phase, ending: Ending | None, verdict: Verdict | None) -> Deci
     if ending and phase in UNSEEN:
         ending = _IF_UNSEEN.get(ending, ending)
     elif ending is WORKER_LOST and phase == "waiting":
-        ending = _NO_ANSWER
+        ending = NO_ANSWER
     # What the answer itself says comes first: an error in it, or that it was whole before the ending came.
     if verdict and (ending is None or not verdict.cut_short):
         return Decision(verdict.outcome, verdict.reason, ending)
     if ending is None:
         raise ValueError("a request with no answer must have an ending")
-    if ending is WORKER_LOST:
-        return Decision("truncated", ending.reason, ending)
-    outcomes = _OUTCOMES[ending.side]
-    outcome = outcomes.get(ending.reason, "rejected") if phase in UNSEEN else outcomes[ending.reason]
-    return Decision(outcome, ending.reason, ending)
+    if ending.outcome == "rejected" and phase not in UNSEEN:
+        raise ValueError("a request that the worker may have seen cannot be refused")
+    return Decision(ending.outcome, ending.reason, ending)
 
 
 def cut_by(phase: Phase, ending: Ending | None, *, client_paused: bool, tunnel: bool) -> Cut | None:

@@ -8,7 +8,7 @@ from time import monotonic
 
 import structlog
 
-from proxy.exchange import EndedError, Ending, Exchange, refusal
+from proxy.exchange import PREFILL_FAILED, EndedError, Exchange, refusal
 from proxy.gate.bodies import Body, BodyBudget
 from proxy.gate.transfer_params import PEER_IN_ID, might_name_remote_host, names_remote_host
 from proxy.relay import headers, prefill_bodies
@@ -111,9 +111,7 @@ class Handoff:
             )
             if self._falls_back:
                 return None
-            raise EndedError(
-                Ending("worker", "prefill_failed", 502, f"{message} Send the request again.")
-            ) from None
+            raise EndedError(PREFILL_FAILED.saying(f"{message} Send the request again.")) from None
         exchange.prefill = "handed_off"
         body.replace(prefill_bodies.decode_body(fields, params))
         return None

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from proxy.exchange import Exchange
+from proxy.exchange import EXPLANATIONS, RECOVER_HINT, RECOVERED, Exchange, Explanation, name_of
 from proxy.observe.observer import RULES
 from proxy.report.groups import Group
 from proxy.report.history import History
 from proxy.report.log import request_fields
-from proxy.report.reasons import REASONS, RECOVER_HINT, RECOVERED, Explanation, name_of
 from proxy.worker.lifecycle import Change
 
 Document = dict[str, object]
@@ -29,7 +28,11 @@ _WORKERS_DOING = frozenset(
 def _explanations(exchange: Exchange) -> dict[str, Explanation]:
     """Another release may have given a name that this one lacks."""
     name = name_of(exchange.outcome, exchange.reason)
-    found = {name: REASONS[name]} if name in REASONS and (exchange.reason or not exchange.findings) else {}
+    found = (
+        {name: EXPLANATIONS[name]}
+        if name in EXPLANATIONS and (exchange.reason or not exchange.findings)
+        else {}
+    )
     if exchange.recovery and exchange.outcome == "completed":
         found = {"recovered": RECOVERED}
     elif exchange.recovery and found:  # so that setting is on already

@@ -5,14 +5,11 @@ import json
 import pytest
 
 from proxy import exchange
-from proxy.diagnose.own_errors import PHRASES
 from proxy.exchange import SHUTDOWN, TOO_LONG, WORKER_LOST, WORKER_SILENT, Ending
-from proxy.relay import outcome
 from proxy.relay.notices import error_body, error_event
 from tests.diagnose.pastes import FORMS, MARGINS, fence
 from tests.diagnose.saved import CURL_18, summary
 from tests.support import wire
-from tests.support.process import ROOT
 from tests.support.streams import CHAT, DONE, EVENTS_BY_PATH, chat_events, event, request_body
 from tests.verdicts.answers import ROLE, TEXT, ask, deliver, streamed
 
@@ -25,6 +22,10 @@ def of_check(verdict):
 
 def of_log(line):
     return line["outcome"], line["reason"], line.get("findings") or []
+
+
+def unmarked(error):
+    return error.replace(b',"source":"tailrace"', b"")
 
 
 def saved_forms(client, response):
@@ -87,11 +88,9 @@ async def test_a_workers_error_before_ours_still_decides(tailrace, check):
     assert of_check(check(bytes(client.received))) == of_log(await tailrace.request_line())
 
 
-def test_an_ending_that_a_rule_causes_has_that_finding(monkeypatch, check):
-    ending = Ending("operator", "long_silence", 502, "It was ended for a finding.")
-    monkeypatch.setattr(exchange, "FOR_A_FINDING", ending, raising=False)
-    monkeypatch.setitem(outcome._OUTCOMES["operator"], ending.reason, "cancelled")
-    assert summary(check(ROLE + error_event(ending, CHAT))) == ("cancelled", "long_silence")
+def test_an_ending_that_a_rule_causes_has_that_finding(check):
+    verdict = check(ROLE + error_event(exchange.IN_A_LOOP, CHAT))
+    assert of_check(verdict) == ("cancelled", "output_loop", ["output_loop"])
 
 
 def test_a_person_is_told_tailraces_words_also_from_an_array(run):
@@ -105,9 +104,9 @@ def test_a_person_is_told_tailraces_words_also_from_an_array(run):
 def test_a_workers_error_that_looks_like_ours_is_the_workers(path, check):
     start, ours = b"".join(EVENTS_BY_PATH[path]()[:3]), error_event(WORKER_SILENT, path)
     for alike in [
-        ours.replace(WORKER_SILENT.message.encode(), b"The worker is silent."),
+        unmarked(ours),
+        ours.replace(b'"tailrace"', b'"gateway"'),
         ours.replace(b'"worker_silent"', b"504"),
-        ours.replace(b'"param":null', b'"param":null,"retry":true'),
         ours + DONE,
     ]:
         assert summary(check(start + alike)) == ("failed", "inband_error")
@@ -142,14 +141,22 @@ async def test_our_plain_errors_get_the_relays_verdict(start, check):
 
 
 def test_a_workers_plain_error_with_our_code_is_the_workers(check):
-    theirs = error_body(Ending("worker", "overloaded", 503, "The server is overloaded."))
+    theirs = unmarked(error_body(exchange.QUEUE_FULL))
     assert check(wire.response(theirs, status="503 Service Unavailable"))["outcome"] == "http_error"
     ours = json.loads(error_body(exchange.DRAINING))
     assert check(json.dumps(ours).encode())["outcome"] == "rejected"
     assert check(wire.response(json.dumps(ours).encode()))["outcome"] == "failed"
 
 
-def test_each_phrase_is_one_that_the_relay_writes():
-    folders = ("gate", "http", "relay")
-    source = "".join(path.read_text() for name in folders for path in (ROOT / "proxy" / name).rglob("*.py"))
-    assert [phrase for phrases in PHRASES.values() for phrase in phrases if phrase not in source] == []
+@pytest.mark.parametrize("name", exchange.ENDINGS)
+def test_our_error_is_known_by_its_marker_whatever_it_says(name, check):
+    ending = exchange.ENDINGS[name].saying("Other words.")
+    is_in_a_stream = ending.outcome == "truncated"
+    verdict = check(ROLE + error_event(ending, CHAT) if is_in_a_stream else error_body(ending))
+    assert f"{verdict['outcome']}/{verdict['reason']}" == name
+
+
+def test_a_capture_says_whose_error_it_holds_also_if_the_worker_was_another_tailrace(check):
+    head = b"X-Tailrace-Capture: 1\r\nX-Tailrace-Outcome: http_error/worker_5xx\r\n\r\n"
+    saved = b"HTTP/1.1 502 \r\nContent-Type: application/json\r\n" + head + error_body(WORKER_LOST)
+    assert of_check(check(saved)) == ("http_error", "worker_5xx", [])

@@ -7,10 +7,9 @@ import re
 
 import pytest
 
-from proxy.exchange import Exchange
+from proxy.exchange import EXPLANATIONS, Exchange
 from proxy.report.accounts import account_of, recent_failures
 from proxy.report.history import History
-from proxy.report.reasons import REASONS
 from proxy.report.ring import Ring
 from proxy.report.series import STEP_S, STEPS, Series
 from proxy.runtime.activity import Activity
@@ -141,7 +140,7 @@ def test_every_documented_outcome_and_reason_has_a_cause_and_a_fix():
         for outcome, reasons in re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", outcomes)
         for reason in re.findall(r"`(\w+)`", reasons)
     }
-    assert documented | {"completed", *(f"rejected/{reason}" for reason in refusals)} == REASONS.keys()
+    assert documented | {"completed", *(f"rejected/{reason}" for reason in refusals)} == EXPLANATIONS.keys()
 
 
 @pytest.mark.parametrize("recovery", [None, "unsupported"])

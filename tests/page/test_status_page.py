@@ -12,9 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from proxy.exchange import DRAIN_CUT
+from proxy.exchange import DRAIN_CUT, EXPLANATIONS
 from proxy.observe.observer import RULES
-from proxy.report.reasons import REASONS
 from tests.page.browser import ENTER, TAB, chromium
 from tests.page.rig import CALLER, EVENTS, ID, SILENT, WAITING, opened
 from tests.support.process import ROOT, TailraceProcess
@@ -50,7 +49,7 @@ def with_gpus(folder, script=SERVE, **settings):
 
 
 def told(name):
-    explanation = REASONS.get(name) or RULES[name]
+    explanation = EXPLANATIONS.get(name) or RULES[name]
     return f"Cause{explanation.cause}Fix{explanation.fix}".replace("`", "")
 
 

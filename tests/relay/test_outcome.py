@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from proxy import exchange as causes
-from proxy.exchange import Ending, refusal
+from proxy.exchange import refusal
 from proxy.observe.observer import Verdict
 from proxy.relay.outcome import decide
 from proxy.relay.phases import ADMITTED, AT_WORKER, MOVES, UNSEEN, IllegalMoveError, Phase
@@ -54,7 +54,12 @@ def test_with_no_cause_the_verdict_stands_and_the_client_is_told_nothing():
 
 def test_a_refusal_is_rejected_and_a_failed_prefill_is_not():
     assert decide("receiving", refusal(413, "body_too_large", "").ending, None).outcome == "rejected"
-    assert decide("prefill", Ending("worker", "prefill_failed", 502, ""), None).outcome == "failed"
+    assert decide("prefill", causes.PREFILL_FAILED, None).outcome == "failed"
+
+
+def test_a_request_that_the_worker_may_have_seen_cannot_be_refused():
+    with pytest.raises(ValueError, match="cannot be refused"):
+        decide("waiting", causes.NOT_READY, None)
 
 
 def test_a_request_cannot_end_for_no_reason():

@@ -6,7 +6,7 @@ than the request does. So the instance whose worker will answer is the one that 
 
 from collections.abc import Callable
 
-from proxy.exchange import NOT_READY, EndedError, Ending, Exchange, refusal
+from proxy.exchange import NOT_READY, UNKNOWN_ROUTE, EndedError, Ending, Exchange, refusal
 from proxy.relay.recovery import mark
 from proxy.relay.recovery.original import Original, UnsupportedError
 from proxy.relay.recovery.proof import Prover, Questions, Seam
@@ -16,8 +16,8 @@ from proxy.relay.response_reader import Parts
 from proxy.relay.worker_request import WorkerRequest
 from proxy.worker.launch import Launches
 
-_OUR_OWN = Ending("worker", "not_ready", 503, "This instance has lost its worker. Use another replica.")
-_PROVED_HERE = Ending("client", "route", 404, "Send the text with the request, and tailrace will check it.")
+_OUR_OWN = NOT_READY.saying("This instance has lost its worker. Use another replica.")
+_PROVED_HERE = UNKNOWN_ROUTE.saying("Send the text with the request, and tailrace will check it.")
 
 
 class PeersAttempt:
