@@ -28,7 +28,6 @@ from proxy.relay.extras import Extras
 from proxy.relay.prefill import Handoff
 from proxy.relay.recovery.peer import Peers
 from proxy.relay.recovery.protection import RecoveryOptions
-from proxy.relay.recovery.witness import Witness
 from proxy.relay.relay import Relay
 from proxy.relay.response_options import ResponseOptions
 from proxy.report.history import History
@@ -44,15 +43,14 @@ from proxy.runtime.tasks import Changes
 from proxy.settings import Configuration
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.commands import Commands
-from proxy.worker.evidence import Evidence
 from proxy.worker.gpus import Gpus
-from proxy.worker.kinds import Worker
+from proxy.worker.kinds import Runner
 from proxy.worker.launch import Launch, Launches
 from proxy.worker.lifecycle import Lifecycle
 from proxy.worker.managed import ManagedWorker
 from proxy.worker.output import OutputLog
-from proxy.worker.probes import Probes
 from proxy.worker.supervisor import Supervisor, Surroundings
+from proxy.worker.table import Workers
 
 
 class Learned(msgspec.Struct):
@@ -94,7 +92,7 @@ class Parts:
         self.metrics = Metrics(self.learned.models, lambda: log.dropped, settings.clients.labels)
         self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
         self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
-        self.probes = Probes(self.launches, settings.health_path, self.lag.lost_s)
+        self.workers = Workers(self.launches.current, settings.health_path, self.lag.lost_s)
         self.captures = Captures(
             settings,
             address_of(welcome.ports.main[0]),
@@ -118,16 +116,20 @@ class Parts:
         self._watch_in_metrics()
 
     def _build_relay(self) -> None:
-        settings, lost_s, launches = self._settings, self.lag.lost_s, self.launches
+        settings, lost_s = self._settings, self.lag.lost_s
         self.admission = Admission(settings, self._on_waiting)
         self.budget = BodyBudget(settings, lost_s)
         self.policy = Policy(settings.ignore_findings, on_gaps=self.metrics.gaps.pending.extend)
         self.traces = open_traces()
         options = ResponseOptions.of(settings, self.policy, lost_s)
-        peers = Peers(lambda: self.learned.name, launches, lost_s)
+        peers = Peers(lambda: self.learned.name, self.workers, lost_s)
         extras = Extras(
             peers,
-            self._recovery_options(options.evidence, peers) if settings.recover else None,
+            RecoveryOptions(
+                settings.recover_url, settings.recover_timeout_s, self.admission, self.budget, peers
+            )
+            if settings.recover
+            else None,
             Handoff(settings, self.budget, lost_s) if settings.prefill_allow else None,
             self.traces.begin if self.traces else None,
             Asking(lambda: self.admission.worker_lost_at) if settings.count_tokens else None,
@@ -135,27 +137,16 @@ class Parts:
             self.captures if settings.capture_dir else None,
         )
         self.relay = Relay(
-            lambda attempt: connect_to(launches.address, attempt),
+            connect_to,
+            self.workers,
             options,
             self.admission,
             self.budget,
             self._report,
             extras,
         )
-        self.requests = AllRequests(self.relay, self.admission, self._link.channel, self.state, self.changes)
-
-    def _recovery_options(self, evidence: Evidence, peers: Peers) -> RecoveryOptions:
-        settings, admission = self._settings, self.admission
-        witness = Witness(self.probes, admission, evidence)
-        return RecoveryOptions(
-            settings.recover_url,
-            settings.recover_timeout_s,
-            admission,
-            self.budget,
-            evidence,
-            witness,
-            peers,
-            self.probes,
+        self.requests = AllRequests(
+            self.relay, self.workers, self.admission, self._link.channel, self.state, self.changes
         )
 
     def _build_supervisor(self, welcome: Welcome) -> None:
@@ -164,19 +155,19 @@ class Parts:
         self.gpus = Gpus(settings.gpus, launches.current.gpu_plan)
         self.output = OutputLog(keeper)
         commands = Commands(keeper, launches.current.environ)
-        worker: Worker
+        worker: Runner
         if welcome.folder:
             worker = ManagedWorker(
                 settings, launches, commands, self.output, welcome.folder, self.gpus, self.hurry
             )
         else:
-            worker = AttachedWorker(settings, launches, commands, self.probes, self.life)
+            worker = AttachedWorker(settings, launches, commands, self.workers, self.life)
         surroundings = Surroundings(
             worker,
             self.life,
             launches,
             commands,
-            self.probes,
+            self.workers,
             self.gpus,
             self.requests,
             self.learned.models,
@@ -192,6 +183,7 @@ class Parts:
             "learned": self.learned,
             "limits": self.limits,
             "launches": self.launches,
+            "workers": self.workers,
             "gpus": self.gpus,
             "worker": self.supervisor.worker,
             "supervisor": self.supervisor,

@@ -143,7 +143,7 @@ class Service:
             self._settings,
             parts.relay,
             parts.admission,
-            parts.probes,
+            parts.workers,
             parts.learned.models,
             lambda: parts.control.readiness()[0] == 200,
             parts.changes,

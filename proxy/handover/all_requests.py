@@ -17,6 +17,7 @@ from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
 from proxy.worker.evidence import RequestKind
 from proxy.worker.lifecycle import Failure
+from proxy.worker.table import Workers
 
 _ANSWERS_S = 2  # the keeper waits for an old relay for half of this
 
@@ -25,10 +26,17 @@ class AllRequests:
     """The supervisor's `Traffic`. Of old relays it knows what they last reported, or asks them."""
 
     def __init__(
-        self, own: Relay, admission: Admission, keeper: Channel, state: State, changes: Changes
+        self,
+        own: Relay,
+        workers: Workers,
+        admission: Admission,
+        keeper: Channel,
+        state: State,
+        changes: Changes,
     ) -> None:
         self.own = own
-        self.evidence = own.evidence
+        self.workers = workers
+        self._used_at = float("-inf")
         self._admission = admission
         self._keeper = keeper
         self._state = state
@@ -39,15 +47,15 @@ class AllRequests:
     def note(self, pid: int, report: Report) -> None:
         if pid in self.old:
             self.old[pid] = report
-        evidence = self.evidence
-        evidence.output_at = max(evidence.output_at, report.output_at)
-        evidence.abandoned_at = max(evidence.abandoned_at, report.abandoned_at)
-        for wait in report.abandoned:
-            evidence.note_abandoned(*wait)
-        evidence.used_at = max(evidence.used_at, report.used_at)
-        if report.trouble:
-            evidence.trouble.set()
+        for worker_id, evidence in report.evidence.items():
+            if worker := self.workers.get(worker_id):
+                worker.evidence.add(evidence)
+        self.note_use(report.used_at)
         self._changes.announce()
+
+    def note_use(self, at: float) -> None:
+        """For the requests of another relay."""
+        self._used_at = max(self._used_at, at)
 
     def in_old(self, read: Callable[[Report], int]) -> int:
         return sum(read(report) for report in self.old.values() if report)
@@ -82,18 +90,19 @@ class AllRequests:
 
     def used_at(self) -> float:
         """A slot in an old relay is in use until we hear otherwise, however late its next report is."""
-        return monotonic() if self.in_old(lambda report: report.inflight) else self.own.used_at()
+        if self.in_old(lambda report: report.inflight):
+            return monotonic()
+        return max(self._used_at, self.own.used_at())
 
-    def is_waiting(self) -> bool:
-        return self.own.is_waiting() or any(report and report.silences for report in self.old.values())
+    def is_waiting(self, worker_id: int) -> bool:
+        return self.own.is_waiting(worker_id) or any(
+            report and report.silences.get(worker_id) for report in self.old.values()
+        )
 
-    def silent_since(self, then: float) -> set[RequestKind]:
-        return {kind for kind, since in self.silences().items() if since <= then}
-
-    def silences(self) -> dict[RequestKind, float]:
-        oldest = self.own.silences()
+    def silences(self, worker_id: int) -> dict[RequestKind, float]:
+        oldest = self.own.silences(worker_id)
         for report in filter(None, self.old.values()):
-            for kind, since in report.silences.items():
+            for kind, since in report.silences.get(worker_id, {}).items():
                 oldest[kind] = min(since, oldest.get(kind, since))
         return oldest
 
@@ -102,9 +111,9 @@ class AllRequests:
         if self.old and not self._keeper.is_backed_up:
             self._keeper.send("ask_old", question={"ask": "trust", "asked_at": asked_at})
 
-    async def end_all(self, failure: Failure) -> None:
-        await self.own.end_all(failure)
-        await self._ask_old("end_all", failure=asdict(failure))
+    async def end_all(self, worker_id: int, failure: Failure) -> None:
+        await self.own.end_all(worker_id, failure)
+        await self._ask_old("end_all", worker=worker_id, failure=asdict(failure))
 
     async def refresh(self) -> None:
         """So that a request which has ended in an old relay is counted by now."""

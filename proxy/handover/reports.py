@@ -4,7 +4,7 @@ import msgspec
 
 from proxy.report.history import Recent
 from proxy.report.metrics import Counts
-from proxy.worker.evidence import RequestKind
+from proxy.worker.evidence import EvidenceReport, RequestKind
 from proxy.worker.suspicion import Suspicion
 
 
@@ -19,16 +19,14 @@ class Report(msgspec.Struct):
     any_admitted: bool
     awaiting_first_token: int
     body_bytes: int
-    silences: dict[RequestKind, float]
-    output_at: float
-    abandoned_at: float
+    silences: dict[int, dict[RequestKind, float]]
+    evidence: dict[int, EvidenceReport]
+    """Both by the worker's id."""
     used_at: float
-    trouble: bool
     counts: Counts
     recent: Recent
     inflight_by_label: dict[str, int] = {}
     queued_by_label: dict[str, int] = {}
-    abandoned: list[tuple[float, float]] = []
 
 
 class Parting(msgspec.Struct):

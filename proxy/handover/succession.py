@@ -67,7 +67,7 @@ class Succession:
             "counts": self._take_counts,
             "note": lambda message: getattr(log, message["level"])(message["event"], **message["fields"]),
             "from_old": lambda message: self._take(
-                message["relay"], msgspec.convert(message["report"], Report)
+                message["relay"], msgspec.convert(message["report"], Report, str_keys=True)
             ),
             "old_gone": self._forget_old,
             "mirror": self._mirror,
@@ -100,11 +100,11 @@ class Succession:
         if message["state"]:
             parts.state.restore(message["state"])
         if handed := message["parting"]:
-            parting = msgspec.convert(handed["parting"], Parting)
+            parting = msgspec.convert(handed["parting"], Parting, str_keys=True)
             self._take(handed["relay"], parting.report)
             parts.supervisor.suspicion = parting.suspicion
         else:
-            parts.requests.evidence.used_at = monotonic()
+            parts.requests.note_use(monotonic())
         self._take_counts(message)
         parts.state.begin_saving()
         self._become("leader")
@@ -146,7 +146,7 @@ class Succession:
             case "trust":
                 own.on_healthy(question["asked_at"])
             case "end_all":
-                return own.end_all(msgspec.convert(question["failure"], Failure))
+                return own.end_all(question["worker"], msgspec.convert(question["failure"], Failure))
             case "cancel":
                 return cancel_requests(own, msgspec.convert(question, Selection))
             case "find":
@@ -161,9 +161,7 @@ class Succession:
 
     def _make_report(self) -> Report:
         parts = self._parts
-        own, evidence = parts.requests.own, parts.requests.evidence
-        silences, trouble = own.silences(), evidence.trouble.is_set()
-        evidence.trouble.clear()
+        own, workers = parts.requests.own, parts.requests.workers
         inflight_by_label, queued_by_label = parts.admission.by_label()
         return Report(
             revision=parts.state.revision,
@@ -173,14 +171,11 @@ class Succession:
             any_admitted=own.any_admitted(),
             awaiting_first_token=own.awaiting_first_token(),
             body_bytes=parts.budget.held_bytes,
-            silences=silences,
-            output_at=evidence.output_at,
-            abandoned_at=evidence.abandoned_at,
+            silences={worker.id: own.silences(worker.id) for worker in workers},
+            evidence={worker.id: worker.evidence.take_report() for worker in workers},
             used_at=own.used_at(),
-            trouble=trouble,
             counts=parts.metrics.take(),
             recent=parts.history.take(),
             inflight_by_label=inflight_by_label,
             queued_by_label=queued_by_label,
-            abandoned=evidence.take_abandoned(),
         )

@@ -29,7 +29,7 @@ from proxy.relay.request import Request
 from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.tasks import Changes, first
 from proxy.settings import Settings
-from proxy.worker.probes import Probes
+from proxy.worker.table import Workers
 
 _ROUTE = "/v1/completions"
 _QUESTIONS = ("ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelConfig")
@@ -47,7 +47,7 @@ class GrpcParts:
     settings: Settings
     relay: Relay
     admission: Admission
-    probes: Probes
+    workers: Workers
     models: set[str]
     is_ready: Callable[[], bool]
     changes: Changes
@@ -240,7 +240,7 @@ class InferenceService:
             return True
         # The list may be stale, or closed to us and open to this caller's key.
         async with self._listings:
-            listed = await self._parts.probes.models_for(metadata.get("authorization") or _NO_KEY)
+            listed = await self._parts.workers.serving.models_for(metadata.get("authorization") or _NO_KEY)
         if listed in (401, 403):
             raise refusal(
                 401, "bad_request", "The worker needs its API key: send `authorization: Bearer KEY`."

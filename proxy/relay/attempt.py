@@ -214,7 +214,7 @@ class _DirectReads:
         self.resume_writing = attempt.resume_writing
 
 
-Connect = Callable[[Attempt], Awaitable[None]]
+Connect = Callable[[Address, Attempt], Awaitable[None]]
 """Connects an attempt, or raises EndedError. The caller bounds the wait."""
 
 

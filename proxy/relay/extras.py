@@ -49,7 +49,10 @@ class Extras:
         exchange, body = request.exchange, request.body
         if self.tells_priority and for_worker.generates:
             set_priority(
-                request, for_worker, admission.priority_of(exchange.caller), self.peers.launches.listing
+                request,
+                for_worker,
+                admission.priority_of(exchange.caller),
+                self.peers.workers.serving.listing,
             )
         if self.asking is None:
             return None

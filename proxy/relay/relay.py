@@ -36,6 +36,7 @@ from proxy.runtime.address import TcpAddress
 from proxy.runtime.tasks import Changes, within
 from proxy.worker.evidence import RequestKind
 from proxy.worker.lifecycle import Failure
+from proxy.worker.table import Workers
 
 log = structlog.get_logger()
 
@@ -52,6 +53,7 @@ class Relay:
     def __init__(
         self,
         connect: Connect,
+        workers: Workers,
         options: ResponseOptions,
         admission: Admission,
         budget: BodyBudget,
@@ -59,6 +61,7 @@ class Relay:
         extras: Extras,
     ) -> None:
         self._connect = connect
+        self._workers = workers
         self._options = options
         self._admission = admission
         self._budget = budget
@@ -68,7 +71,8 @@ class Relay:
         self._recorder = extras.recorder
         self._live: dict[Request, None] = {}
         self._finishes = Changes()
-        self.evidence, self.activity = options.evidence, options.activity
+        self.activity = options.activity
+        self._used_at = float("-inf")
 
     async def serve(
         self, exchange: Exchange, sink: Sink, receive: Receive, incoming: Mapping[str, str]
@@ -143,10 +147,11 @@ class Relay:
 
     async def _fetch(self, request: Request, response: Response) -> bool:
         while True:
+            worker = self._workers.serving
             if request.protection:
-                request.protection.note_worker()
+                request.protection.note_worker(worker)
             try:
-                return await response.fetch(self._connect)
+                return await response.fetch(self._connect, worker)
             except EndedError as ended:
                 if ended.ending is not NOT_ACCEPTED:
                     raise
@@ -158,7 +163,7 @@ class Relay:
             raise EndedError(otherwise)
         exchange, began_at = request.exchange, monotonic()
         request.move("queued")
-        self.evidence.trouble.set()
+        self._workers.serving.evidence.trouble.set()
         had_slot, request.holds_slot = request.holds_slot, False
         try:
             await self._admission.reenter(
@@ -196,7 +201,7 @@ class Relay:
             self._finishes.announce()
             if exchange.reported:
                 if exchange.queue_s is not None:
-                    self.evidence.used_at = now
+                    self._used_at = now
                 if self._recorder:
                     try:
                         self._recorder.conclude(request)
@@ -221,20 +226,25 @@ class Relay:
     def _note_evidence(self, request: Request) -> bool:
         """Returns whether the request's end casts doubt on the worker."""
         exchange, ending, response = request.exchange, request.ending, request.response
-        if not response or request.phase in ("queued", "prefill") or exchange.prefill == "refused":
+        if (
+            not (response and response.worker)
+            or request.phase in ("queued", "prefill")
+            or exchange.prefill == "refused"
+        ):
             return False
         if request.is_away or (exchange.recovery and not exchange.recovery_via):
             return False  # its worker was lost, and the next one has had no part in it
+        evidence = response.worker.evidence
         if exchange.outcome == "completed":
             # Routes such as /tokenize are answered without the engine, and so is anything but a POST.
             from_engine = exchange.finish_reasons or (exchange.route in ENGINE_ROUTES and exchange.bytes_out)
             if from_engine and exchange.method == "POST" and exchange.status == 200:
-                now = self.evidence.output_at = monotonic()
+                now = evidence.output_at = monotonic()
                 self._admission.trust(now - _FINAL_BYTES_WAIT_S)
         elif ending is WORKER_SILENT or (ending and ending.side != "worker" and response.waits_on_worker):
-            self.evidence.note_abandoned(response.heard_at, monotonic())
+            evidence.note_abandoned(response.heard_at, monotonic())
         elif exchange.reason not in ("worker_4xx", OWN_FAULT.reason):
-            self.evidence.trouble.set()
+            evidence.trouble.set()
             return exchange.reason != "worker_overloaded" and (ending is None or ending.side == "worker")
         return False
 
@@ -252,29 +262,26 @@ class Relay:
         is_restarting = self._admission.is_restarting
         return any(request.admitted and not (is_restarting and request.is_away) for request in self._live)
 
-    def is_waiting(self) -> bool:
-        return any(request.response.waits_on_worker for request in self._live if request.response)
+    def _at(self, worker_id: int) -> Iterator[tuple[Request, Response]]:
+        for request in self:
+            if (response := request.response) and response.worker and response.worker.id == worker_id:
+                yield request, response
 
-    def silent_since(self, then: float) -> set[RequestKind]:
-        responses = (request.response for request in self._live if request.response)
-        return {
-            "stream" if response.is_stream else "plain"
-            for response in responses
-            if response.waits_on_worker and response.is_silent_since(then)
-        }
+    def is_waiting(self, worker_id: int) -> bool:
+        return any(response.waits_on_worker for _, response in self._at(worker_id))
 
-    def silences(self) -> dict[RequestKind, float]:
+    def silences(self, worker_id: int) -> dict[RequestKind, float]:
         """For each kind of waiting request, since when the most silent one has had nothing."""
         since: dict[RequestKind, float] = {}
-        for request in self._live:
-            if (response := request.response) and response.waits_on_worker:
+        for _, response in self._at(worker_id):
+            if response.waits_on_worker:
                 kind: RequestKind = "stream" if response.is_stream else "plain"
                 since[kind] = min(response.heard_at, since.get(kind, float("inf")))
         return since
 
     def used_at(self) -> float:
         is_in_use = any(request.exchange.reported for request in self._live)
-        return monotonic() if is_in_use else self.evidence.used_at
+        return monotonic() if is_in_use else self._used_at
 
     def end_admitted(self, ending: Ending) -> None:
         for request in self:
@@ -299,13 +306,13 @@ class Relay:
     def on_healthy(self, asked_at: float) -> None:
         self._admission.trust(asked_at)
 
-    async def end_all(self, failure: Failure) -> None:
+    async def end_all(self, worker_id: int, failure: Failure) -> None:
         if failure.reason == "exit":
             # What it wrote as it died, such as vLLM's error events, may still be in the sockets.
-            await within(_FINAL_BYTES_WAIT_S, self._finishes.until(lambda: not self.is_waiting()))
-        for request in self:
-            if request.phase == "connecting" and request.response and self._may_wait_again(request):
-                request.response.stop_connecting()
+            await within(_FINAL_BYTES_WAIT_S, self._finishes.until(lambda: not self.is_waiting(worker_id)))
+        for request, response in self._at(worker_id):
+            if request.phase == "connecting" and self._may_wait_again(request):
+                response.stop_connecting()
             elif request.phase == "connecting":
                 request.end(WORKER_LOST)
             elif request.phase in (*AT_WORKER, "recovering") and not request.is_away:

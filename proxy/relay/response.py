@@ -26,6 +26,7 @@ from proxy.relay.shortcut import Shortcut
 from proxy.relay.tunnel import Tunnel
 from proxy.relay.worker_request import WorkerRequest
 from proxy.worker.evidence import Evidence
+from proxy.worker.table import Worker
 
 log = structlog.get_logger()
 
@@ -55,6 +56,7 @@ class Response:
         "filters",
         "is_away",
         "keeps_body",
+        "worker",
     )
 
     def __init__(self, request: Request, for_worker: WorkerRequest, options: ResponseOptions) -> None:
@@ -62,6 +64,8 @@ class Response:
         self._for_worker = for_worker
         self._options = options
         self._attempt: Attempt | None = None
+        self.worker: Worker | None = None
+        """Ours, which the attempt went to."""
         self.filters: list[Filter] = []
         self.is_away = False
         """Whether the attempt is at RECOVER_URL, and so says nothing about our worker."""
@@ -80,17 +84,18 @@ class Response:
         self._unsent = b""
         """The end of what the feed has had, which the cutoff holds back from the client."""
 
-    async def fetch(self, connect: Connect) -> bool:
+    async def fetch(self, connect: Connect, worker: Worker) -> bool:
         """Returns True when the client has the whole answer, and False after `send_again`.
 
         If the worker is not reached, this raises EndedError and may be called again.
         Every other way out is a call of `Request.end`.
         """
         self._request.move("connecting")
+        self.worker = worker
         self._began_at, self._lost_before_s = monotonic(), self._options.lost_s()
         stop = self._stop = asyncio.get_running_loop().create_future()
         self._attempt = Attempt(self, ResponseReader(self._for_worker.method, self._for_worker.websocket))
-        await connect(self._attempt)
+        await connect(worker.address, self._attempt)
         if await stop == "refused":
             raise EndedError(NOT_ACCEPTED)
         if stop.result() == "again":
@@ -270,7 +275,7 @@ class Response:
     def _evidence_from(self, status: int) -> Evidence | None:
         """Nothing else comes from the engine: not a redirect, an error, or a stored answer read again."""
         may_be_output = status == 200 and self._for_worker.method == "POST" and not self.is_away
-        return self._options.evidence if may_be_output else None
+        return self.worker.evidence if may_be_output and self.worker else None
 
     def _filter_chunk(self, chunk: bytes, payload: bytes) -> None:
         events = payload
@@ -377,10 +382,6 @@ class Response:
     def has_head(self) -> bool:
         return self._head is not None
 
-    @property
-    def sent_at(self) -> float:
-        return self._began_at
-
     def has_whole_stream(self, *, clean: bool) -> bool:
         """Whether the client would lack nothing if the stream ended here. `clean` is by HTTP's framing."""
         stream = self._feed.observer.stream if self._feed else None
@@ -421,9 +422,6 @@ class Response:
         """Whether one was asked for, or given. Without a POST, only a stream needs a slot."""
         for_worker = self._for_worker
         return bool(self._request.exchange.stream) or (for_worker.needs_slot and for_worker.method != "POST")
-
-    def is_silent_since(self, then: float) -> bool:
-        return self._feed.no_event_since(then) if self._feed else self._began_at <= then
 
     @property
     def heard_at(self) -> float:

@@ -8,13 +8,12 @@ from proxy.observe.observer import Policy
 from proxy.relay.cutoff import Cutoff
 from proxy.runtime.activity import Activity
 from proxy.settings import Settings
-from proxy.worker.evidence import Evidence, LostTime
+from proxy.worker.evidence import LostTime
 
 
 @dataclass(frozen=True, slots=True)
 class ResponseOptions:
     policy: Policy
-    evidence: Evidence
     activity: Activity
     lost_s: LostTime
     cutoff: Cutoff
@@ -31,7 +30,6 @@ class ResponseOptions:
         max_unobserved_s = min(1, idle_s / 4, settings.worker_stall_timeout_s / 8)
         return cls(
             policy,
-            Evidence(),
             Activity(),
             lost_s,
             Cutoff(settings.strict, settings.stop_loops),

@@ -13,6 +13,7 @@ from proxy.worker.diagnosis import FailedStart
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.probes import Canary, Miss, Probes, Reply, is_healthy, says_absent, says_loading
+from proxy.worker.table import Workers
 
 log = structlog.get_logger()
 
@@ -36,13 +37,13 @@ class SavedAttached(msgspec.Struct):
 
 class AttachedWorker:
     def __init__(
-        self, settings: Settings, launches: Launches, commands: Commands, probes: Probes, life: Lifecycle
+        self, settings: Settings, launches: Launches, commands: Commands, workers: Workers, life: Lifecycle
     ) -> None:
         self._settings = settings
         self._restart_command = settings.worker_restart_command
         self._launches = launches
         self._commands = commands
-        self._probes = probes
+        self._workers = workers
         self._life = life
         self._poll_s = min(_POLL_S, settings.worker_stall_timeout_s / 4)
         self._saved = SavedAttached()
@@ -54,6 +55,10 @@ class AttachedWorker:
         self.start_silence_timeout_s: float | None = settings.start_timeout_s
         self.refusal_means_exit = True
         self.stop_ends_hang = self.can_idle = False
+
+    @property
+    def _probes(self) -> Probes:
+        return self._workers.serving.probes
 
     @property
     def restart_problem(self) -> str | None:

@@ -5,24 +5,33 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, Protocol
 
+import msgspec
+
 from proxy.worker.lifecycle import Failure
 
 RequestKind = Literal["stream", "plain"]
 _MAX_WAITS = 1024
 
 
-class Evidence:
-    """What requests have shown of the worker's health. Times are from `time.monotonic`."""
+class EvidenceReport(msgspec.Struct):
+    """An old relay's evidence of one worker, for the leader."""
 
-    __slots__ = ("_waits", "abandoned_at", "output_at", "trouble", "used_at")
+    output_at: float
+    abandoned_at: float
+    abandoned: list[tuple[float, float]]
+    trouble: bool
+
+
+class Evidence:
+    """What requests have shown of one worker's health. Times are from `time.monotonic`."""
+
+    __slots__ = ("_waits", "abandoned_at", "output_at", "trouble")
 
     def __init__(self) -> None:
         self.output_at = float("-inf")
         """When the worker last generated something. Heads, comments and errors do not count."""
         self.abandoned_at = float("-inf")
         """When a request last ended from our side while it was waiting on the worker."""
-        self.used_at = float("-inf")
-        """When a request that was let in last ended."""
         self.trouble = asyncio.Event()
         """Asks for a health probe now. A client can cause this, so it decides nothing."""
         self._waits = deque[tuple[float, float]](maxlen=_MAX_WAITS)
@@ -37,20 +46,27 @@ class Evidence:
         self._waits.clear()
         return waits
 
+    def take_report(self) -> EvidenceReport:
+        trouble = self.trouble.is_set()
+        self.trouble.clear()
+        return EvidenceReport(self.output_at, self.abandoned_at, self.take_abandoned(), trouble)
+
+    def add(self, report: EvidenceReport) -> None:
+        self.output_at = max(self.output_at, report.output_at)
+        self.abandoned_at = max(self.abandoned_at, report.abandoned_at)
+        self._waits.extend(report.abandoned)
+        if report.trouble:
+            self.trouble.set()
+
 
 class Traffic(Protocol):
     """The open requests, as far as the supervisor reads and ends them."""
 
-    evidence: Evidence
+    def is_waiting(self, worker_id: int) -> bool:
+        """Whether any request is waiting on that worker, and not on its own client."""
 
-    def is_waiting(self) -> bool:
-        """Whether any request is waiting on the worker, and not on its own client."""
-
-    def silent_since(self, then: float) -> set[RequestKind]:
-        """The kinds of waiting requests that have had nothing since then."""
-
-    def silences(self) -> dict[RequestKind, float]:
-        """For each kind of waiting request, since when the most silent one has had nothing."""
+    def silences(self, worker_id: int) -> dict[RequestKind, float]:
+        """For each kind of request that waits on that worker, since when the most silent has had nothing."""
 
     def used_at(self) -> float:
         """When a client last had a request open. Probes and scrapes do not count."""
@@ -60,10 +76,13 @@ class Traffic(Protocol):
     async def until_none_admitted(self) -> None: ...
 
     def on_healthy(self, asked_at: float) -> None:
-        """A health probe that was sent at this time has passed."""
+        """The serving worker has passed a health probe that was sent at this time."""
 
-    async def end_all(self, failure: Failure) -> None:
-        """Closes every connection to the worker."""
+    async def end_all(self, worker_id: int, failure: Failure) -> None:
+        """Closes every connection to that worker, which has been given up, and to no other.
+
+        It may come twice. It comes late or never for an attached worker that may be finishing its streams.
+        """
 
 
 LostTime = Callable[[], float]

@@ -12,8 +12,9 @@ from proxy.runtime.tasks import first
 from proxy.settings import Settings
 from proxy.worker.evidence import LostTime, RequestKind, Traffic
 from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Canary, Probes, Series, is_healthy
+from proxy.worker.probes import Canary, Series, is_healthy
 from proxy.worker.suspicion import Suspicion, Waits
+from proxy.worker.table import Worker
 
 T = TypeVar("T")
 
@@ -60,7 +61,7 @@ class HangWatch:
     def __init__(
         self,
         settings: Settings,
-        probes: Probes,
+        worker: Worker,
         life: Lifecycle,
         traffic: Traffic,
         lost_s: LostTime,
@@ -68,7 +69,8 @@ class HangWatch:
     ) -> None:
         self._stall_s = settings.worker_stall_timeout_s
         self._idle_s = settings.idle_timeout_s
-        self._probes = probes
+        self._worker = worker
+        self._probes = worker.probes
         self._life = life
         self._traffic = traffic
         self._lost_s = lost_s
@@ -92,7 +94,7 @@ class HangWatch:
             self._waited_s()
             silent_s = self._silent_s()
             if silent_s >= self._stall_s / 4:
-                self._waiting = self._traffic.silent_since(monotonic()) or self._waiting
+                self._waiting = self._silent_since(monotonic()) or self._waiting
             else:
                 self._waiting = set()
             if silent_s < self._stall_s:
@@ -105,9 +107,9 @@ class HangWatch:
 
         A wait that still goes on is not kept, since the worker may yet answer it with an error.
         """
-        now, held, evidence = monotonic(), self._held, self._traffic.evidence
+        now, held, evidence = monotonic(), self._held, self._worker.evidence
         since, shortest_s = (
-            min(self._traffic.silences().values(), default=now),
+            min(self._traffic.silences(self._worker.id).values(), default=now),
             self._stall_s * _SHORTEST_WAIT,
         )
         was_held_up, self._counted_at = now - self._counted_at > self._stall_s, now
@@ -115,6 +117,9 @@ class HangWatch:
         for wait in evidence.take_abandoned():
             held.abandoned = held.abandoned.plus(*wait, shortest_s)
         return held.abandoned.plus(since, now, shortest_s).total_s
+
+    def _silent_since(self, then: float) -> set[RequestKind]:
+        return {kind for kind, since in self._traffic.silences(self._worker.id).items() if since <= then}
 
     def _note_life(self, at: float) -> None:
         if at > self._held.abandoned.life_at:
@@ -127,8 +132,10 @@ class HangWatch:
         now, lost_s, traffic = monotonic(), self._lost_s(), self._traffic
         self._clock.excuse(lost_s - self._excused_s, now)
         self._excused_s = lost_s
-        self._clock.note_progress(traffic.evidence.output_at)
-        self._clock.note_demand(now if traffic.is_waiting() else traffic.evidence.abandoned_at)
+        self._clock.note_progress(self._worker.evidence.output_at)
+        self._clock.note_demand(
+            now if traffic.is_waiting(self._worker.id) else self._worker.evidence.abandoned_at
+        )
         self._held.silent_since = self._clock.since
         return self._clock.silent_s(now)
 
@@ -157,8 +164,8 @@ class HangWatch:
         while True:
             await self._tick()
             asked_at = monotonic()
-            silent = self._traffic.silent_since(asked_at - stall_s)
-            gave_up = self._traffic.evidence.abandoned_at > asked_at - stall_s
+            silent = self._silent_since(asked_at - stall_s)
+            gave_up = self._worker.evidence.abandoned_at > asked_at - stall_s
             # A worker that is silent as a whole is for `_judge`.
             if not (silent or gave_up or held.rank_failing_since) or self._silent_s() >= stall_s:
                 held.rank_failing_since = None

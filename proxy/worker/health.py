@@ -6,10 +6,11 @@ from time import monotonic
 from proxy.runtime.tasks import within
 from proxy.settings import Settings
 from proxy.worker.evidence import Traffic
-from proxy.worker.kinds import Worker
+from proxy.worker.kinds import Runner
 from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy, says_absent, says_loading
+from proxy.worker.probes import Miss, Reply, describe, is_healthy, says_absent, says_loading
 from proxy.worker.suspicion import Streak, Suspicion
+from proxy.worker.table import Worker
 
 _PERIOD_S = 1
 _MIN_PERIOD_S = 0.1
@@ -25,18 +26,19 @@ class HealthWatch:
     def __init__(
         self,
         settings: Settings,
+        runner: Runner,
         worker: Worker,
-        probes: Probes,
         life: Lifecycle,
         traffic: Traffic,
         models: set[str],
     ) -> None:
+        self._runner = runner
         self._worker = worker
         self._start_s = settings.start_timeout_s
         self._stall_s = settings.worker_stall_timeout_s
         self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
         self._error_patience_s = min(_ERROR_PATIENCE_S, self._stall_s)
-        self._probes = probes
+        self._probes = worker.probes
         self._life = life
         self._traffic = traffic
         self._models = models
@@ -45,7 +47,7 @@ class HealthWatch:
     async def until_healthy(self) -> Failure | None:
         wait_s = 0.02
         heard_at = judged_at = monotonic()
-        patience_s = self._worker.start_silence_timeout_s
+        patience_s = self._runner.start_silence_timeout_s
         while not is_healthy(reply := await self._probes.health(min(_MAX_TIMEOUT_S, self._start_s))):
             heard_at = heard_at if reply is Miss.SILENT else monotonic()
             if patience_s is not None and monotonic() - heard_at > patience_s:
@@ -65,7 +67,8 @@ class HealthWatch:
 
     async def read_models(self) -> None:
         self._models_are_inherited = False
-        if (listed := await self._probes.models()) is not None:
+        if isinstance(listed := await self._worker.models_for(None), list):
+            self._probes.model = listed[0]
             self._models.clear()
             self._models.update(listed)
 
@@ -77,7 +80,7 @@ class HealthWatch:
             asked_at = monotonic()
             reply = await self._probes.health(self._timeout_s)
             # A busy worker may be slow to answer, and what it generates says more than that does.
-            busy = reply is Miss.SILENT and self._traffic.evidence.output_at > asked_at - self._timeout_s
+            busy = reply is Miss.SILENT and self._worker.evidence.output_at > asked_at - self._timeout_s
             if is_healthy(reply) or busy or reply is Miss.UNKNOWN:
                 held.failing, held.erring = Streak(), Streak()
                 self._life.trust("health", "The health probe no longer fails.")
@@ -95,7 +98,7 @@ class HealthWatch:
                 await self.read_models()
 
     async def _judge(self, reply: Reply | Miss, held: Suspicion) -> Failure | None:
-        if self._worker.refusal_means_exit and reply is Miss.REFUSED:
+        if self._runner.refusal_means_exit and reply is Miss.REFUSED:
             return Failure("exit", "The worker refuses connections.")
         evidence = f"The worker {describe(reply)} at its health route"
         for streak, patience_s in (held.erring, self._error_patience_s), (held.failing, self._stall_s):
@@ -115,7 +118,7 @@ class HealthWatch:
         if reply.status != 503:
             return True
         canary = await self._probes.canary(self._timeout_s)
-        is_quiet = monotonic() - self._traffic.evidence.output_at > self._error_patience_s
+        is_quiet = monotonic() - self._worker.evidence.output_at > self._error_patience_s
         return canary.gave_cause or (canary.result in ("failed", "unclear") and is_quiet)
 
     async def _is_broken_at_start(self, reply: Reply | Miss) -> bool:
@@ -129,6 +132,6 @@ class HealthWatch:
         period_s = min(_PERIOD_S, self._stall_s / 4)
         # However many requests fail, they cannot turn into a flood of probes.
         await asyncio.sleep(min(_MIN_PERIOD_S, period_s))
-        trouble = self._traffic.evidence.trouble
+        trouble = self._worker.evidence.trouble
         await within(period_s - _MIN_PERIOD_S, trouble.wait())
         trouble.clear()

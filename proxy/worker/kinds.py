@@ -7,7 +7,7 @@ from proxy.worker.lifecycle import Failure
 from proxy.worker.probes import Canary
 
 
-class Worker(Protocol):
+class Runner(Protocol):
     """A managed or an attached worker. All that differs between the two is behind these names."""
 
     starting_evidence: str

@@ -86,8 +86,6 @@ class SavedLaunches(msgspec.Struct):
     """That of the running worker, or of the last."""
     last_ready: Launch | None = None
     fallback: Fallback | None = None
-    listing: list[Model] | None = None
-    """What the running worker serves, if that is known."""
 
 
 class Launches:
@@ -104,13 +102,6 @@ class Launches:
     @property
     def any_has_served(self) -> bool:
         return self._saved.last_ready is not None
-
-    @property
-    def listing(self) -> list[Model] | None:
-        return self._saved.listing
-
-    def note_listing(self, listing: list[Model] | None) -> None:
-        self._saved.listing = listing
 
     def save(self) -> SavedLaunches:
         return self._saved
@@ -135,7 +126,6 @@ class Launches:
         """Chooses the launch for a new start. Returns whether it differs from the last."""
         last = self.current
         self._use(self._next())
-        self.note_listing(None)
         return not self.current.starts_the_same_as(last)
 
     def note_ready(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
@@ -10,9 +11,10 @@ from typing import Literal
 import aiohttp
 import msgspec
 
+from proxy.runtime.address import Address
 from proxy.runtime.client import session_for
 from proxy.worker.evidence import LostTime
-from proxy.worker.launch import Launches, Model
+from proxy.worker.launch import Model
 
 USER_AGENT = "tailrace-probe"
 _MAX_REPLY_BYTES = 16 * 1024 * 1024
@@ -120,13 +122,17 @@ def says_absent(reply: Reply | Miss) -> bool:
 
 
 class Probes:
-    """The HTTP client for tailrace's own questions to the worker."""
+    """The HTTP client for tailrace's own questions to one worker."""
 
-    def __init__(self, launches: Launches, health_path: str, lost_s: LostTime) -> None:
-        self._launches = launches
+    def __init__(
+        self, address: Address, key: Callable[[], str | None], health_path: str, lost_s: LostTime
+    ) -> None:
+        self._address = address
+        self._key = key
         self._health_path = health_path
         self._lost_s = lost_s
-        self._model: str | None = None
+        self.model: str | None = None
+        """The one that a canary names."""
         self._has_health_generate = True
 
     async def health(self, timeout_s: float) -> Reply | Miss:
@@ -135,22 +141,9 @@ class Probes:
             return await self._ask("/v1/models", timeout_s)
         return reply
 
-    async def models(self) -> list[str] | None:
-        names = await self.models_for(None)
-        if not isinstance(names, list):
-            return None
-        self._model = names[0] if names else None
-        return names
-
-    async def models_for(self, authorization: str | None) -> list[str] | int | None:
-        """The listing as that caller would see it, else the status that it got, if any."""
+    async def models(self, authorization: str | None) -> Reply | Miss:
         headers = {"Authorization": authorization} if authorization else None
-        reply = await self._ask("/v1/models", _LISTING_TIMEOUT_S, headers=headers)
-        if isinstance(reply, Miss):
-            return None
-        if (listing := read_listing(reply.status, reply.body)) is not None:
-            self._launches.note_listing(listing)
-        return [model.id for model in listing] if listing else reply.status
+        return await self._ask("/v1/models", _LISTING_TIMEOUT_S, headers=headers)
 
     async def series(self, timeout_s: float) -> Series | None:
         reply = await self._ask("/metrics", timeout_s)
@@ -182,7 +175,7 @@ class Probes:
 
     async def generate(self, stall_timeout_s: float) -> Canary:
         """It can queue behind a prefill, so it gets all that a verdict within two timeouts leaves."""
-        body = {"prompt": "Hi", "max_tokens": 1} | ({"model": self._model} if self._model else {})
+        body = {"prompt": "Hi", "max_tokens": 1} | ({"model": self.model} if self.model else {})
         reply = await self._ask("/v1/completions", stall_timeout_s * 0.7, body)
         evidence = f"asked for one token, the worker {describe(reply)}"
         if isinstance(reply, Miss):
@@ -192,15 +185,11 @@ class Probes:
         refused = reply.status < 500 and reply.status != 429
         return Canary("refused" if refused else "unclear", evidence, generated=True)
 
-    def forget(self) -> None:
-        """The next worker may be another version."""
-        self._has_health_generate = True
-
     def _session(self) -> aiohttp.ClientSession:
-        """One for each probe, since a reload can change the worker's address and key."""
-        address, key = self._launches.address, self._launches.current.key
+        """One for each probe, since a reload can change the worker's key."""
+        key = self._key()
         headers = {"User-Agent": USER_AGENT} | ({"Authorization": f"Bearer {key}"} if key else {})
-        return session_for(address, headers)
+        return session_for(self._address, headers)
 
     async def _ask(
         self, target: str, timeout_s: float, json: object = None, headers: dict[str, str] | None = None

@@ -22,11 +22,12 @@ from proxy.worker.evidence import LostTime, Traffic
 from proxy.worker.gpus import Gpus
 from proxy.worker.hang import HangWatch
 from proxy.worker.health import HealthWatch
-from proxy.worker.kinds import Worker
+from proxy.worker.kinds import Runner
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Backoff, Failure, Lifecycle, Move, State
-from proxy.worker.probes import Canary, Probes
+from proxy.worker.probes import Canary
 from proxy.worker.suspicion import Suspicion
+from proxy.worker.table import Workers
 
 log = structlog.get_logger()
 
@@ -34,6 +35,7 @@ _HEALTHY_SPELL_S = 60
 _FIRST_CANARY_S = 2
 _SWITCH_WAIT_S = 5
 _TIMER_STEP_S = 0.001
+_MAX_UNENDED = 16
 _OPERATOR = Failure("operator", "An operator asked for a restart.")
 _UNUSED = Failure("idle", f"No request came within {PREFIX}IDLE_STOP.")
 
@@ -61,17 +63,19 @@ class Progress(msgspec.Struct):
     backoff: Backoff = msgspec.field(default_factory=Backoff)
     given_up: str | None = None
     leaving: bool = False
+    unended: list[int] = []
+    """Earlier workers at this address that were left to finish. They may be the same process as this one."""
 
 
 @dataclass(frozen=True)
 class Surroundings:
     """What the supervisor reads and acts through."""
 
-    worker: Worker
+    worker: Runner
     life: Lifecycle
     launches: Launches
     commands: Commands
-    probes: Probes
+    workers: Workers
     gpus: Gpus
     traffic: Traffic
     models: set[str]
@@ -84,11 +88,15 @@ class Supervisor:
         self._settings = settings
         self._parts = parts
         self.worker, self._life, self._gpus = parts.worker, parts.life, parts.gpus
-        self._health = HealthWatch(
-            settings, parts.worker, parts.probes, parts.life, parts.traffic, parts.models
-        )
         self._progress = Progress()
         self.suspicion = Suspicion()
+        self._watch_health()
+
+    def _watch_health(self) -> None:
+        parts = self._parts
+        self._health = HealthWatch(
+            self._settings, parts.worker, parts.workers.serving, parts.life, parts.traffic, parts.models
+        )
 
     def save(self) -> Progress:
         return self._progress
@@ -104,6 +112,8 @@ class Supervisor:
         if launches.address != before and progress.run and not progress.leaving:
             self._progress, self._life.failed_starts = Progress(progress.run), 0
             self._begin_run("new_address", "switch")
+        self._parts.workers.serving.launch = launches.current
+        self._watch_health()
 
     def restart(self) -> None:
         """The worker is out of service when this returns."""
@@ -142,6 +152,7 @@ class Supervisor:
         self._progress.leaving = True
         if self._life.state == "stopped":
             return
+        self._parts.workers.serving.is_given_up = True
         self._life.move("shut_down", "tailrace is stopping.")
         if obstacle := await self.worker.stop(None, None):
             log.error("worker_left_behind", message=obstacle)
@@ -159,6 +170,8 @@ class Supervisor:
         # A first command that has been corrected gets attempts of its own.
         if launches.advance() and not launches.any_has_served:
             self._life.failed_starts = 0
+        self._parts.workers.replace(progress.run, launches.current)
+        self._watch_health()
         self._gpus.follow(launches.current.gpu_plan)
         self.worker.begin_run(str(progress.run))
         self._move_after_setback(move, self.worker.starting_evidence, reason)
@@ -222,8 +235,7 @@ class Supervisor:
         return Failure("start_failed", problem) if problem else None
 
     async def _try_canary(self) -> None:
-        self._parts.probes.forget()
-        canary = await self._parts.probes.canary(self._settings.worker_stall_timeout_s)
+        canary = await self._parts.workers.serving.probes.canary(self._settings.worker_stall_timeout_s)
         if canary.result == "refused":
             log.warning(
                 "canary_refused",
@@ -234,7 +246,7 @@ class Supervisor:
     async def _watch(self) -> None:
         parts = self._parts
         hang = HangWatch(
-            self._settings, parts.probes, parts.life, parts.traffic, parts.lost_s, self.suspicion
+            self._settings, parts.workers.serving, parts.life, parts.traffic, parts.lost_s, self.suspicion
         )
         failure = await first(
             self._until_lost(),
@@ -279,6 +291,7 @@ class Supervisor:
         if progress.ready_at is None and failure.reason == "exit":
             failure = Failure("start_failed", failure.evidence, failure.worker_error)
         progress.failure, progress.failed_at, progress.restart_wanted = failure, monotonic(), False
+        self._parts.workers.serving.is_given_up = True
         self._life.move("fail", failure.evidence, failure.reason, failure.worker_error)
         if failure.stuck:
             self._life.note_stuck()
@@ -290,7 +303,11 @@ class Supervisor:
             # An old relay may have let one in before it heard.
             await within(self._settings.drain_timeout_s, self._parts.traffic.until_none_admitted())
         if self.worker.ends_requests_after(failure):
-            await self._parts.traffic.end_all(failure)
+            for worker_id in (*progress.unended, progress.run):
+                await self._parts.traffic.end_all(worker_id, failure)
+            progress.unended = []
+        else:
+            progress.unended = [*progress.unended[-_MAX_UNENDED:], progress.run]
         obstacle = await self.worker.stop(failure, progress.failed_canary)
         if self.worker.stop_ends_hang:
             life.end_hang()

@@ -11,9 +11,9 @@ LEADER_IS_SLOW_TO_END_REQUESTS = """
 import asyncio
 from proxy.handover.all_requests import AllRequests
 
-async def end_all(self, failure, end_all=AllRequests.end_all):
+async def end_all(self, *args, end_all=AllRequests.end_all):
     await asyncio.sleep(0.2)
-    await end_all(self, failure)
+    await end_all(self, *args)
 
 AllRequests.end_all = end_all
 """

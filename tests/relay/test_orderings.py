@@ -15,7 +15,9 @@ from proxy.relay.relay import Relay
 from proxy.relay.response_options import ResponseOptions
 from proxy.relay.worker_request import WorkerRequest
 from proxy.settings import load_settings
+from proxy.worker.launch import Launch
 from proxy.worker.lifecycle import Failure
+from proxy.worker.table import Workers
 from tests.support import streams, wire
 from tests.support.recorder import deliver
 from tests.support.waiting import until
@@ -80,8 +82,11 @@ class Scene:
         settings = load_settings({"TAILRACE_WORKER_URL": "127.0.0.1:1"})
         self.admission, self.budget, self.reports = Admission(settings), BodyBudget(settings), []
         options = ResponseOptions.of(settings, Policy(), lambda: 0)
-        extras = Extras(Peers(str, lambda: settings.worker_url, options.lost_s))
-        self.relay = Relay(self._connect, options, self.admission, self.budget, self.reports.append, extras)
+        self.workers = Workers(Launch.of(settings, {}, None), settings.health_path, options.lost_s)
+        extras = Extras(Peers(str, self.workers, options.lost_s))
+        self.relay = Relay(
+            self._connect, self.workers, options, self.admission, self.budget, self.reports.append, extras
+        )
         self.client, self.socket = Client(), WorkerSocket()
         self._accepts = asyncio.Event()
         self.request = self.attempt = None
@@ -91,7 +96,7 @@ class Scene:
         request.body.add(streams.request_body())
         return WorkerRequest("POST", streams.CHAT.encode(), [], True, True, True)
 
-    async def _connect(self, attempt):
+    async def _connect(self, address, attempt):
         self.attempt = attempt
         await self._accepts.wait()
         self.socket.set_protocol(attempt)
@@ -122,7 +127,7 @@ class Scene:
         self.request.sweep(FAR_FUTURE)
 
     async def hang(self):
-        await self.relay.end_all(Failure("hung", ""))
+        await self.relay.end_all(self.workers.serving.id, Failure("hung", ""))
 
     async def exit(self):
         self.socket.closed = True

@@ -14,7 +14,7 @@ from proxy.relay.recovery.weights import OTHER_WEIGHTS, Weights
 from proxy.relay.request import Request
 from proxy.relay.response_reader import Parts
 from proxy.relay.worker_request import WorkerRequest
-from proxy.worker.launch import Launches
+from proxy.worker.table import Workers
 
 _OUR_OWN = NOT_READY.saying("This instance has lost its worker. Use another replica.")
 _PROVED_HERE = UNKNOWN_ROUTE.saying("Send the text with the request, and tailrace will check it.")
@@ -42,9 +42,9 @@ class PeersAttempt:
 
 
 class Peers:
-    def __init__(self, own_name: Callable[[], str], launches: Launches, lost_s: Callable[[], float]) -> None:
+    def __init__(self, own_name: Callable[[], str], workers: Workers, lost_s: Callable[[], float]) -> None:
         self.own_name = own_name
-        self.launches = launches
+        self.workers = workers
         self.lost_s = lost_s
         self.prover = Prover()
 
@@ -59,7 +59,8 @@ class Peers:
         for_worker.replace_headers((), mark.HEADER.lower().encode())
         if not mark.has_text(for_worker.recovery_mark or ""):
             return PeersAttempt(Seam())
-        worker = Questions(self.launches.address, for_worker, exchange.request_id, self.lost_s)
+        serving = self.workers.serving
+        worker = Questions(serving.address, for_worker, exchange.request_id, self.lost_s)
         try:
             # vLLM's /tokenize needs no key, and fetches the images that a prompt names.
             listing = await worker.listing()
@@ -67,7 +68,7 @@ class Peers:
             original.check_can_go_on()
             beginning: mark.Beginning = original.read(mark.TEXT_FIELD, mark.Beginning)
             del original.fields[mark.TEXT_FIELD]
-            if not beginning.weights.match(Weights.of(listing, exchange.model, self.launches.current)):
+            if not beginning.weights.match(Weights.of(listing, exchange.model, serving.launch)):
                 raise UnsupportedError(OTHER_WEIGHTS)
             seam, rest = await self.prover.prove(original, beginning.text, worker)
         except UnsupportedError as unsupported:

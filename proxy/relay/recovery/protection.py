@@ -33,7 +33,6 @@ from proxy.relay.recovery.second import Outgoing, SecondAttempt
 from proxy.relay.recovery.splice import MismatchError, Splice
 from proxy.relay.recovery.transcript import Transcript
 from proxy.relay.recovery.weights import OTHER_WEIGHTS, Weights
-from proxy.relay.recovery.witness import Witness
 from proxy.relay.request import Request
 from proxy.relay.response import Response
 from proxy.relay.response_reader import Parts
@@ -41,8 +40,7 @@ from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import Address, TcpAddress
 from proxy.runtime.tasks import within
 from proxy.settings import PREFIX
-from proxy.worker.evidence import Evidence
-from proxy.worker.probes import Probes
+from proxy.worker.table import Worker
 
 log = structlog.get_logger()
 
@@ -66,10 +64,7 @@ class RecoveryOptions:
     timeout_s: float
     admission: Admission
     budget: BodyBudget
-    evidence: Evidence
-    witness: Witness
     peers: Peers
-    probes: Probes
     url_prover: Prover = field(default_factory=Prover)
     """Apart from our own worker's, so that a URL that hangs holds up no proof there."""
 
@@ -78,11 +73,11 @@ class RecoveryOptions:
 
         Without WORKER_API_KEY, only a client's key opens the list. And an adapter can change at any time.
         """
-        listing = self.peers.launches.listing
+        listing = self.peers.workers.serving.listing
         is_known = listing == [] or any(model in (one.id, None) and not one.parent for one in listing or ())
         if not is_known and self.admission.worker_is_ready:
             key = headers.value_of(for_worker.headers, b"authorization") or b""
-            await self.probes.models_for(key.decode() if key.isascii() else None)
+            await self.peers.workers.serving.models_for(key.decode() if key.isascii() else None)
 
 
 class Protection:
@@ -101,7 +96,7 @@ class Protection:
         self._original: Original | None = None
         self._given = ""
         """The part of the client's text that the second attempt goes on from."""
-        self.note_worker()
+        self.note_worker(options.peers.workers.serving)
         self._loss: Ending | None = None
         self._lost_at: float | None = None
         self._due_at = 0.0
@@ -114,10 +109,9 @@ class Protection:
     def has_left_worker(self) -> bool:
         return self._lost_at is not None and not self._request.holds_slot
 
-    def note_worker(self) -> None:
-        """The first attempt is about to go to the worker that runs now."""
-        launches = self._options.peers.launches
-        self._launch, self._listing = launches.current, launches.listing
+    def note_worker(self, worker: Worker) -> None:
+        """The first attempt is about to go to it."""
+        self._worker, self._launch, self._listing = worker, worker.launch, worker.listing
 
     def sweep(self) -> None:
         """A worker that could not continue the text is not waited for."""
@@ -219,7 +213,7 @@ class Protection:
         # A busy worker's 503 sends nginx to the next replica, which must not wait for a second look.
         looks_twice = not (guard.head and guard.head.status == 503)
         async with self._time_left():
-            is_lost = await self._options.witness.is_lost(response.sent_at, looks_twice=looks_twice)
+            is_lost = await self._worker.is_lost(looks_twice=looks_twice)
         return is_lost or self._loss is not None
 
     async def _replace_attempt(self) -> None:
@@ -259,7 +253,7 @@ class Protection:
         self._given, self._transcript.text = "", bytearray()
 
     def _leave_worker(self) -> None:
-        self._options.evidence.trouble.set()
+        self._worker.evidence.trouble.set()
         self._options.admission.distrust()
         self._give_slot_back()
 
@@ -301,7 +295,9 @@ class Protection:
 
     def _has_other_command(self) -> bool:
         """With no text to go on from, any worker may make the answer."""
-        return bool(self._given) and not self._launch.starts_the_same_as(self._options.peers.launches.current)
+        return bool(self._given) and not self._launch.starts_the_same_as(
+            self._options.peers.workers.serving.launch
+        )
 
     @property
     def _weights(self) -> Weights:
@@ -349,15 +345,15 @@ class Protection:
                 self._give_slot_back()
             if not request.holds_slot:
                 return False
-            admitted_at = monotonic()
+            worker = self._worker = self._response.worker = options.peers.workers.serving
             # A dead engine's server lives on for a moment, and would waste the one attempt that is left.
-            is_healthy = await options.witness.is_healthy()
+            is_healthy = await worker.is_healthy()
         try:
             if is_healthy:
-                address, for_worker = options.peers.launches.address, self._for_second_attempt()
+                address, for_worker = worker.address, self._for_second_attempt()
                 seam, body = await self._prepare(address, for_worker, is_away=False)
                 # Nothing would end an attempt at a worker that the supervisor has given up meanwhile.
-                if options.admission.worker_is_ready and options.admission.worker_lost_at < admitted_at:
+                if options.admission.worker_is_ready and not worker.is_given_up:
                     await self._send(address, for_worker, body, seam, is_away=False)
                     return True
         except EndedError as ended:
