@@ -9,9 +9,15 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from proxy.console.arguments import add_admin_commands, add_admin_flag
+from proxy.console.arguments import (
+    INTERRUPTED,
+    CommandError,
+    add_admin_commands,
+    add_admin_flag,
+    admin_address,
+)
+from proxy.console.terminal import printable
 from proxy.report.log_writer import write_to_stderr
-from proxy.runtime.printing import printable
 from proxy.runtime.process import fill_closed_streams
 from proxy.runtime.values import show_command
 
@@ -120,8 +126,6 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 
 def _use_admin_port(arguments: argparse.Namespace) -> int:
-    from proxy.console.errors import INTERRUPTED, CommandError
-
     try:
         from proxy.console.commands import run
 
@@ -137,8 +141,7 @@ def _use_admin_port(arguments: argparse.Namespace) -> int:
 def _reload(arguments: argparse.Namespace) -> int:
     import asyncio
 
-    from proxy.console.environment import admin_address
-    from proxy.console.reload import ReloadError, read_changes, reload
+    from proxy.console.reload import read_changes, reload
     from proxy.settings import SettingsError
 
     whole = os.environ if arguments.environment else None
@@ -148,7 +151,7 @@ def _reload(arguments: argparse.Namespace) -> int:
         _print_for_a_person("\n".join(asyncio.run(reload(admin, keeper_pid, whole, changes))))
     except SettingsError as error:
         return _refuse(str(error))
-    except ReloadError as error:
+    except CommandError as error:
         return _refuse(str(error), error.status)
     except KeyboardInterrupt:
         return _refuse("The reload may still go through. /status shows the settings that run.", 130)
@@ -158,7 +161,7 @@ def _reload(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     from proxy.diagnose import explain
     from proxy.diagnose.check import check
-    from proxy.diagnose.files import UnreadableError
+    from proxy.diagnose.forms import UnreadableError
 
     try:
         checked = check(arguments.file, arguments.request, os.environ)

@@ -1,7 +1,7 @@
 """The one record of a request, and each way in which it can end, with all that is said about that."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -9,6 +9,8 @@ MAX_LOGGED_CHARACTERS = 256
 """Of any text that a client chooses."""
 MAX_LOGGED_CHOICES = 256
 
+JsonObject = dict[str, Any]
+"""As the admin port gives it."""
 Outcome = Literal["rejected", "http_error", "failed", "cancelled", "timed_out", "truncated", "completed"]
 Side = Literal["client", "worker", "operator", "tailrace"]
 Recovery = Literal["retried", "continued", "unsupported", "failed"]

@@ -30,13 +30,11 @@ from proxy.relay.recovery.peer import Peers
 from proxy.relay.recovery.protection import RecoveryOptions
 from proxy.relay.relay import Relay
 from proxy.relay.response_options import ResponseOptions
+from proxy.report.gauges import gpu_metrics, load_metrics, service_metrics, worker_metrics
 from proxy.report.history import History
-from proxy.report.load_metrics import load_metrics
 from proxy.report.log import Log
 from proxy.report.metrics import Metrics
-from proxy.report.service_metrics import service_metrics
 from proxy.report.traces import open_traces
-from proxy.report.worker_metrics import gpu_metrics, worker_metrics
 from proxy.runtime.address import address_of
 from proxy.runtime.loop_lag import TICK_S, LoopLag
 from proxy.runtime.tasks import Changes

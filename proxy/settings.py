@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from proxy.observe.observer import RULES
+from proxy.observe.rules import RULES
 from proxy.runtime import values
 from proxy.runtime.address import Address, TcpAddress, UnixAddress, parse_address
 from proxy.runtime.allow_list import Allowed, parse_entry

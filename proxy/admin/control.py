@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from time import time
 
 from proxy.admin.drain import Drain
-from proxy.admin.routes import ConflictError, Document
+from proxy.exchange import JsonObject
 from proxy.gate.admission import Admission
 from proxy.handover.all_requests import AllRequests
 from proxy.relay.listing import Selection
@@ -17,6 +17,10 @@ from proxy.worker.gpus import Gpus
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Change, Lifecycle
 from proxy.worker.supervisor import Supervisor
+
+
+class ConflictError(Exception):
+    """What was asked cannot be done in this state. Its text says why."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Control:
         self._shown = shown
         self._changes = changes
 
-    def readiness(self) -> tuple[int, Document]:
+    def readiness(self) -> tuple[int, JsonObject]:
         worker = self._life.current
         if self._drain.causes:
             cause = f"tailrace is draining ({', '.join(sorted(self._drain.causes))})."
@@ -74,13 +78,13 @@ class Control:
             return f"Ready. Open requests: {len(self._requests)}."
         return f"Worker {worker.state} for {time() - worker.at:.0f} s. {worker.evidence}"
 
-    def worker_liveness(self) -> tuple[int, Document]:
+    def worker_liveness(self) -> tuple[int, JsonObject]:
         worker = self._life.current
         if self._life.hung:
             return 503, {"status": "hung", "worker": worker.state, "cause": worker.evidence}
         return 200, {"status": "ok", "worker": worker.state}
 
-    async def status(self, client: str | None) -> Document:
+    async def status(self, client: str | None) -> JsonObject:
         listing = await self._requests.listing(client)
         life, shown, admission, in_old = self._life, self._shown, self._shown.admission, self._requests.in_old
         shown.history.advance(listing.live)
@@ -133,7 +137,7 @@ class Control:
             if self._drain.phase == "serving":
                 raise ConflictError("Someone resumed before the drain was done.")
 
-    def resume(self, *, unblock: bool | None) -> Document:
+    def resume(self, *, unblock: bool | None) -> JsonObject:
         """Unless it is told, it lifts a block only if there is no drain that could have been meant."""
         self._refuse_during_shutdown()
         if unblock is None:
@@ -189,5 +193,5 @@ class Control:
             raise ConflictError("tailrace is shutting down.")
 
 
-def _describe_change(change: Change) -> Document:
+def _describe_change(change: Change) -> JsonObject:
     return asdict(change) | {"evidence": change.private_evidence}

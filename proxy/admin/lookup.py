@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 from time import time
 
 from proxy.capture.captures import Captures
+from proxy.exchange import JsonObject
 from proxy.handover.all_requests import AllRequests
 from proxy.relay.headers import request_id_from
-from proxy.report.accounts import Document, account_of
+from proxy.report.accounts import account_of
 from proxy.report.history import History, Reach
 
 MAX_FOUND = 20
@@ -34,7 +35,7 @@ class Lookup:
         self._history = history
         self._captures = captures
 
-    async def find(self, wanted: str) -> tuple[int, Document]:
+    async def find(self, wanted: str) -> tuple[int, JsonObject]:
         """The status and the document for `GET /requests`."""
         history = self._history
         # In this order, one that ends meanwhile is found twice and not missed.
@@ -50,7 +51,7 @@ class Lookup:
         for record, capture in zip(shown, captures, strict=True):
             found.append(account_of(*record, changes) | {"live": None, "capture": capture})
         reach = {kind: history.reach(kind) for kind in ("requests", "failures", "refusals")}
-        document: Document = {"requests": found, "more": is_partial, "history": reach}
+        document: JsonObject = {"requests": found, "more": is_partial, "history": reach}
         if found:
             return 200, document
         message = (

@@ -1,6 +1,8 @@
-"""The admin port."""
+"""The admin port's routes, and the status page."""
 
-from typing import Protocol
+import base64
+import hashlib
+from importlib.resources import files
 
 import msgspec
 from aiohttp import web
@@ -8,38 +10,47 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from proxy.admin.access import Access, refuse
+from proxy.admin.control import ConflictError, Control
 from proxy.admin.lookup import Lookup
-from proxy.admin.page import Page
+from proxy.exchange import JsonObject
 from proxy.relay.listing import Selection
-from proxy.report.accounts import Document as Document
 from proxy.report.metrics import Metrics
 
-
-class ConflictError(Exception):
-    """What was asked cannot be done in this state. Its text says why."""
-
-
-class Controls(Protocol):
-    """What the admin routes need of `Control`."""
-
-    def readiness(self) -> tuple[int, Document]: ...
-
-    def worker_liveness(self) -> tuple[int, Document]: ...
-
-    async def status(self, client: str | None) -> Document: ...
-
-    async def cancel(self, selection: Selection) -> int: ...
-
-    async def gather_counts(self) -> None: ...
-
-    async def drain(self, *, wait: bool) -> None: ...
-
-    def resume(self, *, unblock: bool | None) -> Document: ...
-
-    async def restart(self, *, wait: bool) -> None: ...
+# The page's scripts share one scope, and each uses only those before it.
+_SCRIPTS = ("page.text.js", "page.tables.js", "page.charts.js", "page.panels.js", "page.search.js", "page.js")
 
 
-def _json(status: int, document: Document) -> web.Response:
+def _read(name: str) -> str:
+    return files("proxy.admin").joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(content: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'"
+
+
+class Page:
+    """Static files that poll /status, joined into one response. It holds no data of its own."""
+
+    def __init__(self) -> None:
+        style, script = _read("page.css"), "\n".join(['"use strict";', *map(_read, _SCRIPTS)])
+        html = _read("page.html").replace("<style></style>", f"<style>{style}</style>")
+        self._html = html.replace("<script></script>", f"<script>{script}</script>").encode()
+        # Only the page's own script and style may run, and no other site may frame its buttons.
+        self._policy = (
+            f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+            "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        )
+
+    def response(self, status: int) -> web.Response:
+        headers = {"Content-Security-Policy": self._policy, "Cache-Control": "no-store"}
+        if status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        return web.Response(
+            status=status, body=self._html, content_type="text/html", charset="utf-8", headers=headers
+        )
+
+
+def _json(status: int, document: JsonObject) -> web.Response:
     body = msgspec.json.encode(document) + b"\n"
     return web.Response(status=status, body=body, content_type="application/json")
 
@@ -55,7 +66,7 @@ def _waits(request: web.Request) -> bool:
 class Admin:
     """The admin routes."""
 
-    def __init__(self, control: Controls, lookup: Lookup, metrics: Metrics, access: Access) -> None:
+    def __init__(self, control: Control, lookup: Lookup, metrics: Metrics, access: Access) -> None:
         self._control = control
         self._lookup = lookup
         self._metrics = metrics

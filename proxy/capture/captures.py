@@ -12,7 +12,7 @@ import structlog
 
 from proxy.capture import files
 from proxy.capture.folder import Folder, new_name
-from proxy.capture.recording import Recording, Room, TooLargeError
+from proxy.capture.recording import CaptureSink, Room, TooLargeError
 from proxy.exchange import Exchange
 from proxy.relay.headers import value_of
 from proxy.relay.request import Request
@@ -53,7 +53,7 @@ class _KeyHolders:
         self._accepted: set[int] = set()
         """vLLM can have several keys, of which tailrace knows one."""
 
-    def include(self, recording: Recording) -> bool:
+    def include(self, recording: CaptureSink) -> bool:
         if recording.worker_status in (401, 403):
             return False
         if (key := self._worker_key()) is None:
@@ -85,7 +85,7 @@ class Captures:
         self._count = count
         self._room = Room()
         self._errands = Errands("capture writer")
-        self._writing: deque[tuple[Future[None], Recording, str]] = deque()
+        self._writing: deque[tuple[Future[None], CaptureSink, str]] = deque()
         self._unwritten: dict[str, str] = {}
         """By path, why the thread could not write the latest such captures."""
         self._warned_at = -float(_QUIET_S)
@@ -118,17 +118,17 @@ class Captures:
     def begin(self, request: Request, for_worker: WorkerRequest) -> None:
         if not for_worker.websocket:
             body, route = request.body.data, request.exchange.route
-            request.sink = Recording(request.sink, for_worker, body, route, self._room)
+            request.sink = CaptureSink(request.sink, for_worker, body, route, self._room)
 
     def conclude(self, request: Request) -> None:
         recording, exchange, folder = request.sink, request.exchange, self._folder
-        if not isinstance(recording, Recording) or folder is None:
+        if not isinstance(recording, CaptureSink) or folder is None:
             return
         is_wanted = self._key_holders.include(recording) and _is_wanted(exchange)
         if not (is_wanted and self._hand_over(recording, exchange, folder)):
             recording.release()
 
-    def _hand_over(self, recording: Recording, exchange: Exchange, folder: Folder) -> bool:
+    def _hand_over(self, recording: CaptureSink, exchange: Exchange, folder: Folder) -> bool:
         """Returns whether the thread has it."""
         self.collect()
         recording.charge_rest()

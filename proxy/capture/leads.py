@@ -31,30 +31,30 @@ _IN_URL = re.compile(rb"[^@]*+")
 _IN_TAG = re.compile(rb"(?:[^<\n]++|<(?=[^/])|\n(?=[^<]|<[^/]))*+")
 
 
-class Value(NamedTuple):
+class Secret(NamedTuple):
     """Where a secret begins, and what it is made of."""
 
     start: int
     run: re.Pattern[bytes]
 
 
-def secret_after(lead: re.Match[bytes], text: bytearray, end: int) -> Value | None:
+def secret_after(lead: re.Match[bytes], text: bytearray, end: int) -> Secret | None:
     at, end = lead.end(), min(end, lead.end() + MAX_LEAD_BYTES)
     name = (lead["tag"] or lead["flag"] or lead["name"] or b"").decode()
     if not name:
-        return Value(at, _IN_URL)
+        return Secret(at, _IN_URL)
     if not is_secret_in_body(name.removeprefix("self.")):
         return None
     if lead["tag"]:
-        return Value(at, _IN_TAG)
+        return Secret(at, _IN_TAG)
     if quote := _OPENING.match(text, at, end):
-        return Value(quote.end(), STRING[quote[1][0]])
+        return Secret(quote.end(), STRING[quote[1][0]])
     scheme = _SCHEME.match(text, at, end)
     at, is_tight = scheme.end() if scheme else at, lead["sign"] in (None, b"=")
     is_shell = is_tight and (name.isupper() or name.startswith("--"))
     if _VARIABLE.match(text, at, end) or (not is_shell and _CODE.match(text, at, end)):
         return None
     if not is_tight and name.lower() == "cookie":
-        return Value(at, _COOKIES)
+        return Secret(at, _COOKIES)
     # After `token = ` or `password: `, a mere word is more likely code or prose.
-    return Value(at, _BARE) if is_tight or _HEADER.match(name) or _NO_WORD.match(text, at, end) else None
+    return Secret(at, _BARE) if is_tight or _HEADER.match(name) or _NO_WORD.match(text, at, end) else None

@@ -35,8 +35,8 @@ class Room:
         return has_room
 
 
-class Recording:
-    """A sink that passes everything on to the real one first."""
+class CaptureSink:
+    """It passes everything on to the client's sink first, and keeps a recording."""
 
     outlet = None
 

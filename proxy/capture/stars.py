@@ -44,8 +44,8 @@ _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"": b"\\"}
 _DIGITS = re.compile(rb"\d*+")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]*+")
 
-Kind = Literal["plain", "secret", "schema", "enum", "logprobs", "delta"]
-_KIND_BY_NAME: dict[str, Kind] = {
+_Kind = Literal["plain", "secret", "schema", "enum", "logprobs", "delta"]
+_KIND_BY_NAME: dict[str, _Kind] = {
     **dict.fromkeys(("properties", "patternProperties", "$defs", "definitions"), "schema"),
     "dependentRequired": "schema",
     **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "completion_probabilities"), "logprobs"),
@@ -70,7 +70,7 @@ _PIECES = (
 class _Bracket:
     """An object or a list that has been opened."""
 
-    kind: Kind = "plain"
+    kind: _Kind = "plain"
     index: bytes = b"0"
     """Which choice, call or block of an answer it is."""
     is_labelled_secret: bool = False

@@ -1,10 +1,54 @@
-"""The arguments of the commands that use the admin port. The keeper loads this, so it imports no more."""
+"""What the commands for a running instance take from their arguments and environment, and how they fail.
+
+The keeper loads this too, so it does without aiohttp and `proxy.settings`, which are slow to import.
+"""
 
 import argparse
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 
+from proxy.runtime.address import Address, parse_address
+from proxy.runtime.values import PREFIX, SettingsError, tidy
+
+NOT_DONE = 1
+BAD_USAGE = 2
+INTERRUPTED = 130
+LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_DEFAULT_ADDRESS = "127.0.0.1:8081"
+_UNFIT_FOR_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _FINDING = "The instance is found by --admin or TAILRACE_ADMIN_LISTEN, and is sent TAILRACE_ADMIN_TOKEN."
 _ID_HELP = "a request's id or its answer's; put -- before one that starts with a dash"
+
+
+class CommandError(Exception):
+    """Its lines are kept apart, so that a line break within one is known to be someone else's."""
+
+    def __init__(self, *lines: str, status: int = NOT_DONE) -> None:
+        super().__init__(" ".join(lines))
+        self.lines = lines
+        self.status = status
+
+
+def admin_address(flag: str | None, environ: Mapping[str, str]) -> Address:
+    # An empty flag is an unset variable in a script, which must not reach the default instance.
+    if flag is None:
+        name = f"{PREFIX}ADMIN_LISTEN"
+        text = tidy(environ.get(name, "")) or _DEFAULT_ADDRESS
+    else:
+        name, text = "--admin", re.sub(r"^(http://[^/?#]+).*", r"\1", flag.strip())
+    try:
+        return parse_address(text)
+    except ValueError as error:
+        raise SettingsError(
+            f"{name} is not valid: {error}. Example: 127.0.0.1:8081 or unix:admin.sock"
+        ) from None
+
+
+def admin_token(environ: Mapping[str, str]) -> str | None:
+    token = tidy(environ.get(f"{PREFIX}ADMIN_TOKEN", ""), keep_comment=True)
+    if _UNFIT_FOR_A_HEADER.search(token):
+        raise SettingsError(f"{PREFIX}ADMIN_TOKEN has a line break or another odd character. Copy it again.")
+    return token or None
 
 
 def add_admin_flag(parser: argparse.ArgumentParser) -> None:

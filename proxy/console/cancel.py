@@ -3,12 +3,12 @@
 import shlex
 from collections import Counter
 
-from proxy.console.errors import BAD_USAGE, CommandError
+from proxy.console.arguments import BAD_USAGE, CommandError
 from proxy.console.ids import checked, look_up, readings_of
-from proxy.console.instance import Document, Instance
-from proxy.console.progress import Progress
-from proxy.console.text import counted
+from proxy.console.instance import Instance
+from proxy.console.terminal import Progress, counted
 from proxy.console.words import moment, verdict
+from proxy.exchange import JsonObject
 
 _MAX_NAMED = 10
 _MAX_FOUND = 20  # /requests lists no more
@@ -78,7 +78,7 @@ def _ask_whose(fault: str, wanted: str, callers: Counter[str]) -> CommandError:
     )
 
 
-def _not_live(wanted: str, found: Document) -> CommandError:
+def _not_live(wanted: str, found: JsonObject) -> CommandError:
     if not found["requests"]:
         return CommandError(
             f"No request has the id {shlex.quote(wanted)}. `tailrace status` lists the live ones."

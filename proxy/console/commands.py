@@ -4,14 +4,13 @@ import argparse
 import asyncio
 import os
 
+from proxy.console.arguments import BAD_USAGE, INTERRUPTED, CommandError, admin_address, admin_token
 from proxy.console.cancel import cancel
 from proxy.console.control import drain, restart, resume
-from proxy.console.environment import admin_address, admin_token
-from proxy.console.errors import BAD_USAGE, INTERRUPTED, CommandError
 from proxy.console.instance import Instance
-from proxy.console.progress import Progress
 from proxy.console.show import show
 from proxy.console.status import Watch, print_status
+from proxy.console.terminal import Progress
 from proxy.runtime.values import SettingsError
 
 

@@ -6,11 +6,11 @@ import sys
 from collections import Counter
 from time import monotonic
 
-from proxy.console.errors import CommandError, GoneError, NoAnswerError
-from proxy.console.instance import Document, Instance
-from proxy.console.progress import Progress
-from proxy.console.text import counted
+from proxy.console.arguments import CommandError
+from proxy.console.instance import Instance, NoAnswerError, NotListeningError
+from proxy.console.terminal import Progress, counted
 from proxy.console.words import worker_state
+from proxy.exchange import JsonObject
 
 _POLL_S = 0.25
 _OUTAGE_S = 30
@@ -20,16 +20,16 @@ _SERVING = ("ready", "suspect")
 class _Follower:
     """Polls an instance, and prints each change of its worker once."""
 
-    def __init__(self, instance: Instance, progress: Progress, before: Document) -> None:
+    def __init__(self, instance: Instance, progress: Progress, before: JsonObject) -> None:
         self._instance = instance
         self._progress = progress
         self._before = self.status = before
         self._has_polled = False
         self._told: set[str] = set()
-        self.changes: list[Document] = []
+        self.changes: list[JsonObject] = []
         """The worker's, since the command began."""
 
-    async def poll(self) -> Document:
+    async def poll(self) -> JsonObject:
         if self._has_polled:
             await asyncio.sleep(_POLL_S)
         self._has_polled = True
@@ -41,19 +41,19 @@ class _Follower:
                 self._tell(change)
         return self.status
 
-    def _tell(self, change: Document) -> None:
+    def _tell(self, change: JsonObject) -> None:
         """Each state after a failure repeats its cause and fix, which are printed only once."""
         sentences = re.split(r"(?<=\.) (?=[A-Z])", change["evidence"])
         news = " ".join(sentence for sentence in sentences if sentence not in self._told)
         self._told.update(sentences)
         self._progress.step(f"Worker {worker_state(change)}{': ' if news else '.'}{news}")
 
-    async def _ask(self) -> Document:
+    async def _ask(self) -> JsonObject:
         due_at = monotonic() + _OUTAGE_S
         while True:
             try:
                 return await self._instance.status()
-            except GoneError:
+            except NotListeningError:
                 raise self._stopped("tailrace has stopped.") from None
             except NoAnswerError as error:
                 if monotonic() > due_at:
@@ -103,7 +103,7 @@ class _Follower:
         return False
 
 
-def _limit(status: Document) -> str:
+def _limit(status: JsonObject) -> str:
     limit = status["settings"]["TAILRACE_DRAIN_TIMEOUT"]
     return f"{limit}s" if limit[-1].isdigit() else str(limit)
 
@@ -149,12 +149,12 @@ async def restart(instance: Instance, progress: Progress) -> None:
         progress.say("tailrace is still drained. `tailrace resume` ends that.")
 
 
-def _check_restart_command(worker: Document) -> None:
+def _check_restart_command(worker: JsonObject) -> None:
     if problem := worker["restart_problem"]:
         raise CommandError(f"The restart failed: {problem}")
 
 
-def _still_blocked(worker: Document) -> CommandError:
+def _still_blocked(worker: JsonObject) -> CommandError:
     return CommandError(
         f"The worker is blocked. {worker['evidence']}",
         "It starts by itself when the cause clears. `tailrace resume --force` starts it regardless.",
@@ -181,7 +181,7 @@ async def resume(instance: Instance, progress: Progress, *, force: bool) -> None
         progress.say(f"The worker is {worker_state(worker)}: {worker['evidence']}")
 
 
-async def _agrees(progress: Progress, worker: Document) -> bool:
+async def _agrees(progress: Progress, worker: JsonObject) -> bool:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         return False
     progress.say(f"The worker is blocked. {worker['evidence']}")
@@ -196,7 +196,7 @@ async def _agrees(progress: Progress, worker: Document) -> bool:
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
 
 
-async def _unblock(instance: Instance, progress: Progress, before: Document) -> Document:
+async def _unblock(instance: Instance, progress: Progress, before: JsonObject) -> JsonObject:
     progress.aftermath = "The worker's start goes on. `tailrace status --watch` follows it."
     await instance.post("/resume", {"unblock": "1"})
     progress.say("Starting the blocked worker. Ctrl-C leaves the start running.")

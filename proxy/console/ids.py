@@ -3,8 +3,9 @@
 import re
 from contextlib import suppress
 
-from proxy.console.errors import BAD_USAGE, CommandError
-from proxy.console.instance import Document, Instance
+from proxy.console.arguments import BAD_USAGE, CommandError
+from proxy.console.instance import Instance
+from proxy.exchange import JsonObject
 
 _MAX_CHARACTERS = 512
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
@@ -31,7 +32,7 @@ def readings_of(pasted: str) -> list[str]:
     return [written, bare] if bare and bare != written else [written]
 
 
-async def look_up(instance: Instance, readings: list[str]) -> tuple[str, Document]:
+async def look_up(instance: Instance, readings: list[str]) -> tuple[str, JsonObject]:
     """The first reading that names a request, or else the last, with the instance's answer."""
     for wanted in readings:
         if (found := await instance.find(wanted))["requests"]:

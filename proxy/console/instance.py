@@ -6,17 +6,15 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 
-from proxy.console.environment import LOOPBACK_OF
-from proxy.console.errors import CommandError, GoneError, NoAnswerError
+from proxy.console.arguments import LOOPBACK_OF, CommandError
+from proxy.exchange import JsonObject
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
 from proxy.runtime.client import session_for
 from proxy.runtime.values import PREFIX
-
-Document = dict[str, Any]
 
 ANSWER_S = 5
 _MAX_ANSWER_BYTES = 2**24
@@ -24,13 +22,21 @@ _TOKEN = f"{PREFIX}ADMIN_TOKEN"
 _NAME_IT = f"Name its admin port with --admin or {PREFIX}ADMIN_LISTEN."
 
 
+class NoAnswerError(CommandError):
+    """It may pass, as after a reload."""
+
+
+class NotListeningError(NoAnswerError):
+    """Nothing listens."""
+
+
 class _ClosedError(NoAnswerError):
     """An old relay does this once."""
 
 
-class Answer(NamedTuple):
+class AdminAnswer(NamedTuple):
     status: int
-    document: Document
+    document: JsonObject
     """Empty unless the body was a JSON object."""
 
     def error(self, key: str = "message") -> str:
@@ -45,7 +51,7 @@ class Instance:
         self.address = address
         self._headers = {"Authorization": f"Bearer {token}"} if token else None
 
-    async def status(self) -> Document:
+    async def status(self) -> JsonObject:
         """Whatever changes something calls this first, so that no other server is sent a POST."""
         answer = await self._ask("GET", "/status", {})
         if answer.status != 200 or not {"worker", "ready", "draining"} <= answer.document.keys():
@@ -57,7 +63,7 @@ class Instance:
             )
         return answer.document
 
-    async def find(self, wanted: str) -> Document:
+    async def find(self, wanted: str) -> JsonObject:
         """Its `requests` is empty for an unknown id."""
         answer = await self._ask("GET", "/requests", {"id": wanted})
         if {"requests", "more", "history"} <= answer.document.keys():
@@ -67,11 +73,11 @@ class Instance:
 
     async def post(
         self, path: str, query: Mapping[str, str] | None = None, *, repeatable: bool = True
-    ) -> Answer:
+    ) -> AdminAnswer:
         """404 is an answer: nothing fitted."""
         try:
             answer = await (self._ask if repeatable else self._ask_once)("POST", path, query or {})
-        except GoneError:
+        except NotListeningError:
             raise
         except NoAnswerError as error:
             raise CommandError(*error.lines, "It may still act on this. `tailrace status` tells.") from None
@@ -79,19 +85,19 @@ class Instance:
             raise CommandError(answer.error() or f"tailrace answered with status {answer.status}.")
         return answer
 
-    async def _ask(self, method: str, path: str, query: Mapping[str, str]) -> Answer:
+    async def _ask(self, method: str, path: str, query: Mapping[str, str]) -> AdminAnswer:
         with suppress(_ClosedError):
             return await self._ask_once(method, path, query)
         return await self._ask_once(method, path, query)
 
-    async def _ask_once(self, method: str, path: str, query: Mapping[str, str]) -> Answer:
+    async def _ask_once(self, method: str, path: str, query: Mapping[str, str]) -> AdminAnswer:
         try:
             async with (
                 asyncio.timeout(ANSWER_S),
                 session_for(self.address, self._headers) as session,
                 session.request(method, path, params=query, allow_redirects=False) as response,
             ):
-                answer = Answer(response.status, await _read(response))
+                answer = AdminAnswer(response.status, await _read(response))
         except TimeoutError:
             raise NoAnswerError(
                 f"No answer came from {self.address} within {ANSWER_S} s.",
@@ -115,7 +121,7 @@ class Instance:
             )
         return answer
 
-    def _check_access(self, answer: Answer) -> None:
+    def _check_access(self, answer: AdminAnswer) -> None:
         if _TOKEN not in answer.error():
             return
         if answer.status == 401:
@@ -140,12 +146,12 @@ class Instance:
             )
         if error.errno in (errno.ENOENT, errno.ECONNREFUSED):
             why = "there is no such socket" if error.errno == errno.ENOENT else "the connection was refused"
-            return GoneError(f"{start}: {why}.", f"Is it running? {_NAME_IT}")
+            return NotListeningError(f"{start}: {why}.", f"Is it running? {_NAME_IT}")
         # asyncio puts its own words in `strerror`. A resolver's numbers are negative.
         why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
         return NoAnswerError(f"{start}: {why}.", _NAME_IT)
 
-    def _stranger(self, answer: Answer) -> CommandError:
+    def _stranger(self, answer: AdminAnswer) -> CommandError:
         if answer.error("code") == "route":
             return CommandError(f"{self.address} is tailrace's port for clients.", _NAME_IT)
         return CommandError(
@@ -154,7 +160,7 @@ class Instance:
         )
 
 
-async def _read(response: aiohttp.ClientResponse) -> Document:
+async def _read(response: aiohttp.ClientResponse) -> JsonObject:
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk

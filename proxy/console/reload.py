@@ -1,28 +1,25 @@
 """`tailrace reload`: finds the keeper, asks it for a new relay, and says what changed."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from time import monotonic
 
-from proxy.console.proof import holds, is_run_by_owner_of
-from proxy.keeper.program import NOT_UP, Program, changed_variables, own_relay_command
+from proxy.console.arguments import LOOPBACK_OF, CommandError
+from proxy.keeper.program import Program, changed_variables, own_relay_command
 from proxy.keeper.reloads import Advertised, advertised, key_of
-from proxy.runtime.address import Address
+from proxy.runtime.address import Address, TcpAddress, UnixAddress, address_of
 from proxy.runtime.channel import Channel, Message
+from proxy.runtime.sockets import peer_of
 from proxy.runtime.tasks import first, within
 from proxy.settings import NAMES, PREFIX, SettingsError, describe, given, nearest_setting
 
 _GREETING_S = 5
 _ANSWER_S = 600
 _LOOKING_S = 2
-
-
-class ReloadError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class _NotAskedError(Exception):
@@ -58,15 +55,14 @@ async def reload(
     due_at = monotonic() + _LOOKING_S
     while not (answer := await _ask_each(admin, keeper_pid, request)):
         if monotonic() > due_at:
-            raise ReloadError(
-                NOT_UP,
+            raise CommandError(
                 f"No tailrace has its admin port at {admin} on this machine. "
                 f"Name that port with --admin or {PREFIX}ADMIN_LISTEN.",
             )
         await asyncio.sleep(_LOOKING_S / 20)
     if answer["status"]:
         aftermath = "Nothing was changed." if answer.get("intact") else "The earlier settings stay."
-        raise ReloadError(answer["status"], f"{answer['message']}\n{aftermath}")
+        raise CommandError(f"{answer['message']}\n{aftermath}", status=answer["status"])
     return list(_account(answer))
 
 
@@ -80,7 +76,7 @@ async def _ask_each(admin: Address, keeper_pid: str | None, request: Message) ->
         except _NotAskedError as error:
             problem = str(error)
     if problem:
-        raise ReloadError(NOT_UP, problem)
+        raise CommandError(problem)
     return None
 
 
@@ -97,17 +93,18 @@ async def _ask(found: Advertised, admin: Address | None, request: Message) -> Me
             raise _NotAskedError(f"The keeper, process {found.pid}, does not answer. Is it stopped?")
         if refusal := greeting.result()["refusal"]:
             raise _NotAskedError(refusal)
+        # A reload can hold secrets, and any process can take a keeper's name.
         if not (
-            holds(admin, connected, channel.descriptors)
+            _holds(admin, connected, channel.descriptors)
             if admin
-            else is_run_by_owner_of(found.pid, connected)
+            else _is_run_by_owner_of(found.pid, connected)
         ):
             return None
         with suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_S):
                 if answer := await first(channel.call("reload", **request), channel.run()):
                     return dict(answer)
-    raise ReloadError(NOT_UP, "tailrace stopped, or gave no answer, during the reload.")
+    raise CommandError("tailrace stopped, or gave no answer, during the reload.")
 
 
 def _account(answer: Message) -> Iterator[str]:
@@ -131,3 +128,54 @@ def _account(answer: Message) -> Iterator[str]:
     if others:
         yield f"Other variables that changed: {', '.join(others)}"
     yield from answer["remarks"]
+
+
+def _is_run_by_owner_of(pid: str, connected: socket.socket) -> bool:
+    with suppress(OSError):
+        return peer_of(connected).user in (os.geteuid(), Path(f"/proc/{pid}").stat().st_uid)
+    return False
+
+
+def _holds(admin: Address, connected: socket.socket, shown: list[int]) -> bool:
+    """Whether one of the sockets that it showed is the one that listens at this address."""
+    user = peer_of(connected).user
+    if os.geteuid() not in (0, user):
+        return False  # a real keeper would have refused us
+    for descriptor in shown:
+        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as listening:
+            if listening.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and (
+                _has_path(listening, admin, user)
+                if isinstance(admin, UnixAddress)
+                else _has_port(listening, admin)
+            ):
+                return True
+    return False
+
+
+def _has_path(listening: socket.socket, wanted: UnixAddress, user: int) -> bool:
+    bound, owner = address_of(listening), wanted.path.stat().st_uid
+    # Root's file may be one that systemd made. A relative name proves nothing: anyone can bind that.
+    is_named = isinstance(bound, UnixAddress) and bound.path.is_absolute() and key_of(bound) == key_of(wanted)
+    return owner == user or (owner == 0 and is_named)
+
+
+def _has_port(listening: socket.socket, wanted: TcpAddress) -> bool:
+    bound = address_of(listening)
+    if not isinstance(bound, TcpAddress) or bound.port != wanted.port or not _is_tcp_here(listening):
+        return False
+    is_dual = bound.host == "::" and not listening.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+    host = LOOPBACK_OF.get(wanted.host, wanted.host)
+    for family, _, _, _, name in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+        with suppress(OSError), socket.socket(family) as probe:
+            probe.bind(name)  # fails for another machine's address
+            if bound.host == name[0] or is_dual or (bound.host in LOOPBACK_OF and family == listening.family):
+                return True
+    return False
+
+
+def _is_tcp_here(listening: socket.socket) -> bool:
+    """A socket that is passed on can be of another protocol, or from another network namespace."""
+    table = Path("/proc/net/tcp6" if listening.family == socket.AF_INET6 else "/proc/net/tcp")
+    inode = str(os.fstat(listening.fileno()).st_ino)
+    with table.open() as rows:
+        return any(row.split()[9] == inode for row in rows)

@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 
-from proxy.console.instance import Document
-from proxy.console.terminal import PROSE_CELLS, Size
-from proxy.console.text import Column, clip, counted, duration, labelled, table
+from proxy.console.terminal import (
+    PROSE_CELLS,
+    Column,
+    ScreenSize,
+    clip,
+    counted,
+    duration,
+    labelled,
+    printable,
+    table,
+)
 from proxy.console.words import moment, verdict, worker_state
-from proxy.runtime.printing import printable
+from proxy.exchange import JsonObject
 
 _LABEL_CELLS = 9
 _MAX_FAILURES = 5
@@ -30,10 +38,10 @@ _FAILED = (
 )
 
 
-UNLIMITED = Size(_NO_LIMIT, _NO_LIMIT)
+UNLIMITED = ScreenSize(_NO_LIMIT, _NO_LIMIT)
 
 
-def screen(status: Document, address: str, size: Size) -> list[str]:
+def screen(status: JsonObject, address: str, size: ScreenSize) -> list[str]:
     """The head comes first, then as many live requests as fit, then failures if there is room."""
     is_whole = size == UNLIMITED
     head = list(_head(status, address, size))
@@ -70,7 +78,7 @@ def screen(status: Document, address: str, size: Size) -> list[str]:
     return [clip(line, size.columns) for line in lines]
 
 
-def outage(lines: tuple[str, ...], since_s: float, size: Size) -> list[str]:
+def outage(lines: tuple[str, ...], since_s: float, size: ScreenSize) -> list[str]:
     """Nothing of the last answer is kept, since it could be taken for the present."""
     shown = [f"NO ANSWER for {duration(since_s)}. Still trying."]
     for line in lines:
@@ -82,7 +90,7 @@ def _row(label: str, text: str, width: int, max_lines: int | None) -> list[str]:
     return labelled(f"{printable(label):<{_LABEL_CELLS - 1}} ", text, width, max_lines)
 
 
-def _head(status: Document, address: str, size: Size) -> Iterator[str]:
+def _head(status: JsonObject, address: str, size: ScreenSize) -> Iterator[str]:
     worker, slots, now = status["worker"], status["slots"], status["series"]["now"]
 
     def prose(label: str, text: str, max_lines: int = 3) -> list[str]:
@@ -124,16 +132,16 @@ def _head(status: Document, address: str, size: Size) -> Iterator[str]:
         yield from prose("GPUs", "none watched")
 
 
-def _last_loss(worker: Document) -> Document | None:
+def _last_loss(worker: JsonObject) -> JsonObject | None:
     """None also while the present state's evidence tells of it."""
-    history: list[Document] = worker["history"]
+    history: list[JsonObject] = worker["history"]
     for change in history:
         if change["state"] == "stopping" and change["reason"] not in (None, "operator", "idle"):
             return None if (change["worker_error"] or change["evidence"]) in worker["evidence"] else change
     return None
 
 
-def _state(status: Document) -> str:
+def _state(status: JsonObject) -> str:
     if not status["draining"]:
         return "serving" if status["ready"] else "NOT READY: there is no worker to serve requests"
     causes = ", ".join(status["draining"])
@@ -145,7 +153,7 @@ def _state(status: Document) -> str:
     return f"DRAINING ({causes}): {counted(status['live'], 'request')} still open"
 
 
-def _callers(status: Document, width: int) -> str:
+def _callers(status: JsonObject, width: int) -> str:
     """The busiest, with a count of the rest."""
     queued, entries = status["slots"]["queued_by_caller"], []
     for caller in status["callers"]:
@@ -160,14 +168,14 @@ def _callers(status: Document, width: int) -> str:
     return line
 
 
-def _gpu_troubles(gpu: Document) -> list[str]:
+def _gpu_troubles(gpu: JsonObject) -> list[str]:
     troubles = [f"LOST: {gpu['fault'] or 'no cause is known'}"] if gpu["lost"] else []
     if gpu["ecc_uncorrected"]:
         troubles.append(counted(gpu["ecc_uncorrected"], "uncorrected ECC error"))
     return troubles + [f"Xid {xid} x{count}" for xid, count in gpu["xids"].items()]
 
 
-def _gpu(gpu: Document) -> str:
+def _gpu(gpu: JsonObject) -> str:
     """Its troubles come first, since the end may be cut."""
     parts = _gpu_troubles(gpu)
     if gpu["memory_used_bytes"] is not None and gpu["memory_total_bytes"]:
@@ -177,7 +185,7 @@ def _gpu(gpu: Document) -> str:
     return ", ".join([*parts, gpu["name"] or gpu["uuid"]])
 
 
-def _live_row(request: Document) -> list[str]:
+def _live_row(request: JsonObject) -> list[str]:
     # A relay of an older release may still be finishing its requests, and gives neither.
     events, silent_s = request.get("events"), request.get("silent_s")
     return [
@@ -192,7 +200,7 @@ def _live_row(request: Document) -> list[str]:
     ]
 
 
-def _failed_row(failure: Document, now: float) -> list[str]:
+def _failed_row(failure: JsonObject, now: float) -> list[str]:
     times = f"{failure['count']:,} x " if failure["count"] > 1 else ""
     return [
         failure["request_id"],

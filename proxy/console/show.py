@@ -4,13 +4,12 @@ import json
 import shlex
 from collections.abc import Iterator
 
-from proxy.console.errors import CommandError
+from proxy.console.arguments import CommandError
 from proxy.console.ids import look_up, readings_of
-from proxy.console.instance import Document, Instance
-from proxy.console.terminal import prose_width
-from proxy.console.text import counted, duration, labelled
+from proxy.console.instance import Instance
+from proxy.console.terminal import counted, duration, labelled, printable, prose_width
 from proxy.console.words import moment, verdict, worker_state
-from proxy.runtime.printing import printable
+from proxy.exchange import JsonObject
 
 _LABEL_CELLS = 11
 
@@ -31,7 +30,7 @@ async def show(instance: Instance, pasted: str, *, as_json: bool) -> None:
         )
 
 
-def _matches(found: Document, width: int) -> Iterator[str]:
+def _matches(found: JsonObject, width: int) -> Iterator[str]:
     requests = found["requests"]
     for number, request in enumerate(requests, 1):
         if len(requests) > 1:
@@ -42,7 +41,7 @@ def _matches(found: Document, width: int) -> Iterator[str]:
         yield from ["", "More requests have this id. These are the latest, and the log has them all."]
 
 
-def account(request: Document, width: int) -> Iterator[str]:
+def account(request: JsonObject, width: int) -> Iterator[str]:
     def rows(values: dict[str, str | None]) -> Iterator[str]:
         for label, text in values.items():
             if text:
@@ -74,7 +73,7 @@ def _joined(*parts: object) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def _facts(request: Document) -> dict[str, str | None]:
+def _facts(request: JsonObject) -> dict[str, str | None]:
     def number(key: str, form: str) -> str | None:
         return None if request[key] is None else form.format(request[key])
 
@@ -121,13 +120,13 @@ def _facts(request: Document) -> dict[str, str | None]:
     }
 
 
-def _so_far(live: Document) -> str:
+def _so_far(live: JsonObject) -> str:
     if live["silent_s"] is None:
         return f"it waits for {live['waiting_for']}"
     return f"{counted(live['events'], 'event')} so far, the last {duration(live['silent_s'])} ago"
 
 
-def _capture(request: Document, width: int) -> Iterator[str]:
+def _capture(request: JsonObject, width: int) -> Iterator[str]:
     """Paths and commands are never wrapped, so that they can be copied."""
     if not (capture := request.get("capture")):
         return

@@ -6,10 +6,11 @@ import sys
 from time import monotonic, time
 from typing import NoReturn
 
-from proxy.console.errors import CommandError, NoAnswerError
-from proxy.console.instance import Document, Instance
+from proxy.console.arguments import CommandError
+from proxy.console.instance import Instance, NoAnswerError
 from proxy.console.screen import UNLIMITED, outage, screen
 from proxy.console.terminal import can_redraw, terminal_size
+from proxy.exchange import JsonObject
 from proxy.runtime.tasks import first
 
 _EVERY_S = 1
@@ -46,7 +47,7 @@ class Watch:
             self._show(news)
             await asyncio.sleep(due_at - monotonic())
 
-    async def _ask(self) -> Document | CommandError:
+    async def _ask(self) -> JsonObject | CommandError:
         try:
             status = await self._instance.status()
         except CommandError as error:
@@ -61,7 +62,7 @@ class Watch:
             self._show(self._problem or NoAnswerError(f"Waiting for {self._instance.address} to answer."))
             await asyncio.sleep(_EVERY_S)
 
-    def _show(self, news: Document | CommandError) -> None:
+    def _show(self, news: JsonObject | CommandError) -> None:
         if self._as_json:
             is_error = isinstance(news, CommandError)
             print(

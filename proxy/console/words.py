@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from proxy.console.instance import Document
+from proxy.exchange import JsonObject
 
 
 def moment(at: float) -> str:
@@ -10,11 +10,11 @@ def moment(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def worker_state(change: Document) -> str:
+def worker_state(change: JsonObject) -> str:
     state, reason = change["state"], change["reason"]
     return str(state) if reason in (None, state) else f"{state} ({reason})"
 
 
-def verdict(request: Document) -> str:
+def verdict(request: JsonObject) -> str:
     name = "/".join(filter(None, [request["outcome"], request["reason"]]))
     return f"{name}, with {', '.join(request['findings'])}" if request["findings"] else name

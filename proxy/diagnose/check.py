@@ -1,21 +1,39 @@
 """`tailrace check`: reads the files, and notes what the verdict leaves out."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
-from proxy.diagnose.files import STDIN, UnreadableError, read_file
-from proxy.diagnose.forms import SAVE_AGAIN
+from proxy.diagnose.forms import SAVE_AGAIN, UnreadableError
 from proxy.diagnose.judging import judge
-from proxy.diagnose.saved_request import SavedRequest, parse_request
-from proxy.diagnose.saved_response import parse_response
+from proxy.diagnose.saved import SavedRequest, parse_request, parse_response
 from proxy.observe.asked import Asked
 from proxy.observe.observer import Verdict
 from proxy.observe.rules import ENGINE_ABORT, INBAND_ERROR, RULES
 from proxy.runtime import values
 
+MAX_FILE_BYTES = 256 * 1024 * 1024
+STDIN = "-"
+_BOM = b"\xef\xbb\xbf"
 T = TypeVar("T")
 _IGNORE = "TAILRACE_IGNORE_FINDINGS"
+
+
+def read_file(name: str) -> bytes:
+    if name == STDIN and sys.stdin is None:
+        raise UnreadableError("it is closed. Pipe the response in, or name a file.")
+    try:
+        with sys.stdin.buffer if name == STDIN else Path(name).open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except IsADirectoryError:
+        raise UnreadableError("it is a directory. Name one file in it.") from None
+    except OSError as error:
+        raise UnreadableError(f"{error.strerror}. Check the path and its permissions.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UnreadableError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB. Save one exchange alone.")
+    return data.removeprefix(_BOM)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import aiohttp
 import msgspec
 
-from proxy.diagnose.endpoint import CHAT, COMPLETIONS, Endpoint, Observed, UnreachableError
+from proxy.diagnose.endpoint import CHAT, COMPLETIONS, ApiClient, Observed, UnreachableError
 
 PROMPT = "Write a long story about a river and the mill that it turns."
 _SUFFIX = " and that was the very end of it."
@@ -62,7 +62,7 @@ class Conformance:
     """Checks whether an endpoint honours the parameters of a request."""
 
     def __init__(
-        self, endpoint: Endpoint, route: str, sample: Observed, metrics_at: Sequence[Endpoint]
+        self, endpoint: ApiClient, route: str, sample: Observed, metrics_at: Sequence[ApiClient]
     ) -> None:
         """`sample` is an answer to PROMPT at temperature 0."""
         self._endpoint = endpoint
@@ -172,7 +172,7 @@ class Conformance:
         return Check(name, "failed", "The worker was still generating 3 s after the client had left.")
 
 
-async def _running(source: Endpoint) -> float | None:
+async def _running(source: ApiClient) -> float | None:
     with suppress(UnreachableError, ValueError):
         status, body = await source.get("/metrics")
         if status == 200 and (counts := _RUNNING.findall(body)):
@@ -180,7 +180,7 @@ async def _running(source: Endpoint) -> float | None:
     return None
 
 
-async def _settles(source: Endpoint, *, above: float, rising: bool) -> bool:
+async def _settles(source: ApiClient, *, above: float, rising: bool) -> bool:
     for _ in range(_SETTLE_POLLS):
         if (running := await _running(source)) is not None and (running > above) == rising:
             return True

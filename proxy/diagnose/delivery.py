@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from proxy.diagnose.endpoint import Arrival
+from proxy.diagnose.endpoint import TimedRead
 
 Pattern = Literal["streaming", "one_lump", "lumps", "too_fast", "too_short"]
 
@@ -38,7 +38,7 @@ class Delivery:
     span_s: float
     lump_bytes: int | None
     """Set if the lumps are of one size, which is then a buffer's."""
-    arrivals: list[Arrival]
+    arrivals: list[TimedRead]
     at_tailrace: InnerTiming | None
     path_s: float = 0
     """What the way to tailrace and back adds to any answer."""
@@ -62,8 +62,8 @@ class Delivery:
         return "worker"
 
 
-def _lumps(arrivals: list[Arrival]) -> list[list[Arrival]]:
-    lumps: list[list[Arrival]] = []
+def _lumps(arrivals: list[TimedRead]) -> list[list[TimedRead]]:
+    lumps: list[list[TimedRead]] = []
     for arrival in arrivals:
         if lumps and arrival.at_s - lumps[-1][-1].at_s < _PAUSE_S:
             lumps[-1].append(arrival)
@@ -72,7 +72,7 @@ def _lumps(arrivals: list[Arrival]) -> list[list[Arrival]]:
     return [lump for lump in lumps if any(arrival.outputs for arrival in lump)]
 
 
-def _common_size(lumps: list[list[Arrival]]) -> int | None:
+def _common_size(lumps: list[list[TimedRead]]) -> int | None:
     sizes = [sum(arrival.wire_bytes for arrival in lump) for lump in lumps[:-1]]
     if len(sizes) < 2:
         return None
@@ -88,7 +88,7 @@ def inner_timing(body: bytes) -> InnerTiming | None:
 
 
 def judge(
-    arrivals: list[Arrival],
+    arrivals: list[TimedRead],
     one_token_s: float | None,
     inner: InnerTiming | None,
     *,

@@ -1,5 +1,6 @@
 """Examines live endpoints, given from the outside in, and names the layer at fault."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -8,14 +9,33 @@ import aiohttp
 
 from proxy.diagnose import delivery
 from proxy.diagnose.conformance import Check, Conformance, prompt_for
-from proxy.diagnose.endpoint import CHAT, COMPLETIONS, Endpoint, Observed, UnreachableError
-from proxy.diagnose.progress import Progress
+from proxy.diagnose.endpoint import CHAT, COMPLETIONS, ApiClient, Observed, UnreachableError
 from proxy.observe.findings import Finding
 from proxy.observe.rules import BURST_DELIVERY
 from proxy.runtime import values
 
+REMIND_EVERY_S: float = 10
 # About 24 kB of vLLM's events: several of nginx's buffers, and a few seconds even on a CPU.
 _SAMPLE_TOKENS = 96
+
+
+class Steps:
+    """Names each step as it begins, and again while it lasts: one request may take two minutes."""
+
+    def __init__(self, url: str, say: Callable[[str], None]) -> None:
+        self._url = url
+        self._say = say
+        self._reminder: asyncio.TimerHandle | None = None
+
+    def begin(self, step: str, waited_s: float = 0) -> None:
+        self.close()
+        self._say(f"{self._url}: {step}" + (f" (still waiting after {waited_s:g} s)" if waited_s else ""))
+        loop = asyncio.get_running_loop()
+        self._reminder = loop.call_later(REMIND_EVERY_S, self.begin, step, waited_s + REMIND_EVERY_S)
+
+    def close(self) -> None:
+        if self._reminder:
+            self._reminder.cancel()
 
 
 @dataclass(eq=False)
@@ -63,19 +83,19 @@ async def examine(
 ) -> list[Target]:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
         targets = [Target(f"URL {number}") for number in range(1, len(urls) + 1)]
-        endpoints: dict[int, Endpoint] = {}
+        endpoints: dict[int, ApiClient] = {}
         for position, url in enumerate(urls):
             try:
-                endpoints[position] = Endpoint(session, url, key)
+                endpoints[position] = ApiClient(session, url, key)
                 # A URL is shown as it was given, unless that would show a secret.
                 targets[position].url = endpoints[position].root if set(url) & set("@?#") else url
             except UnreachableError as error:
                 targets[position].error = str(error)
         for position, endpoint in endpoints.items():
             try:
-                with closing(Progress(targets[position].url, say)) as progress:
+                with closing(Steps(targets[position].url, say)) as steps:
                     others = [*reversed(endpoints.values())]
-                    await _examine(targets[position], endpoint, model, others, progress.begin)
+                    await _examine(targets[position], endpoint, model, others, steps.begin)
             except UnreachableError as error:
                 targets[position].error = str(error)
         return targets
@@ -92,9 +112,9 @@ def leave_out(targets: Sequence[Target], setting: str) -> None:
 
 async def _examine(
     target: Target,
-    endpoint: Endpoint,
+    endpoint: ApiClient,
     model: str | None,
-    others: list[Endpoint],
+    others: list[ApiClient],
     begin: Callable[[str], None],
 ) -> None:
     if not model:

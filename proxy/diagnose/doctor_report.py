@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 import msgspec
 
+from proxy.console.terminal import printable
 from proxy.diagnose import explain
 from proxy.diagnose.delivery import Delivery
 from proxy.diagnose.doctor import Target, find_culprit
-from proxy.runtime.printing import printable
 
 _WIDTH = 64
 _BARS = "·▁▂▃▄▅▆▇█"

@@ -35,7 +35,7 @@ class UnreachableError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Arrival:
+class TimedRead:
     """One read of a response: when it came, and how many bytes and output events it held."""
 
     at_s: float
@@ -52,7 +52,7 @@ class Observed:
     compressed: bool
     body: bytes
     verdict: Verdict
-    arrivals: list[Arrival] = field(default_factory=list)
+    arrivals: list[TimedRead] = field(default_factory=list)
 
     @property
     def findings(self) -> set[str]:
@@ -98,7 +98,7 @@ def _explain(error: Exception) -> UnreachableError:
     )
 
 
-class Endpoint:
+class ApiClient:
     """A client for one OpenAI-compatible URL."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None) -> None:
@@ -213,7 +213,7 @@ def _observe(
     for (at_s, piece), (start, end) in zip(reads, pairwise([0, *ends]), strict=False):
         outputs = observer.timing.outputs
         observer.feed([body[start:end]], [at_s])
-        arrivals.append(Arrival(at_s, len(piece), observer.timing.outputs - outputs))
+        arrivals.append(TimedRead(at_s, len(piece), observer.timing.outputs - outputs))
     observer.end(clean=cut is None)
     verdict = observer.verdict(cut, lag_s=0)
     if compressed and streams:

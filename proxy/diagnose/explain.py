@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from proxy.console.terminal import printable
 from proxy.observe.findings import Finding
 from proxy.observe.observer import Verdict
 from proxy.observe.rules import PROXY_ERROR_PAGE
-from proxy.runtime.printing import printable
 
 _WIDTH = 100
 _MAX_VALUE_CHARACTERS = 500

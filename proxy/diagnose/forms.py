@@ -1,7 +1,8 @@
-"""Tells what a file holds by how it starts."""
+"""The forms in which a response is saved, and how to tell them by their start."""
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -63,6 +64,34 @@ _PRINTED = [
     (rb"""b['"](?:data|event): |data: ?\{\\"|\}\\n\\n""", QUOTED),
 ]
 _PRINTED_WITHIN_BYTES = 64 * 1024
+
+
+class UnreadableError(Exception):
+    """Its text says why the input cannot be judged, and what to do."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedResponse:
+    """A response as a file gave it."""
+
+    body: bytes
+    status: int = 200
+    event_stream: bool = False
+    type_is_known: bool = True
+    """Whether `event_stream` may be held against what the request asked for."""
+    broken: bool = False
+    compressed: bool = False
+    decompressed: bool = False
+    """The head names an encoding that the body no longer has."""
+    has_head: bool = False
+    paste_note: str | None = None
+    """For a body that was rebuilt from pasted text: what could not be judged."""
+    logged: tuple[str, str] | None = None
+    """For a capture of an answer that was not whole: the outcome and reason in the log."""
+    has_gaps: bool = False
+    """The paste shows that lines were left out of it."""
+    lacks_done: bool = False
+    """An SDK gave these chunks, and it keeps `[DONE]` to itself."""
 
 
 class _Choice(Shape):

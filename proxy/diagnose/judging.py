@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
 
 from proxy.diagnose import forms
-from proxy.diagnose.own_errors import own_error
-from proxy.diagnose.saved import SavedResponse
-from proxy.exchange import UNFINISHED, Ending
+from proxy.diagnose.forms import SavedResponse
+from proxy.exchange import ENDINGS, UNFINISHED, WORKER_LOST, Ending
 from proxy.observe.asked import Asked
+from proxy.observe.decoding import Shape, decode_or_none
 from proxy.observe.findings import Finding
 from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
 from proxy.observe.rules import (
@@ -20,8 +23,16 @@ from proxy.observe.rules import (
     FINISH_MISSING,
     RULES,
 )
+from proxy.relay.notices import SOURCE
 from proxy.relay.outcome import cut_by, decide
 
+_MAX_ERROR_BYTES = 4096
+# tailrace sends nothing after its event, so other lines there are a ticket's or a shell's.
+_LAST_EVENT = re.compile(
+    rb"(?<![^\r\n])(?:event: ?error[\r\n]++)?data: ?(\{[^\r\n]*+)(?:[\r\n]++(?!data:)[^\r\n]++)*+\Z"
+)
+# Two endings have the code of a lost worker, and `decide` knows which of them it is.
+_BY_CODE = {ending.reason: ending for ending in (*ENDINGS.values(), WORKER_LOST)}
 _PIECE_BYTES = 64 * 1024
 _MAX_FIRST_EVENT_BYTES = 1024 * 1024
 _TO_DATA = re.compile(r"(?:event: ?\S++ ++|(?:event|id|retry|):[^\r\n]*+(?:\r\n|\r|\n))*+data: ?")
@@ -34,6 +45,53 @@ _JOINED_MESSAGES = {
 }
 
 
+class _Error(Shape):
+    message: str
+    code: str
+    source: str | None = None
+
+
+class _Body(Shape):
+    error: _Error
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+
+class _OwnError(NamedTuple):
+    ending: Ending
+    message: str
+    before: bytes = b""
+    """The worker's part of a stream."""
+
+
+def _own_error(saved: SavedResponse) -> _OwnError | None:
+    """Its marker tells an error of ours. In a capture the head does, since earlier releases wrote none."""
+    if saved.event_stream and saved.status < 300:
+        return _last_event(saved)
+    may_be_error = (saved.status >= 400 or not saved.has_head) and len(saved.body) <= _MAX_ERROR_BYTES
+    if may_be_error and (error := _error_in(saved.body)):
+        is_ours = error.code == saved.logged[1] if saved.logged else error.source == SOURCE
+        return _OwnError(_BY_CODE[error.code], error.message) if is_ours else None
+    return None
+
+
+def _last_event(saved: SavedResponse) -> _OwnError | None:
+    text = saved.body.rstrip()
+    last = _LAST_EVENT.search(text, max(0, len(text) - _MAX_ERROR_BYTES))
+    if not (last and (error := _error_in(last[1]))):
+        return None
+    ending, is_ours = _BY_CODE[error.code], saved.broken if saved.logged else error.source == SOURCE
+    # A refusal is only ever given in place of a head.
+    is_ours = is_ours and ending.outcome != "rejected"
+    return _OwnError(ending, error.message, text[: last.start()]) if is_ours else None
+
+
+def _error_in(data: bytes) -> _Error | None:
+    body = decode_or_none(_BODY, data)
+    return body.error if body and body.error.code in _BY_CODE else None
+
+
 def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> tuple[Verdict, str | None]:
     """The verdict, and the message if the response holds an error of tailrace's own."""
     if not saved.type_is_known:
@@ -43,7 +101,7 @@ def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> 
         saved = replace(saved, event_stream=True)
     if saved.lacks_done:
         ignored = {*ignored, DONE_MISSING.name}
-    if own := own_error(saved):
+    if own := _own_error(saved):
         if saved.event_stream and saved.status < 300:
             return _ended_by_us(replace(saved, body=own.before), asked, ignored, own.ending), own.message
         return _answered_by_us(asked, own.ending), own.message

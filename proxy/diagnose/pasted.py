@@ -6,9 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from proxy.diagnose import forms
-from proxy.diagnose.files import UnreadableError
-from proxy.diagnose.forms import SAVE_AGAIN
-from proxy.diagnose.saved import SavedResponse
+from proxy.diagnose.forms import SAVE_AGAIN, SavedResponse, UnreadableError
 from proxy.diagnose.scan import BORDER, Section, Value, scan
 from proxy.observe.plain import PAGE_TAG
 from proxy.observe.sse import DONE

@@ -9,8 +9,7 @@ import grpc
 
 from proxy.exchange import CLIENT_STALL, MAX_LOGGED_CHARACTERS
 from proxy.kserve.bridge import peer_of
-from proxy.kserve.outbox import Outbox
-from proxy.kserve.replies import Problem
+from proxy.kserve.replies import Outbox, Problem
 from proxy.kserve.sink import GrpcSink
 from proxy.runtime.tasks import first
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import os
 import time
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -21,7 +23,6 @@ from proxy.kserve.inbox import Arrival, Inbox
 from proxy.kserve.inputs import MAX_NAME_CHARACTERS, read_inference
 from proxy.kserve.replies import Problem, Replies
 from proxy.kserve.sink import GrpcSink
-from proxy.kserve.worker_ids import WorkerIds
 from proxy.observe.budget import Budget
 from proxy.relay import headers
 from proxy.relay.relay import Relay
@@ -31,6 +32,8 @@ from proxy.runtime.tasks import Changes, first
 from proxy.settings import Settings
 from proxy.worker.table import Workers
 
+_MAX_REMEMBERED_IDS = 4096
+_MAX_KEPT_ID_CHARACTERS = 111  # with the suffix, the 128 that any request id may have
 _ROUTE = "/v1/completions"
 _QUESTIONS = ("ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelConfig")
 _MAX_QUESTION_BYTES = 16 * 1024
@@ -38,6 +41,28 @@ _PASSED_ON = ("authorization", "traceparent", "tracestate")
 _MAX_OPEN_LISTINGS = 4
 # Without a header of the caller's, the probes would send tailrace's own key.
 _NO_KEY = "Bearer"
+
+
+class WorkerIds:
+    """vLLM 0.11 and 0.13 fail a request whose id is a live one's, and Triton's clients all count from 1."""
+
+    def __init__(self, live: Iterable[Request]) -> None:
+        self._live = live
+        self._used: OrderedDict[str, None] = OrderedDict()
+
+    def choose(self, exchange: Exchange) -> str:
+        """The request's own id where that is safe, so that one search finds it in both logs."""
+        own = exchange.request_id
+        # A finished request counts too: the engine drops a cancelled one a little later than we do.
+        taken = own in self._used or any(
+            other.exchange.request_id == own and other.exchange is not exchange and other.for_worker
+            for other in self._live
+        )
+        self._used[own] = None
+        self._used.move_to_end(own)
+        if len(self._used) > _MAX_REMEMBERED_IDS:
+            self._used.popitem(last=False)
+        return f"{own[:_MAX_KEPT_ID_CHARACTERS]}-{os.urandom(8).hex()}" if taken else own
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,83 @@
 """Takes request messages from gRPC, which hands each over whole and says nothing of it before."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
+from weakref import WeakSet
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from proxy.exchange import BAD_REQUEST, BODY_TIMEOUT, BODY_TOO_LARGE, CLIENT_CLOSED, EndedError, Ending
-from proxy.kserve import failed_reads
 from proxy.kserve.call import Call
-from proxy.kserve.structure import MAX_STRUCTURE_BYTES, has_too_much_structure
 from proxy.settings import Settings
+
+MAX_STRUCTURE_BYTES = 1024 * 1024
+_MAX_FIELDS = 4096
+_VARINT, _SIZED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+_FAILED_READ_LINE = "Failed to receive any message from Core"
+_grpc_logger = logging.getLogger("grpc._cython.cygrpc")
+_failed_readers: WeakSet[asyncio.Task[object]] = WeakSet()
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """The value, and the position after it."""
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise DecodeError
+
+
+def has_too_much_structure(data: bytes, descriptor: Any) -> bool:
+    """Weighs a message before it is decoded: two bytes of an empty tensor become about a hundred in memory.
+
+    Structure is all but the contents of string and bytes fields, which decode to their own size.
+    """
+    structure_bytes, fields = len(data), 0
+    unread = [(memoryview(data), descriptor)]
+    while unread and structure_bytes > MAX_STRUCTURE_BYTES:
+        message, kind = unread.pop()
+        at = 0
+        while at < len(message):
+            if (fields := fields + 1) > _MAX_FIELDS:
+                return True
+            tag, at = _varint(message, at)
+            if tag & 7 in _FIXED_BYTES:
+                at += _FIXED_BYTES[tag & 7]
+                continue
+            if tag & 7 not in (_VARINT, _SIZED):
+                raise DecodeError
+            size, at = _varint(message, at)
+            if tag & 7 == _VARINT:
+                continue
+            value, at = message[at : at + size], at + size
+            field = kind.fields_by_number.get(tag >> 3) if tag < 2**32 else None
+            if field and field.message_type:
+                unread.append((value, field.message_type))
+            elif field and field.type in (field.TYPE_STRING, field.TYPE_BYTES):
+                structure_bytes -= len(value)
+    return structure_bytes > MAX_STRUCTURE_BYTES
+
+
+def _note_failed_read(record: logging.LogRecord) -> bool:
+    if str(record.msg).startswith(_FAILED_READ_LINE) and (task := asyncio.current_task()):
+        _failed_readers.add(task)
+    return record.levelno >= logging.getLogger("grpc").getEffectiveLevel()
+
+
+def _watch_for_failed_reads() -> None:
+    """grpcio returns EOF both for a message that it refused and at the end of a stream.
+
+    Only a line of its debug log differs. A test fails if that line changes.
+    """
+    _grpc_logger.addFilter(_note_failed_read)
+    _grpc_logger.setLevel(logging.DEBUG)
+
 
 _MAX_TURN_S = 0.25
 _MAX_WAIT_FOR_TURN_S = 1
@@ -66,7 +131,7 @@ class Inbox:
     """Reads and decodes the messages of all calls."""
 
     def __init__(self, settings: Settings) -> None:
-        failed_reads.watch()
+        _watch_for_failed_reads()
         self._settings = settings
         self._turns = asyncio.Semaphore(max(2, settings.body_budget_bytes // settings.max_body_bytes))
 
@@ -88,7 +153,7 @@ class Inbox:
         data = await call.context.read()
         if data is grpc.aio.EOF:
             # A read also fails if the client had left before it began.
-            if not failed_reads.has_failed() or call.is_cancelled:
+            if asyncio.current_task() not in _failed_readers or call.is_cancelled:
                 return None
             refused = _too_large(self._settings.max_body_bytes, _RAISE_MAX_BODY)
             refused.is_last = True

@@ -3,17 +3,22 @@
 import os
 import socket
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import grpc
+from grpc import StatusCode
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from proxy.kserve.bridge import Bridge
+from proxy.kserve.call import SERVICE
 from proxy.kserve.front import GrpcParts, InferenceService
-from proxy.kserve.health import HealthService
 from proxy.kserve.inbox import max_message_bytes
-from proxy.runtime.tasks import within
+from proxy.runtime.tasks import Changes, within
 from proxy.settings import PREFIX, Settings, SettingsError
 
+_SERVICES = ("", SERVICE)
 _GRACE_S = 1
 _HEEDING_S = 5  # for a GOAWAY to reach a client, and the calls that crossed it to reach us
 _FOR_EVER_S = 10**8
@@ -21,6 +26,51 @@ _MAX_OPTION = 2**31 - 2  # the next means "no limit"
 _WINDOW_BYTES = 64 * 1024
 _SPARE_CALLS = 128
 _PING_MS = 60_000
+
+
+class HealthService:
+    """The calls of grpc.health.v1.Health. The library's own servicer has no way to end a `Watch`."""
+
+    def __init__(self, is_ready: Callable[[], bool], changes: Changes) -> None:
+        self._is_ready = is_ready
+        self._changes = changes
+        self._is_retired = False
+
+    def handler(self) -> Any:
+        """The library's own way to register wants a method for every call that its release knows."""
+        coding = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+        methods = {
+            "Check": grpc.unary_unary_rpc_method_handler(self.Check, *coding),
+            "Watch": grpc.unary_stream_rpc_method_handler(self.Watch, *coding),
+        }
+        return grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
+
+    def retire(self) -> None:
+        """Ends each `Watch`, which would keep an old relay for ever. Its client is to call again."""
+        self._is_retired = True
+        self._changes.announce()
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if request.service not in _SERVICES:
+            await context.abort(StatusCode.NOT_FOUND)
+        return HealthCheckResponse(status=self._status(request.service))
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        told = None
+
+        def has_news() -> bool:
+            return self._is_retired or self._status(request.service) != told
+
+        while not self._is_retired:
+            told = self._status(request.service)
+            await context.write(HealthCheckResponse(status=told))
+            await self._changes.until(has_news)
+        await context.abort(StatusCode.UNAVAILABLE, "tailrace was reloaded. Call Watch again.")
+
+    def _status(self, service: str) -> Any:
+        if service not in _SERVICES:
+            return HealthCheckResponse.SERVICE_UNKNOWN
+        return HealthCheckResponse.SERVING if self._is_ready() else HealthCheckResponse.NOT_SERVING
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:

@@ -8,8 +8,7 @@ import msgspec
 
 from proxy.exchange import NO_ANSWER, UNFINISHED, Ending, Exchange, refusal
 from proxy.kserve.inputs import Inference
-from proxy.kserve.outbox import Outbox
-from proxy.kserve.replies import Problem, Replies
+from proxy.kserve.replies import Outbox, Problem, Replies
 from proxy.observe.budget import Allowance, Budget
 from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none, is_null
 from proxy.observe.findings import Findings

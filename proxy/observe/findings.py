@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-Group = Literal["Framing", "Ending", "Content", "Output", "Tools", "Responses and Messages", "Timing"]
+Topic = Literal["Framing", "Ending", "Content", "Output", "Tools", "Responses and Messages", "Timing"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -12,7 +12,7 @@ class Rule:
     """One fault that an answer can have, with what the operator is told about it."""
 
     name: str
-    group: Group
+    group: Topic
     meaning: str
     cause: str
     fix: str

@@ -8,9 +8,8 @@ from proxy.observe.asked import Asked
 from proxy.observe.budget import Allowance, Budget
 from proxy.observe.dialects import READERS
 from proxy.observe.findings import Finding, Findings
-from proxy.observe.findings import Rule as Rule  # a released import
 from proxy.observe.plain import GATEWAY_STATUSES, ErrorBody, GatewayErrorBody, PlainBody
-from proxy.observe.reader import WorkerError
+from proxy.observe.reader import ReportedError
 from proxy.observe.rules import (
     COMPRESSED_STREAM,
     FINISH_MISSING,
@@ -18,13 +17,9 @@ from proxy.observe.rules import (
     OBSERVER_FAILED,
     STREAM_MODE_MISMATCH,
 )
-from proxy.observe.rules import RULES as RULES
 from proxy.observe.stream import EventStream
 from proxy.observe.timing import Timing
 from proxy.observe.vectors import Vectors
-
-DECLARED = RULES
-"""A released name for `RULES`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +67,7 @@ class Verdict:
     finish_reasons: list[str]
     input_tokens: int | None
     output_tokens: int | None
-    error: WorkerError | None
+    error: ReportedError | None
     wait_s: float | None
     """From `sent_at` to the first output."""
     max_gap_s: float | None

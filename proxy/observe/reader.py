@@ -27,21 +27,20 @@ _CALLERS_MISTAKES = frozenset(
         *("not_found_error", "request_too_large", "rate_limit_error"),
     }
 )
-Count = Loose
 
 
 class TokenDetails(Shape):
-    cached_tokens: Count = None
+    cached_tokens: Loose = None
 
 
 class Usage(Shape):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    input_tokens: Count = None
-    output_tokens: Count = None
-    total_tokens: Count = None
-    cache_read_input_tokens: Count = None
-    cache_creation_input_tokens: Count = None
+    prompt_tokens: Loose = None
+    completion_tokens: Loose = None
+    input_tokens: Loose = None
+    output_tokens: Loose = None
+    total_tokens: Loose = None
+    cache_read_input_tokens: Loose = None
+    cache_creation_input_tokens: Loose = None
     prompt_tokens_details: TokenDetails | None = None
     input_tokens_details: TokenDetails | None = None
 
@@ -63,7 +62,7 @@ _ERROR_FIELDS = msgspec.json.Decoder(_ErrorFields)
 
 
 @dataclass(frozen=True, slots=True)
-class WorkerError:
+class ReportedError:
     """The type and code of an error that the worker reported. It is not an exception."""
 
     type: str | None = None
@@ -74,21 +73,21 @@ class WorkerError:
         return self.type in _CALLERS_MISTAKES or bool(re.fullmatch(r"4\d\d", str(self.code)))
 
 
-def read_error(data: bytes) -> WorkerError:
+def read_error(data: bytes) -> ReportedError:
     """Keeps only what looks like an identifier: free text may quote the prompt."""
     fields = decode_or_none(_ERROR_FIELDS, data)
     if fields and not is_null(fields.error):
         fields = decode_or_none(_ERROR_FIELDS, bytes(fields.error)) or fields
     if fields is None:
-        return WorkerError()
+        return ReportedError()
     kind, code = fields.type, None if isinstance(fields.code, bool) else fields.code
-    return WorkerError(
+    return ReportedError(
         kind if isinstance(kind, str) and _IDENTIFIER.fullmatch(kind) else None,
         code if isinstance(code, str | int) and _IDENTIFIER.fullmatch(str(code)) else None,
     )
 
 
-def tokens_in(*counts: Count) -> int | None:
+def tokens_in(*counts: Loose) -> int | None:
     """The first count that is given. One that is not a whole number is unknown."""
     count = next((count for count in counts if count is not None), None)
     if not isinstance(count, int | float) or isinstance(count, bool):
@@ -118,7 +117,7 @@ class Reader:
         self.asked = asked
         self.findings = findings
         self.allowance = allowance
-        self.error: WorkerError | None = None
+        self.error: ReportedError | None = None
         self.aborted = False
         self.ended = False
         """The dialect's own terminal event has come."""

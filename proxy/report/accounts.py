@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from proxy.exchange import EXPLANATIONS, RECOVER_HINT, RECOVERED, Exchange, Explanation, name_of
-from proxy.observe.observer import RULES
+from proxy.exchange import EXPLANATIONS, RECOVER_HINT, RECOVERED, Exchange, Explanation, JsonObject, name_of
+from proxy.observe.rules import RULES
 from proxy.report.groups import Group
 from proxy.report.history import History
 from proxy.report.log import request_fields
 from proxy.worker.lifecycle import Change
-
-Document = dict[str, object]
 
 _LISTED_FAILURES = 50
 _MAX_CHANGES = 8
@@ -89,7 +87,7 @@ def _steps(exchange: Exchange) -> Iterator[tuple[float, str]]:
         yield exchange.duration_s, f"It ended as {name_of(exchange.outcome, exchange.reason)}{events}."
 
 
-def account_of(at: float, exchange: Exchange, changes: Sequence[Change]) -> Document:
+def account_of(at: float, exchange: Exchange, changes: Sequence[Change]) -> JsonObject:
     """`at` is when it ended, or the present for a live one. The changes are oldest first."""
     around = _changes_around(changes, at, exchange)
     return request_fields(exchange) | {
@@ -111,7 +109,7 @@ def account_of(at: float, exchange: Exchange, changes: Sequence[Change]) -> Docu
     }
 
 
-def recent_failures(history: History, changes: Sequence[Change]) -> Document:
+def recent_failures(history: History, changes: Sequence[Change]) -> JsonObject:
     """The latest that went wrong, and each group by its latest request."""
     rows = [Group(at, at, 1, exchange) for at, exchange in history.latest_failures(_LISTED_FAILURES)]
     rows = sorted([*rows, *history.groups.by_name.values()], key=lambda row: -row.at)

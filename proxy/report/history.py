@@ -12,11 +12,12 @@ import msgspec
 from proxy.exchange import MAX_LOGGED_CHOICES, Exchange
 from proxy.report.groups import Group, Groups
 from proxy.report.ring import Ring
-from proxy.report.series import Point, Series
 from proxy.runtime.activity import Activity
 from proxy.worker.lifecycle import Change
 
-Record = tuple[float, Exchange]
+STEP_S = 5
+STEPS = 180
+Finished = tuple[float, Exchange]
 """A request, and when it ended."""
 
 # A flood of one kind pushes out only its own kind.
@@ -25,8 +26,54 @@ _START = 2**24  # well past the ledger, which has the file's first bytes
 _MAX_PENDING = 10_000
 _FILED_AT_ONCE = 250
 _encode = msgspec.json.Encoder().encode
-_RECORD = msgspec.json.Decoder(Record)
+_RECORD = msgspec.json.Decoder(Finished)
 _CHANGE = msgspec.json.Decoder(Change)
+
+
+class Point(Activity):
+    outcomes: dict[str, int] = msgspec.field(default_factory=dict)
+    """Of the requests that ended in this step."""
+    live: int = 0
+    """The most that were open at once."""
+
+    def count(self, outcome: str, requests: int = 1) -> None:
+        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + requests
+
+
+class ChartSeries:
+    """The last quarter of an hour in steps of five seconds, for the page's charts."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, Point] = {}
+
+    def at(self, now: float) -> Point:
+        start = int(now // STEP_S * STEP_S)
+        if (point := self._points.get(start)) is None:
+            # On both sides, since the clock can be set back.
+            self._points = {at: old for at, old in self._points.items() if abs(start - at) < STEPS * STEP_S}
+            point = self._points[start] = Point()
+        return point
+
+    def take(self) -> list[tuple[int, Point]]:
+        points, self._points = list(self._points.items()), {}
+        return points
+
+    def add(self, points: list[tuple[int, Point]]) -> None:
+        for at, more in points:
+            point = self.at(at)
+            point.add(more)
+            point.live = max(point.live, more.live)
+            for outcome, requests in more.outcomes.items():
+                point.count(outcome, requests)
+
+    def describe(self, now: float) -> dict[str, object]:
+        points = ((at, self._points[at]) for at in sorted(self._points) if 0 <= now - at < STEPS * STEP_S)
+        return {
+            "step_s": STEP_S,
+            "span_s": STEPS * STEP_S,
+            "now": now,
+            "points": [{"at": at} | msgspec.structs.asdict(point) for at, point in points],
+        }
 
 
 class Recent(msgspec.Struct):
@@ -35,8 +82,8 @@ class Recent(msgspec.Struct):
     outcomes: dict[str, int]
     first_tokens: int
     first_token_s: float
-    failures: list[Record] = []
-    others: list[Record] = []
+    failures: list[Finished] = []
+    others: list[Finished] = []
     groups: dict[str, Group] = {}
     points: list[tuple[int, Point]] = []
 
@@ -52,7 +99,7 @@ def _went_wrong(exchange: Exchange) -> bool:
     return exchange.outcome != "completed" or bool(exchange.findings)
 
 
-def _records(lines: Iterable[bytes]) -> Iterator[Record]:
+def _records(lines: Iterable[bytes]) -> Iterator[Finished]:
     for line in lines:
         with suppress(msgspec.ValidationError):  # a later release wrote it
             yield _RECORD.decode(line)
@@ -71,13 +118,13 @@ class History:
             start = ring.end
         self._worker_changes = worker_changes
         self._filed_change: Change | None = None
-        self._pending: deque[Record] = deque(maxlen=_MAX_PENDING)
+        self._pending: deque[Finished] = deque(maxlen=_MAX_PENDING)
         self._outcomes = Counter[str]()
         self._first_tokens, self._first_token_s = 0, 0.0
         self._is_leading = False
         self._activity = activity
         self.groups = Groups()
-        self.series = Series()
+        self.series = ChartSeries()
 
     def set_leading(self, is_leading: bool) -> None:
         self.file()
@@ -159,7 +206,7 @@ class History:
         for name, group in recent.groups.items():
             self.groups.add(name, group)
 
-    async def find(self, wanted: str) -> list[Record]:
+    async def find(self, wanted: str) -> list[Finished]:
         """Those with this request id or response id, newest first, up to a page of each kind."""
         self.file()
         written = b'_id":' + _encode(wanted)
@@ -175,7 +222,7 @@ class History:
         records = (one for one in _records(found) if wanted in (one[1].request_id, one[1].response_id))
         return sorted(records, key=lambda record: -record[0])
 
-    def latest_failures(self, count: int) -> list[Record]:
+    def latest_failures(self, count: int) -> list[Finished]:
         self.file()
         records = _records(chain.from_iterable(self._rings["failures"].pages()))
         return list(islice((record for record in records if not self.groups.covers(*record)), count))

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from proxy.exchange import CaptureResult, Exchange, Outcome, Recovery
 from proxy.observe.choice import KNOWN_REASONS
-from proxy.observe.observer import RULES
+from proxy.observe.rules import RULES
 from proxy.report.batched import BatchedHistogram, HistogramCounts, Tally, TallyCounts
 from proxy.runtime.callers import OTHER
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from proxy.capture.hiding import credentials_in
+from proxy.capture.files import credentials_in
 from proxy.capture.stars import Stars
 from proxy.cli import main
 from proxy.runtime.secret_names import is_secret

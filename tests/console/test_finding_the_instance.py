@@ -13,7 +13,7 @@ from aiohttp.test_utils import make_mocked_request
 from proxy.admin.access import Access
 from proxy.cli import main
 from proxy.console import instance
-from proxy.console.environment import admin_address, admin_token
+from proxy.console.arguments import admin_address, admin_token
 from proxy.runtime.address import TcpAddress
 from proxy.settings import load_settings
 from tests.console.rig import HOSTILE, is_plain, other_server

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from proxy.admin import operators
-from proxy.admin.owner import End, look_up_owner, search_for_owner
+from proxy.admin.operators import End, look_up_owner, search_for_owner
 from tests.control.test_access import GUARDED, OPEN
 from tests.support import needs, wire
 from tests.support.client import Client

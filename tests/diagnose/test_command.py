@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from proxy.cli import main
-from proxy.observe.observer import RULES
+from proxy.observe.rules import RULES
 from tests.diagnose.saved import CHAT, CURL_18, PLAIN, Capture, summary
 from tests.support.process import ROOT
 

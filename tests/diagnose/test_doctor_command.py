@@ -8,7 +8,8 @@ import subprocess
 import pytest
 from aiohttp import web
 
-from proxy.diagnose import conformance, progress
+from proxy.diagnose import conformance
+from proxy.diagnose.doctor import Steps
 from proxy.diagnose.endpoint import UnreachableError, root_of
 from tests.diagnose.doctor_rig import Worker, doctor, nginx_before, report, serving
 from tests.support.needs import program
@@ -169,9 +170,9 @@ def test_each_result_is_printed_once_and_each_step_is_announced():
 
 
 async def test_a_long_step_is_named_again_while_it_lasts(monkeypatch):
-    monkeypatch.setattr(progress, "REMIND_EVERY_S", 0.01)
+    monkeypatch.setattr("proxy.diagnose.doctor.REMIND_EVERY_S", 0.01)
     said = []
-    with contextlib.closing(progress.Progress("URL", said.append)) as steps:
+    with contextlib.closing(Steps("URL", said.append)) as steps:
         steps.begin("first")
         steps.begin("second")
         await until(lambda: len(said) > 3, "two reminders")

@@ -7,11 +7,11 @@ import pytest
 from proxy.diagnose.delivery import InnerTiming, inner_timing, judge
 from proxy.diagnose.doctor import Target, find_culprit
 from proxy.diagnose.doctor_report import as_text, draw
-from proxy.diagnose.endpoint import Arrival
+from proxy.diagnose.endpoint import TimedRead
 
 
 def bunches(sizes, every_s, first_s):
-    return [Arrival(first_s + n * every_s, size * 256, size) for n, size in enumerate(sizes)]
+    return [TimedRead(first_s + n * every_s, size * 256, size) for n, size in enumerate(sizes)]
 
 
 STEADY, LUMP = bunches([1] * 96, 0.05, 0.1), bunches([96], 0, 0.9)
@@ -46,7 +46,9 @@ def test_jitter_is_not_buffering():
         chance = random.Random(seed)
         gap_s = chance.choice([0.002, 0.01, 0.05, 0.2])
         times = sorted(0.1 + n * gap_s + chance.expovariate(1 / 0.01) for n in range(96))
-        assert judge([Arrival(at_s, 256, 1) for at_s in times], 0.1, None, burst=False).pattern == "streaming"
+        assert (
+            judge([TimedRead(at_s, 256, 1) for at_s in times], 0.1, None, burst=False).pattern == "streaming"
+        )
 
 
 def test_a_short_stream_keeps_its_true_span():

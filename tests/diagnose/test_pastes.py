@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from proxy.diagnose.files import UnreadableError
+from proxy.diagnose.forms import UnreadableError
 from proxy.diagnose.judging import judge
-from proxy.diagnose.saved_response import parse_response
+from proxy.diagnose.saved import parse_response
 from proxy.observe.asked import Asked
 from tests.diagnose.pastes import FORMS, MARGINS, SURROUNDINGS, VERBOSE, chunks, fence, without_blank_lines
 from tests.diagnose.saved import PLAIN, summary

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from proxy.diagnose.files import UnreadableError
+from proxy.diagnose.forms import UnreadableError
 from proxy.diagnose.judging import judge
-from proxy.diagnose.saved_request import parse_request
-from proxy.diagnose.saved_response import parse_response
+from proxy.diagnose.saved import parse_request, parse_response
 from proxy.observe.asked import Asked
 from tests.diagnose.saved import CHAT, CURL_18, PLAIN, Capture, chunked, summary, with_line_ends
 from tests.support.needs import program

@@ -9,9 +9,8 @@ import pytest
 
 from proxy.exchange import EXPLANATIONS, Exchange
 from proxy.report.accounts import account_of, recent_failures
-from proxy.report.history import History
+from proxy.report.history import STEP_S, STEPS, ChartSeries, History
 from proxy.report.ring import Ring
-from proxy.report.series import STEP_S, STEPS, Series
 from proxy.runtime.activity import Activity
 from proxy.worker.lifecycle import Change
 from tests.support.process import ROOT
@@ -121,7 +120,7 @@ async def test_an_id_is_matched_whole(history):
 
 
 def test_the_series_holds_a_quarter_of_an_hour():
-    series = Series()
+    series = ChartSeries()
     for second in range(2000):
         series.at(second).events += 1
     points = series.describe(1999)["points"]

@@ -1,6 +1,6 @@
 """Where our GOAWAY goes among a server's frames."""
 
-from proxy.kserve.frames import GOAWAY, Frames
+from proxy.kserve.bridge import GOAWAY, Frames
 
 
 def frame(kind, flags=0, payload=b""):

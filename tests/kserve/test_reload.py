@@ -20,7 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub as Stub
 
-from proxy.kserve.frames import GOAWAY
+from proxy.kserve.bridge import GOAWAY
 from tests.kserve.messages import is_final, output, request
 from tests.support.process import is_alive
 from tests.support.stub_worker import MODEL

@@ -3,7 +3,8 @@ from itertools import accumulate
 import pytest
 
 from proxy.observe.chat import ChatReader
-from proxy.observe.observer import BROKEN, RULES, Policy
+from proxy.observe.observer import BROKEN, Policy
+from proxy.observe.rules import RULES
 from tests.observe.answers import PRIVATE, ROLE, SAY, chat, delta, names, sse
 from tests.observe.cases import FIRES, GOOD, LOOK_ALIKES
 from tests.support.generated import assert_generated

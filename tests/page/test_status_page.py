@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from proxy.exchange import DRAIN_CUT, EXPLANATIONS
-from proxy.observe.observer import RULES
+from proxy.observe.rules import RULES
 from tests.page.browser import ENTER, TAB, chromium
 from tests.page.rig import CALLER, EVENTS, ID, SILENT, WAITING, opened
 from tests.support.process import ROOT, TailraceProcess

@@ -83,11 +83,6 @@ UNIT_FILES = words("""
     attached/vllm.sysusers tailrace.env tailrace.service tailrace.socket tailrace.sysusers
     tailrace@.service
 """)
-OBSERVER_IMPORTS = words("""
-    Allowance Answer Asked BROKEN Budget COMPRESSED_STREAM Cut DECLARED ErrorBody EventStream Finding
-    Findings HTTP10_HOP OBSERVER_FAILED Observer PlainBody Policy READERS RULES Rule STREAM_MODE_MISMATCH
-    Timing Verdict WorkerError http_error_reason
-""")
 ASKED_IMPORTS = words("""
     Asked DIALECT_BY_ROUTE Dialect ECHO_CHARACTERS read_request
 """)

@@ -199,7 +199,6 @@ def test_unit_files():
     [
         ("proxy.cli", {"main"}),
         ("proxy.settings", {"Settings"}),
-        ("proxy.observe.observer", names.OBSERVER_IMPORTS),
         ("proxy.observe.asked", names.ASKED_IMPORTS),
     ],
 )

@@ -1,10 +1,12 @@
-"""The metrics of the worker and its GPUs, read when they are scraped."""
+"""The metrics that are read from their owners at each scrape."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from proxy.keeper.program import RELOAD_RESULTS
 from proxy.report.metrics import PREFIX
 from proxy.worker.gpus import Gpus
 from proxy.worker.lifecycle import STATES, Lifecycle
@@ -18,6 +20,42 @@ _GPU_GAUGES = {
     "temperature_celsius": "GPU temperature.",
     "power_watts": "GPU power draw.",
 }
+
+
+def load_metrics(
+    max_inflight: int, labels: list[str], inflight: Counter[str], queued: Counter[str]
+) -> Iterator[Metric]:
+    saturation = (inflight.total() + queued.total()) / max_inflight
+    for name, meaning, value in (
+        ("requests_inflight", "Requests that hold a slot.", inflight.total()),
+        ("requests_queued", "Requests waiting for a slot.", queued.total()),
+        ("max_inflight", "The slots at the worker.", max_inflight),
+        ("saturation", "Requests that hold a slot or wait for one, over the slots.", saturation),
+    ):
+        yield GaugeMetricFamily(f"{PREFIX}_{name}", meaning, value=value)
+    for name, meaning, counts in (
+        ("client_requests_inflight", "Each caller's requests that hold a slot.", inflight),
+        ("client_requests_queued", "Each caller's requests that wait for a slot.", queued),
+    ):
+        family = GaugeMetricFamily(f"{PREFIX}_{name}", meaning, labels=["client"])
+        for label in labels:
+            family.add_metric([label], counts[label])
+        yield family
+
+
+def service_metrics(version: str, counts: Counter[str], old_relays: int) -> Iterator[Metric]:
+    info = GaugeMetricFamily(f"{PREFIX}_info", "The release of the leading relay.", labels=["version"])
+    info.add_metric([version], 1)
+    reloads = CounterMetricFamily(f"{PREFIX}_reloads", "Reloads, by their result.", labels=["result"])
+    for result in RELOAD_RESULTS.values():
+        reloads.add_metric([result], counts[result])
+    yield from (info, reloads)
+    yield CounterMetricFamily(
+        f"{PREFIX}_relay_restarts", "Relays started in place of a lost one.", value=counts["relay_restarts"]
+    )
+    yield GaugeMetricFamily(
+        f"{PREFIX}_old_relays", "Relays that are finishing after a reload.", value=old_relays
+    )
 
 
 def worker_metrics(life: Lifecycle) -> Iterator[Metric]:
