@@ -1,6 +1,6 @@
 """Finds a request by its own id or its answer's, among the live ones and in the history."""
 
-from datetime import UTC, datetime
+import re
 from time import time
 
 from proxy.capture.captures import Captures
@@ -9,8 +9,11 @@ from proxy.handover.all_requests import AllRequests
 from proxy.relay.headers import request_id_from
 from proxy.report.accounts import account_of
 from proxy.report.history import History, Reach
+from proxy.runtime.values import moment
 
 MAX_FOUND = 20
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_LABEL = re.compile(rf"^[{_QUOTES}]?(?:x-request-id|request_id|response_id|id)[{_QUOTES}]?\s*[:=]", re.I)
 _REPLACED = (
     " If a client sent this id, tailrace replaced it, since a request's id must be 1 to 128 ASCII characters "
     "with no space. The answer's X-Request-Id header has the new one."
@@ -18,14 +21,11 @@ _REPLACED = (
 
 
 def _reach_in_words(requests: Reach, failures: Reach) -> str:
-    def since(reach: Reach) -> str:
-        return f"{datetime.fromtimestamp(reach.since or 0, UTC):%Y-%m-%d %H:%M:%S} UTC"
-
     if not requests.count:
         return "The history begins when tailrace starts, and no request has been relayed since."
-    words = f"The history goes back to {since(requests)}"
+    words = f"The history goes back to {moment(requests.since or 0)}"
     if failures.since and failures.since < (requests.since or 0):
-        return f"{words}, and to {since(failures)} for requests that went wrong."
+        return f"{words}, and to {moment(failures.since)} for requests that went wrong."
     return f"{words}."
 
 
@@ -35,8 +35,14 @@ class Lookup:
         self._history = history
         self._captures = captures
 
-    async def find(self, wanted: str) -> tuple[int, JsonObject]:
-        """The status and the document for `GET /requests`."""
+    async def find(self, pasted: str) -> tuple[int, JsonObject]:
+        """The status and the document for `GET /requests`. The id may come with its label or quotes."""
+        # As it is first, since quotes and commas can be part of an id.
+        status, document = await self._find(pasted)
+        bare = _LABEL.sub("", pasted).strip().removesuffix(",").strip(_QUOTES).strip()
+        return await self._find(bare) if status == 404 and bare not in ("", pasted) else (status, document)
+
+    async def _find(self, wanted: str) -> tuple[int, JsonObject]:
         history = self._history
         # In this order, one that ends meanwhile is found twice and not missed.
         live = await self._requests.find(wanted)
@@ -45,13 +51,13 @@ class Lookup:
         live = [one for one in live if one.exchange.started_at not in starts]
         is_partial, live = len(live) + len(ended) > MAX_FOUND, live[:MAX_FOUND]
         changes = history.worker_changes()
-        found = [account_of(time(), one.exchange, changes) | {"live": one.row} for one in live]
+        found = [account_of(time(), one.exchange, changes, one.row) for one in live]
         shown = ended[: MAX_FOUND - len(live)]
         captures = await self._captures.describe([exchange for _, exchange in shown])
         for record, capture in zip(shown, captures, strict=True):
-            found.append(account_of(*record, changes) | {"live": None, "capture": capture})
+            found.append(account_of(*record, changes) | {"capture": capture})
         reach = {kind: history.reach(kind) for kind in ("requests", "failures", "refusals")}
-        document: JsonObject = {"requests": found, "more": is_partial, "history": reach}
+        document: JsonObject = {"id": wanted, "requests": found, "more": is_partial, "history": reach}
         if found:
             return 200, document
         message = (

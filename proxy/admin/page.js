@@ -132,10 +132,7 @@ const ACTIONS = {
   async lookUp({ id }) {
     const asker = view, number = ++view.searched;
     byId("wanted").value = id;
-    const find = id => read("requests", { id }).catch(() => ({ error: { message: "tailrace did not answer. Try again." } }));
-    // As it is first, since quotes and commas can be part of an id.
-    let found = await find(id);
-    if (found?.requests?.length === 0 && ![id, ""].includes(bareId(id))) found = await find(bareId(id));
+    const found = await read("requests", { id }).catch(() => ({ error: { message: "tailrace did not answer. Try again." } }));
     if (found && asker === view && number === view.searched) showFound(id, found);
   },
   closeResult() {

@@ -1,10 +1,8 @@
-// What /status says, panel by panel.
+// What /status says, panel by panel, and what /requests says about one id.
 
-const DRAIN_CAUSES = { operator: "at an operator's request", restart: "for a restart of the worker", shutdown: "for a shutdown" };
 const LONG_SILENCE_S = 10;
 
 const lookUpButton = id => button("link id", id, "lookUp", { id });
-const outcomeOf = ({ outcome, reason }) => [outcome, reason].filter(Boolean).join("/");
 
 function showPills(state, tone, drain = "") {
   patch(byId("state"), state);
@@ -13,35 +11,20 @@ function showPills(state, tone, drain = "") {
   document.title = `tailrace: ${[drain, state].filter(Boolean).join(", ")}`;
 }
 
-function gpuErrors(gpu) {
-  const xids = Object.entries(gpu.xids).map(([xid, count]) => `Xid ${xid}${count > 1 ? ` (${count} times)` : ""}`);
-  return [gpu.lost && "lost", gpu.ecc_uncorrected && `${gpu.ecc_uncorrected} ECC`, ...xids].filter(Boolean).join(", ");
-}
-
-function drainInWords({ draining, drain_phase: phase, live }) {
-  const causes = draining.map(cause => DRAIN_CAUSES[cause] ?? cause).join(" and ");
-  if (phase === "drained") return [`Drained ${causes}.`, "No request is at the worker, and new ones do not reach it."];
-  const gate = phase === "announced" ? "/readyz fails, but new requests are still taken." : "New requests do not reach the worker.";
-  return [`Draining ${causes}.`, `${gate} Still open: ${whole(live)}.`];
-}
-
-// A new worker takes minutes to start, and its state says nothing of why the last one went.
-function showLastFailure({ state, evidence, history }) {
-  const loss = history.find(change => change.state === "stopping" && ![null, "operator", "idle"].includes(change.reason));
-  const isUntold = loss && !evidence.includes(loss.worker_error ?? loss.evidence);
-  say("last-failure", isUntold && [`Last failure, at ${clock(loss.at)}: `, ...prose(loss.evidence)]);
-  byId("last-failure").className = ["ready", "idle"].includes(state) ? "soft" : "bad";
+function showLastFailure({ last_failure: loss, worker }) {
+  say("last-failure", loss && [`Last failure, at ${clock(loss.at)}: `, ...prose(loss.evidence)]);
+  byId("last-failure").className = ["ready", "idle"].includes(worker.state) ? "soft" : "bad";
 }
 
 function showState(status) {
-  const { worker, draining, gpus, gpu_problem } = status, isStopping = draining.includes("shutdown");
-  const drain = draining.length ? status.drain_phase === "drained" ? "drained" : "draining" : "";
+  const { worker, draining, gpus, state, notices } = status, isStopping = draining.includes("shutdown");
+  const drain = draining.length ? state.name : "";
   const isBlocked = worker.state === "blocked";
   showPills(`worker ${worker.state}`, toneOf(worker.state), drain);
   patch(byId("evidence"), isBlocked ? "" : prose(worker.evidence));
   patch(byId("version"), `Version ${status.version}.`);
   patch(byId("zone"), zoneInWords());
-  showLastFailure(worker);
+  showLastFailure(status);
   byId("drain").disabled = draining.includes("operator") || isStopping;
   byId("resume").disabled = !draining.includes("operator") || isStopping;
   byId("restart").disabled = draining.includes("restart") || isStopping || isBlocked;
@@ -51,11 +34,9 @@ function showState(status) {
   const unblock = Object.assign(button("", "Start it anyway…", "unblock"), { id: "unblock", disabled: isStopping });
   patch(byId("alerts"),
     isBlocked && alert("bad", "The worker is blocked.", worker.evidence, unblock),
-    worker.restart_problem && alert("bad", "The last restart failed.", worker.restart_problem),
-    worker.fallback && alert("warn", "The changed worker command failed, so the last good one is used.", worker.fallback.evidence),
-    gpu_problem && alert("bad", "The GPUs cannot be read.", gpu_problem),
-    gpus.filter(gpuErrors).map(gpu => alert("bad", `GPU ${gpu.index}: ${gpuErrors(gpu)}.`, gpu.fault ?? "")),
-    drain && alert("warn", ...drainInWords(status)));
+    notices.map(({ tone, title, text }) => alert(tone, `${title}.`, text)),
+    gpus.filter(gpu => gpu.errors).map(gpu => alert("bad", `GPU ${gpu.index}: ${gpu.errors}.`, "")),
+    drain && alert("warn", `tailrace is ${drain} (${draining.join(", ")}):`, state.text));
 }
 
 function showWorker({ worker }) {
@@ -73,7 +54,7 @@ function showGpus({ gpus, gpu_problem }) {
     known(gpu.utilization_ratio, ratio => `${Math.round(100 * ratio)}%`),
     known(gpu.temperature_celsius, heat => `${heat} °C`),
     known(gpu.power_watts, watts => `${Math.round(watts)} W`),
-    make("span", gpuErrors(gpu) ? "bad" : "soft", gpuErrors(gpu) || "none seen"),
+    make("span", gpu.errors ? "bad" : "soft", gpu.errors || "none seen"),
   ]]));
   const markGone = cells => [...cells].slice(1).forEach((cell, index) => patch(cell, index ? "" : "no reading"));
   fill("gpus", rows, gpu_problem ? make("span", "bad", prose(gpu_problem)) : "No GPU is watched.", markGone);
@@ -111,7 +92,7 @@ function showRequests({ live, requests }, chosen) {
 
 // `explanations` are this request's: that of its outcome, if there is one, and those of its findings.
 function whatHappened(request, explanations) {
-  const outcome = outcomeOf(request), own = explanations.find(({ name }) => name === outcome);
+  const outcome = request.verdict, own = explanations.find(({ name }) => name === outcome);
   const error = [request.error_type, request.error_code].filter(isGiven).join(" ");
   const answered = request.outcome === "http_error" && `HTTP ${request.status}`;
   const advice = told => told ? [["Cause", prose(told.cause)], ["Fix", prose(told.fix)]] : [];
@@ -129,7 +110,7 @@ function whatHappened(request, explanations) {
 function showFailures({ recent_failures, explanations }) {
   const single = new Map(), groups = new Map();
   for (const failure of recent_failures) {
-    const { at, first_at, count, request_id: id, findings } = failure, names = [outcomeOf(failure), ...findings ?? []];
+    const { at, first_at, count, request_id: id, findings } = failure, names = [failure.verdict, ...findings ?? []];
     const told = names.filter(name => explanations[name]).map(name => ({ name, ...explanations[name] }));
     const cells = [
       [make("p", "", clock(at)), count > 1 && make("p", "", make("strong", "", `${whole(count)} times`)),
@@ -137,8 +118,7 @@ function showFailures({ recent_failures, explanations }) {
       [lookUpButton(id), ...[failure.client ?? failure.peer, failure.model].map(name => make("p", "soft", name))],
       whatHappened(failure, told),
     ];
-    const isGroup = count > 1 || failure.outcome === "rejected" || failure.reason === "client_closed";
-    if (isGroup) groups.set(`${first_at} ${failure.reason}`, cells);
+    if (failure.is_group) groups.set(`${first_at} ${failure.reason}`, cells);
     else single.set(`${at} ${id}`, cells);
   }
   fill("failures", single, "None.");
@@ -150,4 +130,40 @@ function showStatus(status, chosenCaller) {
   for (const show of [showState, showCharts, showCallers, showGpus, showRequests, showFailures, showWorker]) {
     show(status, chosenCaller);
   }
+}
+
+const part = (className, title, ...content) => make("div", className, make("h3", "", title), ...content);
+
+const stillOpen = ({ so_far }) => make("p", "", make("strong", "calm", "open"), ` When it was looked up: ${so_far}`);
+
+function captureOf({ request, response, curl, problem }) {
+  return part("wide capture", "Capture", problem && make("p", "warn", prose(problem)),
+    facts([["Request", request], ["Response", response]]), curl && make("pre", "", curl));
+}
+
+function account(request) {
+  const sampling = Object.entries(request.sampling).map(([name, value]) => [name, JSON.stringify(value)]);
+  const changes = request.worker.map(({ at, state, evidence }) =>
+    [clock(at), [make("span", toneOf(state), state), " ", ...prose(evidence)]]);
+  return make("article", "",
+    make("div", "wide", request.live ? stillOpen(request) : whatHappened(request, request.explanations)),
+    part("request", "Request", facts([
+      ["Id", request.request_id], ["Answer id", request.response_id], ["Caller", request.caller ?? "unnamed"],
+      ["From", request.peer], ["User agent", request.user_agent], ["Started", clock(request.started_at)],
+      ["Route", [request.method, request.path].filter(Boolean).join(" ")], ["Model", request.model],
+      ...Object.entries(request.facts),
+    ])),
+    part("timeline", "Timeline", facts(request.timeline.map(({ after_s, what }) => [`+ ${span(after_s)}`, what]))),
+    part("sampling", "Sampling parameters", sampling.length ? facts(sampling) : make("p", "soft", "None were recorded.")),
+    part("worker", "The worker meanwhile", changes.length ? facts(changes) : make("p", "soft", "Nothing was recorded.")),
+    request.capture && captureOf(request.capture));
+}
+
+function showFound(id, { requests = [], more, error }) {
+  const shared = `${more ? "More than " : ""}${requests.length} requests have this id. Open ones come first, then the newest.`;
+  patch(byId("found-at"), `for ${id}, at ${clock(Date.now() / 1000)}`);
+  byId("accounts").replaceChildren(make("p", "", error?.message, requests.length > 1 && shared), ...requests.map(account));
+  byId("found").hidden = false;
+  byId("found").focus({ preventScroll: true });
+  byId("found").scrollIntoView({ block: "nearest" });
 }

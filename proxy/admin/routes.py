@@ -12,12 +12,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from proxy.admin.access import Access, refuse
 from proxy.admin.control import ConflictError, Control
 from proxy.admin.lookup import Lookup
+from proxy.admin.words import with_words
 from proxy.exchange import JsonObject
 from proxy.relay.listing import Selection
 from proxy.report.metrics import Metrics
 
 # The page's scripts share one scope, and each uses only those before it.
-_SCRIPTS = ("page.text.js", "page.tables.js", "page.charts.js", "page.panels.js", "page.search.js", "page.js")
+_SCRIPTS = ("page.text.js", "page.tables.js", "page.charts.js", "page.panels.js", "page.js")
 
 
 def _read(name: str) -> str:
@@ -128,7 +129,7 @@ class Admin:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _status(self, request: web.Request) -> web.Response:
-        return _json(200, await self._control.status(request.query.get("client")))
+        return _json(200, with_words(await self._control.status(request.query.get("client"))))
 
     async def _find(self, request: web.Request) -> web.Response:
         if not (wanted := request.query.get("id", "").strip()):

@@ -4,11 +4,11 @@ import shlex
 from collections import Counter
 
 from proxy.console.arguments import BAD_USAGE, CommandError
-from proxy.console.ids import checked, look_up, readings_of
 from proxy.console.instance import Instance
-from proxy.console.terminal import Progress, counted
-from proxy.console.words import moment, verdict
+from proxy.console.show import checked, look_up, verdict
+from proxy.console.terminal import Progress
 from proxy.exchange import JsonObject
+from proxy.runtime.values import counted, moment
 
 _MAX_NAMED = 10
 _MAX_FOUND = 20  # /requests lists no more
@@ -19,7 +19,7 @@ async def cancel(instance: Instance, progress: Progress, pasted: str | None, cli
     if client is not None:
         client = checked(client, "caller's name").strip()
     if pasted is not None:
-        await _cancel_by_id(instance, progress, readings_of(pasted), client)
+        await _cancel_by_id(instance, progress, pasted, client)
     elif client:
         await _cancel_caller(instance, progress, client)
     else:
@@ -44,8 +44,9 @@ async def _cancel_caller(instance: Instance, progress: Progress, client: str) ->
     progress.say(f"Cancelled {counted(count, 'request')} of {client}. It can still send new ones.")
 
 
-async def _cancel_by_id(instance: Instance, progress: Progress, ids: list[str], client: str | None) -> None:
-    wanted, found = await look_up(instance, ids)
+async def _cancel_by_id(instance: Instance, progress: Progress, pasted: str, client: str | None) -> None:
+    found = await look_up(instance, pasted)
+    wanted = found["id"]
     live = [request["live"] for request in found["requests"] if request["live"]]
     if not live:
         raise _not_live(wanted, found)

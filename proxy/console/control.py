@@ -8,9 +8,10 @@ from time import monotonic
 
 from proxy.console.arguments import CommandError
 from proxy.console.instance import Instance, NoAnswerError, NotListeningError
-from proxy.console.terminal import Progress, counted
-from proxy.console.words import worker_state
+from proxy.console.show import worker_state
+from proxy.console.terminal import Progress
 from proxy.exchange import JsonObject
+from proxy.runtime.values import counted
 
 _POLL_S = 0.25
 _OUTAGE_S = 30

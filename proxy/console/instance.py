@@ -56,7 +56,7 @@ class Instance:
         answer = await self._ask("GET", "/status", {})
         if answer.status != 200 or not {"worker", "ready", "draining"} <= answer.document.keys():
             raise self._stranger(answer)
-        if not {"slots", "series"} <= answer.document.keys():
+        if "notices" not in answer.document:
             raise CommandError(
                 f"The tailrace at {self.address} is an older release, which this command cannot work with.",
                 "Upgrade it, or use the page on that port.",
@@ -66,7 +66,7 @@ class Instance:
     async def find(self, wanted: str) -> JsonObject:
         """Its `requests` is empty for an unknown id."""
         answer = await self._ask("GET", "/requests", {"id": wanted})
-        if {"requests", "more", "history"} <= answer.document.keys():
+        if {"id", "requests", "more", "history"} <= answer.document.keys():
             return answer.document
         await self.status()  # which knows an older release from another server
         raise self._stranger(answer)

@@ -2,19 +2,10 @@
 
 from collections.abc import Iterator
 
-from proxy.console.terminal import (
-    PROSE_CELLS,
-    Column,
-    ScreenSize,
-    clip,
-    counted,
-    duration,
-    labelled,
-    printable,
-    table,
-)
-from proxy.console.words import moment, verdict, worker_state
+from proxy.console.show import verdict, worker_state
+from proxy.console.terminal import PROSE_CELLS, Column, ScreenSize, clip, labelled, printable, table
 from proxy.exchange import JsonObject
+from proxy.runtime.values import counted, duration, moment
 
 _LABEL_CELLS = 9
 _MAX_FAILURES = 5
@@ -45,7 +36,7 @@ def screen(status: JsonObject, address: str, size: ScreenSize) -> list[str]:
     """The head comes first, then as many live requests as fit, then failures if there is room."""
     is_whole = size == UNLIMITED
     head = list(_head(status, address, size))
-    gpus = sorted(status["gpus"], key=lambda gpu: not _gpu_troubles(gpu))
+    gpus = sorted(status["gpus"], key=lambda gpu: not gpu["errors"])
     live, failures = status["requests"], status["recent_failures"]
 
     def fit(room: int) -> tuple[list[str], dict[str, int]]:
@@ -107,17 +98,11 @@ def _head(status: JsonObject, address: str, size: ScreenSize) -> Iterator[str]:
         "Worker", ", ".join(filter(None, [*facts, counted(restarts, "restart") if restarts else None]))
     )
     yield from prose("", worker["evidence"], 6)
-    if loss := _last_loss(worker):
+    if loss := status["last_failure"]:
         yield from prose("", f"Last failure, {duration(now - loss['at'])} ago: {loss['evidence']}")
-    if problem := worker["restart_problem"]:
-        yield from prose("Problem", f"The last restart failed: {problem}")
-    if fallback := worker["fallback"]:
-        failed = "The changed worker command failed, so the last good one runs."
-        yield from prose("Problem", f"{failed} {fallback['evidence']}")
-    elif worker["next_command"]:
-        yield from prose("Note", "The worker's command has changed. `tailrace restart` applies it.")
-    if old := status["old_relays"]:
-        yield from prose("Note", f"After a reload, {counted(len(old), 'old relay')} still finishing.")
+    for notice in status["notices"]:
+        label = "Note" if notice["tone"] == "calm" else "Problem"
+        yield from prose(label, f"{notice['title']}: {notice['text']}")
     yield from prose(
         "Slots",
         f"{slots['inflight']} of {slots['max_inflight']} in use, "
@@ -125,32 +110,14 @@ def _head(status: JsonObject, address: str, size: ScreenSize) -> Iterator[str]:
     )
     if status["callers"]:
         yield from _row("Callers", _callers(status, size.columns - _LABEL_CELLS), size.columns, 1)
-    if status["gpu_problem"]:
-        earlier = " The readings below are from before." if status["gpus"] else ""
-        yield from prose("GPUs", status["gpu_problem"] + earlier)
-    elif not status["gpus"]:
+    if not (status["gpus"] or status["gpu_problem"]):
         yield from prose("GPUs", "none watched")
 
 
-def _last_loss(worker: JsonObject) -> JsonObject | None:
-    """None also while the present state's evidence tells of it."""
-    history: list[JsonObject] = worker["history"]
-    for change in history:
-        if change["state"] == "stopping" and change["reason"] not in (None, "operator", "idle"):
-            return None if (change["worker_error"] or change["evidence"]) in worker["evidence"] else change
-    return None
-
-
 def _state(status: JsonObject) -> str:
-    if not status["draining"]:
-        return "serving" if status["ready"] else "NOT READY: there is no worker to serve requests"
-    causes = ", ".join(status["draining"])
-    way_back = " `tailrace resume` ends it." if status["draining"] == ["operator"] else ""
-    if status["drain_phase"] == "drained":
-        return f"DRAINED ({causes}): takes no requests.{way_back}"
-    if status["drain_phase"] == "announced":
-        return f"DRAINING ({causes}): not ready, but serving until DRAIN_DELAY is over"
-    return f"DRAINING ({causes}): {counted(status['live'], 'request')} still open"
+    name, text = status["state"]["name"], status["state"]["text"]
+    causes = f" ({', '.join(status['draining'])})" if status["draining"] else ""
+    return f"{name.upper()}{causes}: {text}" if text else str(name)
 
 
 def _callers(status: JsonObject, width: int) -> str:
@@ -168,16 +135,9 @@ def _callers(status: JsonObject, width: int) -> str:
     return line
 
 
-def _gpu_troubles(gpu: JsonObject) -> list[str]:
-    troubles = [f"LOST: {gpu['fault'] or 'no cause is known'}"] if gpu["lost"] else []
-    if gpu["ecc_uncorrected"]:
-        troubles.append(counted(gpu["ecc_uncorrected"], "uncorrected ECC error"))
-    return troubles + [f"Xid {xid} x{count}" for xid, count in gpu["xids"].items()]
-
-
 def _gpu(gpu: JsonObject) -> str:
-    """Its troubles come first, since the end may be cut."""
-    parts = _gpu_troubles(gpu)
+    """Its errors come first, since the end may be cut."""
+    parts = [gpu["errors"] if gpu["lost"] else f"errors: {gpu['errors']}"] if gpu["errors"] else []
     if gpu["memory_used_bytes"] is not None and gpu["memory_total_bytes"]:
         parts.append(f"{gpu['memory_used_bytes'] / 2**30:.1f} of {gpu['memory_total_bytes'] / 2**30:.1f} GiB")
     forms = {"utilization_ratio": "{:.0%} busy", "temperature_celsius": "{} C", "power_watts": "{:.0f} W"}
@@ -186,8 +146,7 @@ def _gpu(gpu: JsonObject) -> str:
 
 
 def _live_row(request: JsonObject) -> list[str]:
-    # A relay of an older release may still be finishing its requests, and gives neither.
-    events, silent_s = request.get("events"), request.get("silent_s")
+    events, silent_s = request["events"], request["silent_s"]
     return [
         request["request_id"],
         request["client"] or "-",

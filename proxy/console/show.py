@@ -3,26 +3,55 @@
 import json
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 
-from proxy.console.arguments import CommandError
-from proxy.console.ids import look_up, readings_of
+from proxy.console.arguments import BAD_USAGE, CommandError
 from proxy.console.instance import Instance
-from proxy.console.terminal import counted, duration, labelled, printable, prose_width
-from proxy.console.words import moment, verdict, worker_state
+from proxy.console.terminal import labelled, printable, prose_width
 from proxy.exchange import JsonObject
+from proxy.runtime.values import joined, moment
 
+_MAX_ID_CHARACTERS = 512
 _LABEL_CELLS = 11
 
 
+def checked(text: str, what: str) -> str:
+    """A URL would drop bytes that are not UTF-8, and so name something else."""
+    if len(text) <= _MAX_ID_CHARACTERS:
+        with suppress(UnicodeError):
+            return text.encode(errors="surrogateescape").decode()  # the C locale leaves UTF-8 undecoded
+    raise CommandError(f"This {what} is too long, or is not UTF-8. Copy it again.", status=BAD_USAGE)
+
+
+async def look_up(instance: Instance, pasted: str) -> JsonObject:
+    """The instance finds the id in whatever was pasted with it, and its answer's `id` says what it took."""
+    if not (written := checked(pasted, "id").strip()):
+        raise CommandError(
+            "The id is empty. Give a request's, from its X-Request-Id header, or an answer's.",
+            status=BAD_USAGE,
+        )
+    return await instance.find(written)
+
+
+def worker_state(change: JsonObject) -> str:
+    state, reason = change["state"], change["reason"]
+    return str(state) if reason in (None, state) else f"{state} ({reason})"
+
+
+def verdict(request: JsonObject) -> str:
+    findings = f", with {', '.join(request['findings'])}" if request["findings"] else ""
+    return f"{request['verdict']}{findings}"
+
+
 async def show(instance: Instance, pasted: str, *, as_json: bool) -> None:
-    wanted, found = await look_up(instance, readings_of(pasted))
+    found = await look_up(instance, pasted)
     requests = found["requests"]
     if as_json:
         print(json.dumps(found))
     elif requests:
         print("\n".join(_matches(found, prose_width())))
     if not requests:
-        search = f"grep -F -- {shlex.quote(wanted)}"
+        search = f"grep -F -- {shlex.quote(found['id'])}"
         raise CommandError(
             found["error"]["message"],
             f"Under systemd: journalctl -u 'tailrace*' | {search}",
@@ -54,7 +83,7 @@ def account(request: JsonObject, width: int) -> Iterator[str]:
     yield from ["", "Timeline"]
     steps = [(step["after_s"], step["what"]) for step in request["timeline"]]
     if live:
-        steps.append((live["age_s"], f"Now: {_so_far(live)}."))
+        steps.append((live["age_s"], f"Now: {request['so_far']}"))
     for after_s, what in steps:
         yield from labelled(f"  {after_s:>8.3f}s  ", what, width)
     for told in request["explanations"]:
@@ -69,61 +98,24 @@ def account(request: JsonObject, width: int) -> Iterator[str]:
     yield from _capture(request, width)
 
 
-def _joined(*parts: object) -> str:
-    return ", ".join(str(part) for part in parts if part)
-
-
 def _facts(request: JsonObject) -> dict[str, str | None]:
-    def number(key: str, form: str) -> str | None:
-        return None if request[key] is None else form.format(request[key])
-
     peer = request["peer"] != request["caller"] and request["peer"]
-    kind = request["protocol"] != "http" and request["protocol"]
-    tokens = _joined(
-        number("input_tokens", "{:,} in"),
-        number("cached_tokens", "{:,} of them cached"),
-        number("output_tokens", "{:,} out"),
-    )
     return {
         "Message": request["message"],
         "Worker": request["worker_then"],
         "Started": moment(request["started_at"]),
-        "Caller": _joined(request["caller"], peer and f"from {peer}", request["user_agent"]),
-        "Call": _joined(
+        "Caller": joined(request["caller"], peer and f"from {peer}", request["user_agent"]),
+        "Call": joined(
             " ".join(filter(None, [request["method"], request["path"]])),
-            kind,
+            request["protocol"] != "http" and request["protocol"],
             request["model"] and f"model {request['model']}",
             request["stream"] and "streamed",
         ),
         "Sampling": " ".join(f"{name}={value}" for name, value in request["sampling"].items())
         or "none recorded",
         "Answer id": request["response_id"],
-        "Answer": _joined(
-            number("status", "status {}"),
-            request["events"] and counted(request["events"], "event"),
-            request["bytes_out"] and counted(request["bytes_out"], "byte"),
-            request["finish_reasons"] and f"finish reason {' '.join(request['finish_reasons'])}",
-            number("error_type", "error type {}"),
-            number("error_code", "error code {}"),
-        ),
-        "Tokens": tokens or (None if request["live"] else "not reported"),
-        "Times": _joined(
-            number("ttft_s", "first output {:.3f}s"),
-            number("max_gap_s", "longest gap {:.3f}s"),
-            request["client_stall_s"] and number("client_stall_s", "client stalled {:.3f}s"),
-        ),
-        "Recovery": _joined(
-            request["recovery"], number("recovery_via", "via {}"), request["recovery_reason"]
-        ),
-        "Prefill": _joined(request["prefill"], request["prefill_target"]),
-        "Trace": request["trace_id"],
+        **request["facts"],
     }
-
-
-def _so_far(live: JsonObject) -> str:
-    if live["silent_s"] is None:
-        return f"it waits for {live['waiting_for']}"
-    return f"{counted(live['events'], 'event')} so far, the last {duration(live['silent_s'])} ago"
 
 
 def _capture(request: JsonObject, width: int) -> Iterator[str]:

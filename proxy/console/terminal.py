@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import NamedTuple
 
+from proxy.runtime.values import duration
+
 # Python takes these for printable, but terminals disagree on their width, or show nothing.
 _UNSTEADY = re.compile("[\u115f-\u11ff\u3164\ufe00-\ufe0f\uffa0]")
 PROSE_CELLS = 100
@@ -117,21 +119,6 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str]], width: int) 
 
     lines = ([fitted(*cell) for cell in zip(row, columns, widths, strict=True) if cell[2]] for row in texts)
     return [clip((" " * gap).join(line).rstrip(), width) for line in lines]
-
-
-def duration(seconds: float) -> str:
-    whole = int(max(0, seconds))
-    if whole < 60:
-        return f"{max(0, seconds):.1f}s" if whole < 10 else f"{whole}s"
-    if whole < 3600:
-        return f"{whole // 60}m{whole % 60:02}s"
-    if whole < 86400:
-        return f"{whole // 3600}h{whole // 60 % 60:02}m"
-    return f"{whole // 86400}d{whole // 3600 % 24:02}h"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Progress:

@@ -5,9 +5,10 @@ from itertools import takewhile
 
 from proxy.exchange import EXPLANATIONS, RECOVER_HINT, RECOVERED, Exchange, Explanation, JsonObject, name_of
 from proxy.observe.rules import RULES
-from proxy.report.groups import Group
+from proxy.report.groups import Group, is_always_grouped
 from proxy.report.history import History
 from proxy.report.log import request_fields
+from proxy.runtime.values import counted, duration, joined
 from proxy.worker.lifecycle import Change
 
 _LISTED_FAILURES = 50
@@ -87,10 +88,56 @@ def _steps(exchange: Exchange) -> Iterator[tuple[float, str]]:
         yield exchange.duration_s, f"It ended as {name_of(exchange.outcome, exchange.reason)}{events}."
 
 
-def account_of(at: float, exchange: Exchange, changes: Sequence[Change]) -> JsonObject:
-    """`at` is when it ended, or the present for a live one. The changes are oldest first."""
-    around = _changes_around(changes, at, exchange)
-    return request_fields(exchange) | {
+def _facts(fields: JsonObject, *, is_live: bool) -> dict[str, str]:
+    """The log's fields about the answer, in words and by their labels."""
+
+    def given(key: str, form: str) -> str | None:
+        return None if fields[key] is None else form.format(fields[key])
+
+    tokens = joined(
+        given("input_tokens", "{:,} in"),
+        given("cached_tokens", "{:,} of them cached"),
+        given("output_tokens", "{:,} out"),
+    )
+    facts = {
+        "Answer": joined(
+            given("status", "status {}"),
+            fields["events"] and counted(fields["events"], "event"),
+            fields["bytes_out"] and counted(fields["bytes_out"], "byte"),
+            fields["finish_reasons"] and f"finish reason {' '.join(fields['finish_reasons'])}",
+            given("error_type", "error type {}"),
+            given("error_code", "error code {}"),
+        ),
+        "Tokens": tokens or ("" if is_live else "not reported"),
+        "Times": joined(
+            given("ttft_s", "first output {:.3f}s"),
+            given("max_gap_s", "longest gap {:.3f}s"),
+            fields["client_stall_s"] and given("client_stall_s", "client stalled {:.3f}s"),
+        ),
+        "Recovery": joined(fields["recovery"], given("recovery_via", "via {}"), fields["recovery_reason"]),
+        "Prefill": joined(fields["prefill"], fields["prefill_target"]),
+        "Trace": fields["trace_id"],
+    }
+    return {label: words for label, words in facts.items() if words}
+
+
+def _so_far(live: JsonObject) -> str:
+    waits = f"It waits for: {live['waiting_for'].replace('_', ' ')}."
+    if live["silent_s"] is None:
+        return waits
+    return f"{counted(live['events'], 'event')} so far, the last {duration(live['silent_s'])} ago. {waits}"
+
+
+def account_of(
+    at: float, exchange: Exchange, changes: Sequence[Change], live: JsonObject | None = None
+) -> JsonObject:
+    """`at` is when it ended, or the present for one with a `live` row. The changes are oldest first."""
+    around, fields = _changes_around(changes, at, exchange), request_fields(exchange)
+    return fields | {
+        "verdict": name_of(exchange.outcome, exchange.reason),
+        "facts": _facts(fields, is_live=live is not None),
+        "live": live,
+        "so_far": live and _so_far(live),
         "at": at,
         "started_at": at - (exchange.duration_s or 0),
         "caller": exchange.caller or None,
@@ -120,6 +167,8 @@ def recent_failures(history: History, changes: Sequence[Change]) -> JsonObject:
                 "at": row.at,
                 "first_at": row.first_at,
                 "count": row.count,
+                "is_group": row.count > 1 or is_always_grouped(row.latest),
+                "verdict": name_of(row.latest.outcome, row.latest.reason),
                 "message": row.latest.message,
                 "worker_then": _worker_then(_changes_around(changes, row.at, row.latest), row.latest),
             }

@@ -21,6 +21,10 @@ class Group(msgspec.Struct):
     latest: Exchange
 
 
+def is_always_grouped(exchange: Exchange) -> bool:
+    return exchange.outcome == "rejected" or exchange.reason == "client_closed"
+
+
 def _may_be_common(exchange: Exchange) -> bool:
     """A request that was cut or failed is never grouped."""
     return (

@@ -10,7 +10,7 @@ from time import monotonic, time
 import msgspec
 
 from proxy.exchange import MAX_LOGGED_CHOICES, Exchange
-from proxy.report.groups import Group, Groups
+from proxy.report.groups import Group, Groups, is_always_grouped
 from proxy.report.ring import Ring
 from proxy.runtime.activity import Activity
 from proxy.worker.lifecycle import Change
@@ -167,12 +167,9 @@ class History:
                     self._rings[kind].extend(of_kind)
 
     def _sort(self, at: float, exchange: Exchange) -> tuple[str, ...]:
-        if exchange.outcome == "rejected":
+        if is_always_grouped(exchange):
             self.groups.count(at, exchange)
-            return ("refusals",)
-        if exchange.reason == "client_closed":
-            self.groups.count(at, exchange)
-            return "requests", "departures"
+            return ("refusals",) if exchange.outcome == "rejected" else ("requests", "departures")
         if self.groups.count_if_common(at, exchange):
             return ("refusals",) if exchange.reason else ("requests",)
         return ("requests", "failures") if _went_wrong(exchange) else ("requests",)

@@ -1,8 +1,9 @@
-"""Reads the values of settings as people write them."""
+"""Reads and writes values as people do: durations, sizes, counts, times and commands."""
 
 import re
 import shlex
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from proxy.runtime.secret_names import SCHEME, is_secret
 
@@ -97,6 +98,31 @@ def parse_command(text: str) -> tuple[str, ...]:
     if words and _ASSIGNMENT.match(words[0]):
         words.insert(0, "env")
     return tuple(words)
+
+
+def duration(seconds: float) -> str:
+    whole = int(max(0, seconds))
+    if whole < 60:
+        return f"{max(0, seconds):.1f}s" if whole < 10 else f"{whole}s"
+    if whole < 3600:
+        return f"{whole // 60}m{whole % 60:02}s"
+    if whole < 86400:
+        return f"{whole // 3600}h{whole // 60 % 60:02}m"
+    return f"{whole // 86400}d{whole // 3600 % 24:02}h"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def joined(*parts: object) -> str:
+    """Those that are not empty."""
+    return ", ".join(str(part) for part in parts if part)
+
+
+def moment(at: float) -> str:
+    """In UTC, as in the log."""
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def hide_secrets(text: str) -> str:

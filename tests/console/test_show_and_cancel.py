@@ -45,6 +45,8 @@ def test_a_stream_cut_by_a_crash_is_explained_and_can_be_judged_again(served, st
         ("a3", "\u201ca3\u201d"),
         ("a4", '"request_id": "a4",'),
         ("a5", "X-Request-Id: a5"),
+        ("a8", "request_id=a8"),
+        ("a9", "a9,"),
         ("-a6", "-a6"),
         ('"a7",', '"a7",'),
         ("../a+8&b=%41#", "../a+8&b=%41#"),

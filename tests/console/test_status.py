@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.admin.words import with_words
 from proxy.console.screen import UNLIMITED, screen
+from proxy.console.show import worker_state
 from proxy.console.terminal import Column, ScreenSize, cells, labelled, table
-from proxy.console.words import worker_state
 from proxy.worker.lifecycle import Change
 from proxy.worker.nvml import Reading
 from tests.console.rig import HOSTILE, Command, is_plain, on_one_line
@@ -48,7 +49,7 @@ def test_status_shows_the_live_requests_with_their_events(served, streams, ask):
 
 def test_the_screen_fits_any_terminal_and_counts_what_it_leaves_out(busy):
     for size in [ScreenSize(columns, lines) for columns in (1, 12, 40, 80, 200) for lines in range(1, 80)]:
-        lines = screen(busy, "here:1", size)
+        lines = screen(with_words(busy), "here:1", size)
         assert len(lines) <= size.lines
         assert max(map(cells, lines)) <= size.columns
         if size.columns >= 80:
@@ -60,10 +61,10 @@ def test_the_screen_fits_any_terminal_and_counts_what_it_leaves_out(busy):
                 left_out = re.search(rf"Not shown:.*?(\d+) {noun}", lines[-1])
                 shown = sum(line.startswith(start) for line in lines)
                 assert shown + int(left_out[1] if left_out else 0) == total
-    usual = "\n".join(screen(busy, "here:1", ScreenSize(80, 23)))
+    usual = "\n".join(screen(with_words(busy), "here:1", ScreenSize(80, 23)))
     assert busy["requests"][5]["request_id"] in usual
     assert re.search(r"team-\d: 1, and 3\d more", usual)
-    assert "Not shown" not in "".join(screen(busy, "here:1", UNLIMITED))
+    assert "Not shown" not in "".join(screen(with_words(busy), "here:1", UNLIMITED))
 
 
 def test_a_drain_hides_none_of_the_workers_troubles(busy):
@@ -75,7 +76,7 @@ def test_a_drain_hides_none_of_the_workers_troubles(busy):
         "restart_problem": "No.",
     }
     busy["gpus"][7] |= {"lost": True, "fault": "it fell off", "xids": {"79": 1}}
-    shown = on_one_line("\n".join(screen(busy, "here:1", ScreenSize(80, 23))))
+    shown = on_one_line("\n".join(screen(with_words(busy), "here:1", ScreenSize(80, 23))))
     for part in ["DRAINED (operator)", "blocked (gpu_lost)", "Gone.", "restart failed: No.", "is silent."]:
         assert part in shown
     assert "GPU 7 LOST: it fell off, Xid 79 x1" in shown
@@ -87,7 +88,7 @@ def test_a_crashs_error_is_shown_whole_and_once_in_80_columns(busy):
     history = [asdict(crash) | {"evidence": crash.private_evidence}]
     for present in ("Starting the worker.", f"The next start is in 1 s. Its last error: {error}"):
         busy["worker"] |= {"evidence": present, "history": history}
-        shown = on_one_line("\n".join(screen(busy, "here:1", ScreenSize(80, 23))))
+        shown = on_one_line("\n".join(screen(with_words(busy), "here:1", ScreenSize(80, 23))))
         assert (shown.count(error), "Last failure" in shown) == (1, error not in present)
 
 
@@ -105,7 +106,7 @@ def test_no_text_in_the_document_can_drive_the_terminal_or_forge_a_line(busy):
         return HOSTILE * 5 if isinstance(value, str) else value
 
     for size in (ScreenSize(80, 200), UNLIMITED):
-        lines = screen(poisoned(busy), "here:1", size)
+        lines = screen(poisoned(with_words(busy)), "here:1", size)
         assert all(line.isprintable() for line in lines)
         assert sum(line.startswith("State") for line in lines) == 1
 

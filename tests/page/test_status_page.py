@@ -361,9 +361,7 @@ def test_the_search_tells_all_about_a_request_by_either_id(page):
     assert page.search("unheard-of") == message
     page.search('"id": "sought",')
     assert page.texts(".request dd")[0] == "sought"
-    assert ["404" in logged for logged in page.browser.console()] == [True, True]
-    forms = ["X-Request-Id: a", "'a'", "\u201ca\u201d", "request_id=a", "a,"]
-    assert page.browser.run("return arguments[0].map(bareId)", forms) == ["a"] * len(forms)
+    assert ["404" in logged for logged in page.browser.console()] == [True]
     assert not page.browser.run("byId('wanted').value = '  '; return byId('search').checkValidity()")
 
 

@@ -1,0 +1,63 @@
+"""The sentences in /status, which the page and the terminal both show. No I/O."""
+
+from collections.abc import Iterator
+
+from proxy.exchange import JsonObject
+from proxy.runtime.values import counted
+
+_ASKED_FOR = (None, "operator", "idle")
+
+
+def with_words(status: JsonObject) -> JsonObject:
+    gpus = [gpu | {"errors": _gpu_errors(gpu)} for gpu in status["gpus"]]
+    return status | {
+        "state": _state(status),
+        "last_failure": _last_failure(status["worker"]),
+        "notices": [{"tone": tone, "title": title, "text": text} for tone, title, text in _notices(status)],
+        "gpus": gpus,
+    }
+
+
+def _state(status: JsonObject) -> dict[str, str]:
+    if not status["draining"]:
+        if status["ready"]:
+            return {"name": "serving", "text": ""}
+        return {"name": "not ready", "text": "there is no worker to serve requests"}
+    if status["drain_phase"] == "drained":
+        way_back = " `tailrace resume` ends it." if status["draining"] == ["operator"] else ""
+        return {"name": "drained", "text": f"takes no requests.{way_back}"}
+    if status["drain_phase"] == "announced":
+        return {"name": "draining", "text": "not ready, but serving until DRAIN_DELAY is over"}
+    return {"name": "draining", "text": f"{counted(status['live'], 'request')} still open"}
+
+
+def _last_failure(worker: JsonObject) -> JsonObject | None:
+    """A new worker takes minutes to start, and its state may say nothing of why the last one went."""
+    for change in worker["history"]:
+        if change["state"] == "stopping" and change["reason"] not in _ASKED_FOR:
+            is_told = (change["worker_error"] or change["evidence"]) in worker["evidence"]
+            return None if is_told else {"at": change["at"], "evidence": change["evidence"]}
+    return None
+
+
+def _notices(status: JsonObject) -> Iterator[tuple[str, str, str]]:
+    """The tone is `bad`, `warn` or `calm`."""
+    worker = status["worker"]
+    if problem := worker["restart_problem"]:
+        yield "bad", "The last restart failed", problem
+    if fallback := worker["fallback"]:
+        yield "warn", "The changed worker command failed, so the last good one is used", fallback["evidence"]
+    elif worker["next_command"]:
+        yield "calm", "The worker's command has changed", "`tailrace restart` applies it."
+    if old := status["old_relays"]:
+        yield "calm", "tailrace was reloaded", f"{counted(len(old), 'old relay')} still finishing."
+    if problem := status["gpu_problem"]:
+        earlier = " Their readings are from before." if status["gpus"] else ""
+        yield "bad", "The GPUs cannot be read", problem + earlier
+
+
+def _gpu_errors(gpu: JsonObject) -> str:
+    errors = [f"LOST: {gpu['fault'] or 'no cause is known'}"] if gpu["lost"] else []
+    if gpu["ecc_uncorrected"]:
+        errors.append(f"{gpu['ecc_uncorrected']} ECC")
+    return ", ".join([*errors, *(f"Xid {xid} x{count}" for xid, count in gpu["xids"].items())])
