@@ -1,5 +1,6 @@
 """The admin port's routes, and the status page."""
 
+import asyncio
 import base64
 import hashlib
 from importlib.resources import files
@@ -73,6 +74,7 @@ class Admin:
         self._metrics = metrics
         self._access = access
         self._page = Page()
+        self._scraping = asyncio.Lock()
 
     def app(self) -> web.Application:
         app = web.Application()
@@ -126,7 +128,13 @@ class Admin:
 
     async def _scrape(self, request: web.Request) -> web.Response:
         await self._control.gather_counts()
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        pieces = []
+        # One at a time, or many scrapes' pieces would make one long turn.
+        async with self._scraping:
+            for piece in self._metrics.render():
+                pieces.append(piece)
+                await asyncio.sleep(0)
+        return web.Response(body=b"".join(pieces), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _status(self, request: web.Request) -> web.Response:
         return _json(200, with_words(await self._control.status(request.query.get("client"))))

@@ -2,19 +2,41 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 TallyCounts = list[tuple[tuple[str, ...], int]]
 HistogramCounts = tuple[list[tuple[float, int]], float]
 """The count up to each bound, and the sum."""
+PREFIX = "tailrace"
+SERIES_AT_ONCE = 1000
+"""The library takes about 8 ms to write so many, and CLIENTS can name thousands of callers."""
 
 
-class Tally(Collector):
+def labelled(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    meaning: str,
+    labels: Sequence[str],
+    series: Iterable[tuple[Sequence[str], float]],
+) -> Iterator[Metric]:
+    """One metric, in as many parts as its series need. Each series is its labels' values and its own."""
+    rows = list(series)
+    for start in range(0, len(rows) or 1, SERIES_AT_ONCE):
+        part = kind(f"{PREFIX}_{name}", meaning, labels=labels)
+        for values, value in rows[start : start + SERIES_AT_ONCE]:
+            part.add_metric(values, value)
+        yield part
+
+
+def gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"{PREFIX}_{name}", meaning, value)
+
+
+class Tally:
     """A labelled counter."""
 
     def __init__(self, name: str, meaning: str, labels: tuple[str, ...]) -> None:
@@ -33,13 +55,10 @@ class Tally(Collector):
                 self.counts[values] += count
 
     def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
-        for values, count in self.counts.items():
-            family.add_metric(values, count)
-        yield family
+        return labelled(CounterMetricFamily, self._name, self._meaning, self._labels, self.counts.items())
 
 
-class BatchedHistogram(Collector):
+class BatchedHistogram:
     def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
         self._name, self._meaning = name, meaning
         self._at_most = dict.fromkeys((*bounds, float("inf")), 0)
@@ -72,4 +91,4 @@ class BatchedHistogram(Collector):
     def collect(self) -> Iterator[Metric]:
         self.fold()
         buckets = [(floatToGoString(bound), count) for bound, count in self._at_most.items()]  # type: ignore[no-untyped-call]  # it lacks annotations
-        yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+        yield HistogramMetricFamily(f"{PREFIX}_{self._name}", self._meaning, buckets, self._sum)

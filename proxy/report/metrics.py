@@ -1,21 +1,20 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import get_args
 
 import msgspec
 import prometheus_client
-from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
+from prometheus_client import Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
 from proxy.exchange import CaptureResult, Exchange, Outcome, Recovery
 from proxy.observe.choice import KNOWN_REASONS
 from proxy.observe.rules import RULES
-from proxy.report.batched import BatchedHistogram, HistogramCounts, Tally, TallyCounts
+from proxy.report.batched import SERIES_AT_ONCE, BatchedHistogram, HistogramCounts, Tally, TallyCounts, gauge
 from proxy.runtime.callers import OTHER
 
-PREFIX = "tailrace"
 MAX_MODEL_LABELS = 256
 # vLLM's own bounds, which extend OpenTelemetry's, so that the two sets of histograms can be compared.
 _FIRST_TOKEN_BOUNDS = (
@@ -37,14 +36,14 @@ _FINISH_REASONS = KNOWN_REASONS | {
 }
 
 
-class _Read(Collector):
-    """Metrics whose owner keeps the values."""
+class _One(Collector):
+    """The library writes only what a collector gives it."""
 
-    def __init__(self, read: Callable[[], Iterable[Metric]]) -> None:
-        self._read = read
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
 
     def collect(self) -> Iterable[Metric]:
-        return self._read()
+        return [self._metric]
 
 
 class Counts(msgspec.Struct):
@@ -65,8 +64,7 @@ class Metrics:
         self._read_log_dropped = read_log_dropped
         self._listed_models = listed_models
         self._model_labels: set[str] = set()
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
+        self._sources: list[Callable[[], Iterable[Metric]]] = [ProcessCollector(registry=None).collect]
         self._tallies: dict[str, Tally] = {}
         self._histograms: dict[str, BatchedHistogram] = {}
         counter, histogram = self._counter, self._histogram
@@ -126,10 +124,10 @@ class Metrics:
                 self._client_requests[caller, outcome] = 0
 
     def watch_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        Gauge(name, meaning, namespace=PREFIX, registry=self._registry).set_function(read)
+        self.watch(lambda: [gauge(name, meaning, read())])
 
     def watch(self, read: Callable[[], Iterable[Metric]]) -> None:
-        self._registry.register(_Read(read))
+        self._sources.append(read)
 
     def count_request(self, exchange: Exchange, caller: str = OTHER) -> None:
         """`caller` is its label."""
@@ -200,9 +198,19 @@ class Metrics:
             self._histograms[name].add(counts.histograms[name])
         self._model_labels.update(values[1] for values, _ in counts.counters.get("requests", ()))
 
-    def render(self) -> bytes:
+    def render(self) -> Iterator[bytes]:
+        """The text of a scrape, in pieces between which the streams should have their turn."""
         self.fold()
-        return prometheus_client.generate_latest(self._registry)
+        text, series, name = b"", 0, ""
+        for part in (part for read in self._sources for part in read()):
+            lines = prometheus_client.generate_latest(_One(part))
+            # Only a metric's first part may have the HELP and TYPE lines.
+            text += lines.split(b"\n", 2)[2] if part.name == name else lines
+            series, name = series + len(part.samples), part.name
+            if series >= SERIES_AT_ONCE:
+                yield text
+                text, series = b"", 0
+        yield text
 
     def _model_label(self, model: str | None) -> str:
         if model is None or model not in self._listed_models:
@@ -213,11 +221,11 @@ class Metrics:
         return model if model in self._model_labels else "other"
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter[tuple[str, ...]]:
-        tally = self._tallies[name] = Tally(f"{PREFIX}_{name}", meaning, labels)
-        self._registry.register(tally)
+        tally = self._tallies[name] = Tally(name, meaning, labels)
+        self.watch(tally.collect)
         return tally.counts
 
     def _histogram(self, name: str, meaning: str, bounds: tuple[float, ...]) -> BatchedHistogram:
-        histogram = self._histograms[name] = BatchedHistogram(f"{PREFIX}_{name}", meaning, bounds)
-        self._registry.register(histogram)
+        histogram = self._histograms[name] = BatchedHistogram(name, meaning, bounds)
+        self.watch(histogram.collect)
         return histogram

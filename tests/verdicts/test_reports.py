@@ -8,6 +8,7 @@ import pytest
 
 from proxy.exchange import Exchange
 from proxy.gate.routes import route_of
+from proxy.report.batched import SERIES_AT_ONCE
 from proxy.report.metrics import Metrics
 from tests.support import wire
 from tests.support.needs import program
@@ -214,11 +215,22 @@ def test_10000_different_models_paths_and_finish_reasons_add_no_series():
             exchange = Exchange(str(number), 0, route=route_of(f"/v1/path-{number}"), outcome="completed")
             exchange.model, exchange.finish_reasons = f"model-{number}", [f"reason-{number}"]
             metrics.count_request(exchange)
-        return {line.rpartition(b" ")[0] for line in metrics.render().splitlines()}
+        return {line.rpartition(b" ")[0] for line in b"".join(metrics.render()).splitlines()}
 
     metrics = Metrics({MODEL})
     assert series_after(range(1)) == series_after(range(1, 10_000))
-    assert b'tailrace_finish_reasons_total{reason="other"} 10000.0' in metrics.render()
+    assert b'tailrace_finish_reasons_total{reason="other"} 10000.0' in b"".join(metrics.render())
+
+
+async def test_a_scrape_with_thousands_of_callers_is_written_in_turns_and_is_one_valid_text(start):
+    callers = [f"c{number}" for number in range(2500)]
+    pieces = list(Metrics({MODEL}, callers=callers).render())
+    assert max(piece.count(b"\ntailrace_") for piece in pieces) <= 2 * SERIES_AT_ONCE
+
+    tailrace = await start(CLIENT_HEADER="X-Team", CLIENTS=" ".join(callers))
+    lines = (await tailrace.admin("/metrics")).body.decode().splitlines()
+    assert len(set(lines)) == len(lines)
+    assert sum(line.startswith("tailrace_client_requests_queued{") for line in lines) == len(callers) + 1
 
 
 async def test_no_prompt_output_query_or_key_is_in_the_log_or_the_metrics(start):
