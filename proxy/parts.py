@@ -15,10 +15,9 @@ from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
 from proxy.handover.all_requests import AllRequests
-from proxy.handover.limits import SharedLimits
 from proxy.handover.link import KeeperLink, Welcome
-from proxy.handover.state import State
-from proxy.handover.succession import SharedParts, Succession
+from proxy.handover.saved_state import SavedState
+from proxy.handover.succession import Succession
 from proxy.http.front import HttpFront
 from proxy.http.server import HttpServer
 from proxy.observe.observer import Policy
@@ -82,7 +81,7 @@ class Parts:
     ) -> None:
         settings = self._settings = configuration.settings
         self._log, self._link = log, link
-        self.state = State(link.channel)
+        self.state = SavedState(link.channel)
         self.changes = Changes(self.state.save_soon)
         """Of all that the state holds, and of this relay's role."""
         self.hurry = asyncio.Event()
@@ -99,7 +98,7 @@ class Parts:
         )
         self._build_relay()
         self._build_supervisor(welcome)
-        self.history = History(welcome.ledger_descriptor, self.relay.activity, lambda: self.life.history)
+        self.history = History(welcome.shared_file, self.relay.activity, lambda: self.life.history)
         self.lookup = Lookup(self.requests, self.history, self.captures)
         self.drain = Drain(settings, self.admission, self.requests, self.changes)
         shown = Shown(link.version, self.launches, self.gpus, self.history, self.admission)
@@ -110,12 +109,12 @@ class Parts:
             settings, self.relay, self.admission, self.control.readiness, lambda: bool(self.drain.causes)
         )
         self.http = HttpServer(settings, front)
-        self._build_succession(welcome, on_signals)
+        self._build_succession(on_signals)
         self._watch_in_metrics()
 
     def _build_relay(self) -> None:
         settings, lost_s = self._settings, self.lag.lost_s
-        self.admission = Admission(settings, self._on_waiting)
+        self.admission = Admission(settings, self.changes.announce)
         self.budget = BodyBudget(settings, lost_s)
         self.policy = Policy(settings.ignore_findings, on_gaps=self.metrics.gaps.pending.extend)
         self.traces = open_traces()
@@ -144,7 +143,7 @@ class Parts:
             extras,
         )
         self.requests = AllRequests(
-            self.relay, self.workers, self.admission, self._link.channel, self.state, self.changes
+            self.relay, self.workers, self.admission.slots, self._link.channel, self.state, self.changes
         )
 
     def _build_supervisor(self, welcome: Welcome) -> None:
@@ -174,12 +173,11 @@ class Parts:
         )
         self.supervisor = Supervisor(settings, surroundings)
 
-    def _build_succession(self, welcome: Welcome, on_signals: Callable[[int], None]) -> None:
-        self.limits = SharedLimits(self.admission, self.budget, welcome.ledger, self.changes)
+    def _build_succession(self, on_signals: Callable[[int], None]) -> None:
         # In the order of restoring. The lifecycle opens the gate, so it comes last.
         self.state.parts = {
             "learned": self.learned,
-            "limits": self.limits,
+            "admission": self.admission,
             "launches": self.launches,
             "workers": self.workers,
             "gpus": self.gpus,
@@ -188,24 +186,29 @@ class Parts:
             "drain": self.drain,
             "life": self.life,
         }
-        shared = SharedParts(
-            self.state,
-            self.requests,
-            self.limits,
-            self.admission,
-            self.budget,
-            self.supervisor,
-            self.metrics,
-            self.history,
-            self.changes,
+        self.succession = Succession(
+            self._link.channel,
+            state=self.state,
+            requests=self.requests,
+            admission=self.admission,
+            budget=self.budget,
+            supervisor=self.supervisor,
+            metrics=self.metrics,
+            history=self.history,
+            changes=self.changes,
+            on_lost_parts=self._on_lost_parts,
+            on_signals=on_signals,
         )
-        self.succession = Succession(self._link.channel, shared, on_signals)
+
+    def _on_lost_parts(self, names: set[str]) -> None:
+        # The supervisor's parts must agree with each other. Any other can do with its defaults.
+        if names - {"learned", "admission", "gpus", "drain"}:
+            self.supervisor.find_worker_again()
 
     def _watch_in_metrics(self) -> None:
         metrics, admission, in_old = self.metrics, self.admission, self.requests.in_old
-        metrics.watch(
-            lambda: load_metrics(admission.max_inflight, admission.callers.labels, *self.requests.by_label())
-        )
+        slots = admission.slots
+        metrics.watch(lambda: load_metrics(slots.max_inflight, admission.callers.labels, *slots.by_label()))
         metrics.watch_gauge(
             "requests_awaiting_first_token",
             "Streams at the worker with no output yet.",
@@ -214,7 +217,7 @@ class Parts:
         metrics.watch_gauge(
             "body_bytes",
             "Request bodies held in memory.",
-            lambda: self.budget.held_bytes + in_old(lambda old: old.body_bytes),
+            lambda: self.budget.held_bytes + sum(self.budget.elsewhere),
         )
         metrics.watch_gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
         metrics.watch(lambda: worker_metrics(self.life))
@@ -228,11 +231,6 @@ class Parts:
         if not self.life.serving:
             self.relay.turn_peers_away()
         self.changes.announce()
-
-    def _on_waiting(self) -> None:
-        """That wakes an idle worker, or begins the look for other relays' slots."""
-        if self.admission.on_demand or self.admission.is_shared:
-            self.changes.announce()
 
     def _report(self, exchange: Exchange) -> None:
         self._log.request(exchange)

@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack, ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-import msgspec
 import structlog
 
 from proxy.admin.access import Access
@@ -96,21 +95,16 @@ class Service:
         self._link.channel.send("prepared")
         await self._parts.succession.until("leader")
         garbage = stack.enter_context(closing(GarbageSchedule(lambda: len(self._parts.http.open))))
-        return await first(self._play_roles(), self._ticker(garbage).run(), self._parts.limits.feed_queue())
+        return await first(self._play_roles(), self._ticker(garbage).run())
 
     async def _prepare(self, held: ExitStack, stack: AsyncExitStack) -> None:
         """Does all that can fail while the relay before this one still serves."""
         settings = self._settings
         welcome = self._welcome = await self._link.greet(settings, held)
-        self._log.take_turns_through(welcome.ledger_descriptor)
+        self._log.take_turns_through(welcome.shared_file)
         parts = self._parts = Parts(self._configuration, self._log, self._link, welcome, self._on_signals)
         if parts.traces:
             stack.push_async_callback(asyncio.to_thread, parts.traces.close)
-        try:
-            parts.state.read(welcome.state or {})
-        except msgspec.ValidationError:
-            message = "This release cannot read the state of the running one. Restart tailrace to use it."
-            raise RefusedError(NOT_UP, message) from None
         stack.callback(self._send_last_report)
         stack.push_async_callback(parts.captures.close)
         # A folder that has gone bad since it was named must not keep a lost relay from being replaced.
@@ -228,7 +222,7 @@ class Service:
         try:
             await self._parts.supervisor.run()
         except CannotStartError as error:
-            self._parts.admission.set_draining(True)
+            self._parts.admission.close_for("drain")
             return Ending(_CANNOT_START, str(error))
 
     async def _until_drained(self) -> Ending:
@@ -248,7 +242,7 @@ class Service:
         """Only a relay that was dismissed, or has lost its keeper, has any."""
         self._parts.http.drop_unanswered()
         self._parts.relay.end_admitted(SHUTDOWN)
-        self._parts.admission.set_draining(True)
+        self._parts.admission.close_for("drain")
 
     def _send_last_report(self) -> None:
         if self._parts.succession.role == "old":
@@ -260,13 +254,12 @@ class Service:
         ticker.each_tick += [self._advance_drain, self._beat]
         ticker.each_sweep += [
             parts.admission.sweep,
-            parts.budget.sweep,
             self._fold_metrics,
             self._file_history,
             parts.captures.collect,
             garbage.advance,
             parts.state.save,
-            parts.succession.report,
+            parts.succession.sweep,
         ]
         ticker.swept += [parts.relay, parts.http.open]
         return ticker

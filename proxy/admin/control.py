@@ -86,7 +86,7 @@ class Control:
 
     async def status(self, client: str | None) -> JsonObject:
         listing = await self._requests.listing(client)
-        life, shown, admission, in_old = self._life, self._shown, self._shown.admission, self._requests.in_old
+        life, shown, slots = self._life, self._shown, self._shown.admission.slots
         shown.history.advance(listing.live)
         return {
             "version": shown.version,
@@ -109,10 +109,10 @@ class Control:
             "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in shown.gpus.readings],
             "gpu_problem": shown.gpus.problem,
             "slots": {
-                "inflight": admission.inflight + in_old(lambda old: old.inflight),
-                "max_inflight": admission.max_inflight,
-                "queued": admission.queued + in_old(lambda old: old.queued),
-                "max_queue": admission.max_queue,
+                "inflight": slots.inflight,
+                "max_inflight": slots.max_inflight,
+                "queued": slots.queued,
+                "max_queue": slots.max_queue,
                 "queued_by_caller": listing.queued,
             },
             "live": listing.live,

@@ -99,11 +99,8 @@ class Drain:
     def _set_gate(self) -> None:
         self._changes.announce()
         closed = self.phase in ("closed", "drained")
-        # The worker will be back after a restart, so requests that may wait for it do.
-        holds = self.causes == {"restart"} and self._settings.hold_timeout_s > 0
-        self._admission.set_draining(closed and not holds)
-        self._admission.set_holding(closed and holds, restarting=closed and self.causes == {"restart"})
-        if closed and not holds:
+        self._admission.close_for(("restart" if self.causes == {"restart"} else "drain") if closed else None)
+        if self._admission.draining:
             for request in self._requests.own:
                 if request.exchange.reported and not request.admitted:
                     request.end(DRAINING)

@@ -1,10 +1,10 @@
 """Request bodies: the limit on each, the budget that all share, and the time they may take."""
 
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from proxy.exchange import EndedError, refusal
 from proxy.runtime.deadline import Deadline
-from proxy.runtime.ledger import Ledger
 from proxy.settings import Settings
 
 SMALL_BODY_BYTES = 256 * 1024
@@ -17,6 +17,13 @@ def _no_room() -> EndedError:
         "overloaded",
         "Too many request bodies are held at once. Retry shortly, or raise TAILRACE_BODY_BUDGET.",
     )
+
+
+class Held(NamedTuple):
+    """A part of the budget: bodies that are needed, and what is only kept in case."""
+
+    needed_bytes: int = 0
+    kept_bytes: int = 0
 
 
 class BodyBudget:
@@ -32,16 +39,18 @@ class BodyBudget:
         self.timeout_s = settings.body_timeout_s
         self.max_body_bytes = settings.max_body_bytes
         self.total_bytes = settings.body_budget_bytes
-        self.ledger: Ledger | None = None
+        self.elsewhere = Held()
+        """What the other relays last said that they hold."""
 
-    def share_through(self, ledger: Ledger | None) -> None:
-        """While there is a ledger, other relays' bodies count against the budget too."""
-        self.ledger = ledger
-        self.publish()
+    @property
+    def held(self) -> Held:
+        return Held(self.held_bytes - self.kept_bytes, self.kept_bytes)
 
-    def publish(self, claimed_bytes: int = 0) -> None:
-        if self.ledger:
-            self.ledger.write_body_bytes(self.held_bytes - self.kept_bytes + claimed_bytes, self.kept_bytes)
+    def note_elsewhere(self, by_relay: list[Held]) -> None:
+        """Another relay's bodies cannot evict what this one keeps, so it gives way when it hears of them."""
+        self.elsewhere = Held(*map(sum, zip(*by_relay, strict=True)))
+        while self.kept and self.room_to_keep() < -self.total_bytes // 8:
+            next(reversed(self.kept)).evict()
 
     def check_size(self, body_bytes: int) -> None:
         if body_bytes > self.max_body_bytes:
@@ -57,13 +66,7 @@ class BodyBudget:
         self.check_size(body_bytes)
         small = body_bytes <= SMALL_BODY_BYTES and body_bytes * 8 <= self.total_bytes
         limit = self.total_bytes if small else self.total_bytes * 7 // 8
-        while (
-            over_bytes := self.held_bytes
-            + more_bytes
-            + (self._claim(self.ledger, more_bytes) if self.ledger else 0)
-            - limit
-        ) > 0:
-            self.publish()
+        while (over_bytes := self.held_bytes + self.elsewhere.needed_bytes + more_bytes - limit) > 0:
             if self.kept and (small or over_bytes <= self.kept_bytes):
                 next(reversed(self.kept)).evict()
                 continue
@@ -75,18 +78,7 @@ class BodyBudget:
         self.held_bytes += more_bytes
 
     def room_to_keep(self) -> int:
-        others = self.ledger.others_body_bytes() + self.ledger.others_kept_bytes() if self.ledger else 0
-        return self.total_bytes * 7 // 8 - self.held_bytes - others
-
-    def sweep(self, now: float) -> None:
-        """Another relay's bodies cannot evict what this one keeps, so it has to look."""
-        while self.ledger and self.kept and self.room_to_keep() < -self.total_bytes // 8:
-            next(reversed(self.kept)).evict()
-
-    def _claim(self, ledger: Ledger, more_bytes: int) -> int:
-        """Returns what the other relays hold."""
-        self.publish(more_bytes)
-        return ledger.others_body_bytes()
+        return self.total_bytes * 7 // 8 - self.held_bytes - sum(self.elsewhere)
 
 
 class Kept:
@@ -112,7 +104,6 @@ class Kept:
         self._size += more_bytes
         budget.held_bytes += more_bytes
         budget.kept_bytes += more_bytes
-        budget.publish()
         return True
 
     def pin(self) -> None:
@@ -120,7 +111,6 @@ class Kept:
         if self in self._budget.kept:
             del self._budget.kept[self]
             self._budget.kept_bytes -= self._size
-            self._budget.publish()
 
     def evict(self) -> None:
         on_evicted, self.is_evicted = self._on_evicted, True
@@ -131,7 +121,6 @@ class Kept:
     def release(self) -> None:
         self.pin()
         self._budget.held_bytes -= self._size
-        self._budget.publish()
         self._size, self._on_evicted = 0, None
 
 
@@ -207,6 +196,4 @@ class Body:
 
     def release(self) -> None:
         self._budget.held_bytes -= len(self.data)
-        if self._budget.ledger:
-            self._budget.publish()
         self.data = bytearray()

@@ -1,10 +1,13 @@
-"""Which paths are relayed, and what is known about them."""
+"""What is known about each path, and the checks that need only a request's head."""
 
 import fnmatch
 import posixpath
 import re
 from collections.abc import Iterable
 from urllib.parse import unquote
+
+from proxy.exchange import UNKNOWN_ROUTE, EndedError, refusal
+from proxy.settings import Settings
 
 JSON_ROUTES = frozenset(
     {
@@ -57,6 +60,7 @@ ENGINE_ROUTES = frozenset(
 
 # Starlette's patterns end in `$`, so a path with a newline after it reaches the same handler.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_JSON_MEDIA_TYPE = re.compile(r"\s*[\w.+-]+/(?:[\w.+-]+\+)?json\s*(?:;|$)", re.IGNORECASE)
 
 
 def _resolve(decoded: str) -> str:
@@ -75,18 +79,35 @@ def _any_of(patterns: Iterable[str], flags: int = 0) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)", flags)
 
 
-class Routes:
-    """The target goes to the worker as sent, so every way in which a server might read it must pass."""
+class Screen:
+    """Refuses a request for its route or its content type."""
 
-    def __init__(self, patterns: tuple[str, ...]) -> None:
+    def __init__(self, settings: Settings) -> None:
+        patterns = settings.routes
+        self._require_json = settings.content_type == "reject"
         self._included = _any_of(p for p in patterns if not p.startswith("!"))
         self._excluded = _any_of((p[1:] for p in patterns if p.startswith("!")), re.IGNORECASE)
-        self._known_and_allowed = frozenset(filter(self._check, KNOWN_ROUTES))
+        self._known_and_allowed = frozenset(filter(self._passes, KNOWN_ROUTES))
 
     def allows(self, path: str) -> bool:
-        return path in self._known_and_allowed or self._check(path)
+        return path in self._known_and_allowed or self._passes(path)
 
-    def _check(self, path: str) -> bool:
+    def check_route(self, path: str) -> None:
+        if not self.allows(path):
+            raise EndedError(UNKNOWN_ROUTE)
+
+    def check_content_type(self, route: str, content_type: str) -> None:
+        """For a request that has a body."""
+        if self._require_json and route in JSON_ROUTES and not _JSON_MEDIA_TYPE.match(content_type):
+            raise refusal(
+                415,
+                "content_type",
+                f"{route} takes JSON. Add the header Content-Type: application/json "
+                "(with curl: -H 'Content-Type: application/json').",
+            )
+
+    def _passes(self, path: str) -> bool:
+        """The target goes to the worker as sent, so every way in which a server might read it must pass."""
         decoded = unquote(path)
         if _CONTROL_CHARACTER.search(decoded):
             return False

@@ -1,6 +1,5 @@
 """The leading relay's view of every open request: its own, and those that old relays are finishing."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from time import monotonic
@@ -8,18 +7,43 @@ from typing import Any
 
 import msgspec
 
-from proxy.gate.admission import Admission
-from proxy.handover.reports import Report
-from proxy.handover.state import State
+from proxy.gate.bodies import Held
+from proxy.gate.slots import Slots
+from proxy.handover.saved_state import SavedState, StructT
 from proxy.relay.listing import Found, Listing, Selection, cancel_requests, find_requests, list_requests
 from proxy.relay.relay import Relay
+from proxy.report.history import Recent
+from proxy.report.metrics import Counts
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
-from proxy.worker.evidence import RequestKind
+from proxy.worker.evidence import EvidenceReport, RequestKind
 from proxy.worker.lifecycle import Failure
+from proxy.worker.suspicion import Suspicion
 from proxy.worker.table import Workers
 
 _ANSWERS_S = 2  # the keeper waits for an old relay for half of this
+
+
+class Report(msgspec.Struct):
+    """An old relay's open requests as they stand, and what has ended since its last report.
+
+    Each field is read by itself. The defaults are what is safe to believe of a relay that has said nothing.
+    """
+
+    revision: int = 0
+    """Of the leader's state, as far as it has heard."""
+    open_requests: int = 0
+    any_admitted: bool = True
+    awaiting_first_token: int = 0
+    used_at: float = 0
+    bodies: Held = msgspec.field(default_factory=Held)
+    silences: dict[int, dict[RequestKind, float]] = {}
+    evidence: dict[int, EvidenceReport] = {}
+    """Both by the worker's id."""
+    counts: Counts | None = None
+    recent: Recent | None = None
+    suspicion: Suspicion | None = None
+    """Only in its first report as an old relay. It changes too often to be in the saved state."""
 
 
 class AllRequests:
@@ -29,20 +53,20 @@ class AllRequests:
         self,
         own: Relay,
         workers: Workers,
-        admission: Admission,
+        slots: Slots,
         keeper: Channel,
-        state: State,
+        state: SavedState,
         changes: Changes,
     ) -> None:
         self.own = own
         self.workers = workers
         self._used_at = float("-inf")
-        self._admission = admission
+        self._slots = slots
         self._keeper = keeper
         self._state = state
         self._changes = changes
-        self.old: dict[int, Report | None] = {}
-        """By pid. None until the first report."""
+        self.old: dict[int, Report] = {}
+        """The last report of each, by pid."""
 
     def note(self, pid: int, report: Report) -> None:
         if pid in self.old:
@@ -58,15 +82,7 @@ class AllRequests:
         self._used_at = max(self._used_at, at)
 
     def in_old(self, read: Callable[[Report], int]) -> int:
-        return sum(read(report) for report in self.old.values() if report)
-
-    def by_label(self) -> tuple[Counter[str], Counter[str]]:
-        """The requests that hold a slot and those that wait, by their callers' labels."""
-        inflight, queued = map(Counter, self._admission.by_label())
-        for report in filter(None, self.old.values()):
-            inflight.update(report.inflight_by_label)
-            queued.update(report.queued_by_label)
-        return inflight, queued
+        return sum(read(report) for report in self.old.values())
 
     def __len__(self) -> int:
         return len(self.own) + self.in_old(lambda report: report.open_requests)
@@ -74,11 +90,8 @@ class AllRequests:
     def any_admitted(self) -> bool:
         """An old relay that has not yet heard of a closed gate may be letting one in."""
         # A request that has just been given a slot has no connection to the worker yet.
-        return bool(self.own.any_admitted() or self._admission.inflight) or any(
-            not report
-            or report.any_admitted
-            or report.inflight
-            or not self._state.is_known_at(report.revision)
+        return bool(self.own.any_admitted() or self._slots.inflight) or any(
+            report.any_admitted or not self._state.is_known_at(report.revision)
             for report in self.old.values()
         )
 
@@ -86,30 +99,29 @@ class AllRequests:
         await self._changes.until(lambda: not self.any_admitted())
 
     def is_queued(self) -> bool:
-        return bool(self._admission.queued or self.in_old(lambda report: report.queued))
+        return bool(self._slots.queued)
 
     def used_at(self) -> float:
         """A slot in an old relay is in use until we hear otherwise, however late its next report is."""
-        if self.in_old(lambda report: report.inflight):
+        if self._slots.inflight:
             return monotonic()
         return max(self._used_at, self.own.used_at())
 
     def is_waiting(self, worker_id: int) -> bool:
         return self.own.is_waiting(worker_id) or any(
-            report and report.silences.get(worker_id) for report in self.old.values()
+            report.silences.get(worker_id) for report in self.old.values()
         )
 
     def silences(self, worker_id: int) -> dict[RequestKind, float]:
         oldest = self.own.silences(worker_id)
-        for report in filter(None, self.old.values()):
+        for report in self.old.values():
             for kind, since in report.silences.get(worker_id, {}).items():
                 oldest[kind] = min(since, oldest.get(kind, since))
         return oldest
 
     def on_healthy(self, asked_at: float) -> None:
         self.own.on_healthy(asked_at)
-        if self.old and not self._keeper.is_backed_up:
-            self._keeper.send("ask_old", question={"ask": "trust", "asked_at": asked_at})
+        self.tell_old("trust", asked_at=asked_at)
 
     async def end_all(self, worker_id: int, failure: Failure) -> None:
         await self.own.end_all(worker_id, failure)
@@ -121,17 +133,29 @@ class AllRequests:
 
     async def listing(self, client: str | None) -> Listing:
         answers = await self._ask_old("list", client=client)
-        return list_requests(self.own, client).join(msgspec.convert(answers, list[Listing]))
+        return list_requests(self.own, client).join(self._read("listing", answers, Listing))
 
     async def find(self, wanted: str) -> list[Found]:
         """Whatever has ended in an old relay is in the history when this returns."""
         answers = filter(None, await self._ask_old("find", wanted=wanted))
-        in_old = (one for answer in answers for one in msgspec.convert(answer, list[Found]))
+        in_old = self._read("found", [one for answer in answers for one in answer], Found)
         return [*find_requests(self.own, wanted), *in_old]
 
     async def cancel(self, selection: Selection) -> int:
         own = cancel_requests(self.own, selection)
         return own + int(sum(await self._ask_old("cancel", **msgspec.structs.asdict(selection))))
+
+    def tell_old(self, ask: str, **fields: object) -> None:
+        """For news that comes again, and so may be dropped."""
+        if self.old and not self._keeper.is_backed_up:
+            self._keeper.send("ask_old", question={"ask": ask, **fields})
+
+    def _read(self, name: str, answers: list[Any], kind: type[StructT]) -> list[StructT]:
+        readable = []
+        for answer in answers:
+            with self._state.reader.part(name):
+                readable.append(msgspec.convert(answer, kind))
+        return readable
 
     async def _ask_old(self, ask: str, **fields: object) -> list[Any]:
         answers: list[Any] = []

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import socket
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +15,6 @@ from proxy.keeper.program import BAD_SETTING, PROTOCOL
 from proxy.keeper.run_folder import Record
 from proxy.keeper.tree import ProcessTree
 from proxy.runtime.channel import Channel, Message
-from proxy.runtime.ledger import Ledger
 from proxy.settings import Settings
 
 _BEAT_S = 0.25
@@ -37,8 +36,8 @@ class Welcome:
     folder: Path | None
     mark: str | None
     """In the environment of each of the worker's processes."""
-    ledger: Ledger
-    ledger_descriptor: int
+    shared_file: int
+    """The descriptor of a file in memory. The history lies in it, and the log takes turns by locking it."""
     state: Message | None
     """What the leading relay last saved. The first relay gets none."""
 
@@ -73,8 +72,8 @@ class KeeperLink:
         )
         if "refusal" in answer:
             raise RefusedError(answer["status"], answer["refusal"])
-        (ledger, *passed), self.channel.descriptors = self.channel.descriptors, []
-        stack.callback(os.close, ledger)
+        (shared_file, *passed), self.channel.descriptors = self.channel.descriptors, []
+        stack.callback(os.close, shared_file)
         listening = [stack.enter_context(socket.socket(fileno=descriptor)) for descriptor in passed]
         main_end, admin_end = answer["main_ports"], answer["main_ports"] + answer["admin_ports"]
         return Welcome(
@@ -86,8 +85,7 @@ class KeeperLink:
             ),
             answer["folder"] and Path(answer["folder"]),
             answer["mark"],
-            stack.enter_context(closing(Ledger(ledger, answer["row"]))),
-            ledger,
+            shared_file,
             answer["state"],
         )
 

@@ -11,8 +11,7 @@ from aiohttp import EMPTY_PAYLOAD, HttpVersion10, HttpVersion11, StreamReader
 
 from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, Ending, Exchange, refusal
 from proxy.gate.admission import Admission
-from proxy.gate.routes import route_of
-from proxy.gate.screen import Screen
+from proxy.gate.routes import Screen, route_of
 from proxy.http import refusals
 from proxy.http.connection import Connection
 from proxy.http.malformed import MAX_HEAD_BYTES, head_too_large

@@ -24,7 +24,6 @@ from proxy.keeper.reloads import serve_reloads
 from proxy.keeper.starter import Starter
 from proxy.keeper.systemd import Notifier
 from proxy.runtime.channel import Message
-from proxy.runtime.ledger import Ledger
 from proxy.runtime.process import allow_all_descriptors, on_stop_signals
 from proxy.runtime.tasks import Changes, first, within
 from proxy.runtime.values import PREFIX
@@ -58,9 +57,9 @@ class Keeper:
     async def run(self) -> Ending:
         with ExitStack() as stack:
             self._notifier = stack.enter_context(closing(Notifier()))
-            stack.callback(os.close, ledger := Ledger.create())
+            stack.callback(os.close, shared_file := os.memfd_create("tailrace-shared"))
             async with asyncio.TaskGroup() as tasks:
-                self._relays = Relays(self._spawn, tasks, self._changes, ledger)
+                self._relays = Relays(self._spawn, tasks, self._changes, shared_file)
                 self._starter = Starter(self._relays, stack, self._changes, self._news)
                 ending = await first(self._keep(), self._keep_time(), self._tend_holdings())
             self._notifier.say(ending.message or "Stopped.")

@@ -55,7 +55,7 @@ class GoneError(Exception):
 
 
 class RelayProcess:
-    def __init__(self, program: Program, spawn: Spawn, row: int) -> None:
+    def __init__(self, program: Program, spawn: Spawn) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -63,8 +63,6 @@ class RelayProcess:
             except BaseException:
                 ours.close()
                 raise
-        self.row = row
-        """In the ledger."""
         self.pid = self._process.pid
         self.channel = Channel(ours)
         self.channel.handlers |= {

@@ -10,7 +10,6 @@ from typing import Any
 from proxy.keeper.program import Program
 from proxy.keeper.relay import GoneError, RelayProcess, Spawn
 from proxy.runtime.channel import Handler, Message
-from proxy.runtime.ledger import ROWS, Ledger
 from proxy.runtime.tasks import Changes, forever, within
 
 _RETIRE_S = 5
@@ -19,14 +18,17 @@ _MAX_MAIL = 1000
 
 
 class Relays:
-    """It passes on the relays' state and reports without reading them, so that their form can change."""
+    """It does not read the relays' state, reports and claims, so that their form can change."""
 
-    def __init__(self, spawn: Spawn, tasks: asyncio.TaskGroup, changes: Changes, ledger: int) -> None:
+    def __init__(self, spawn: Spawn, tasks: asyncio.TaskGroup, changes: Changes, shared_file: int) -> None:
         self._spawn = spawn
         self._tasks = tasks
         self._changes = changes
-        self.ledger = ledger
+        self.shared_file = shared_file
+        """In memory. Every relay gets its descriptor."""
         self._mail: deque[tuple[str, Message]] = deque(maxlen=_MAX_MAIL)
+        self._claims: dict[RelayProcess, dict[int, Message]] = {}
+        """Old relays' slots and places in the queue, by their numbers. Each new leader gets them."""
         self.all: list[RelayProcess] = []
         self.old: list[RelayProcess] = []
         self.leader: RelayProcess | None = None
@@ -34,12 +36,12 @@ class Relays:
         """The last that a leader saved."""
 
     def start(self, program: Program) -> RelayProcess:
-        row = min(set(range(ROWS)) - {relay.row for relay in self.all})
-        relay = RelayProcess(program, self._spawn, row)
+        relay = RelayProcess(program, self._spawn)
         relay.on_news = self._changes.announce
         relay.channel.handlers["tell_leader"] = lambda message: self.tell_leader(
             "from_old", relay=relay.pid, report=message["report"]
         )
+        relay.channel.handlers["claims"] = partial(self._note_claims, relay)
         self.all.append(relay)
         self._tasks.create_task(self._watch(relay), name=f"relay {relay.pid}")
         return relay
@@ -56,13 +58,15 @@ class Relays:
     async def hand_over(self, new: RelayProcess, orders: dict[str, Handler], **news: object) -> None:
         """Connections wait in the kernel's queue for the few milliseconds in which neither accepts."""
         earlier = self.leader
-        parting = await self._retire(earlier) if earlier else None
+        retired = await self._retire(earlier) if earlier else None
         self.leader = new
-        orders = orders | {"save": self._save, "ask_old": self._ask_old}
+        orders = orders | {"save": self._save, "ask_old": self._ask_old, "answer_claim": self._answer_claim}
         new.channel.handlers |= {name: partial(self._obey, new, order) for name, order in orders.items()}
+        for relay, claims in self._claims.items():
+            new.channel.send("claims", relay=relay.pid, made=list(claims.items()), silent_s=relay.silent_s)
         old = [relay.pid for relay in self.old]
-        new.remarks = await new.call("lead", state=self.state, parting=parting, old=old, **news)
-        if earlier and not parting:
+        new.remarks = await new.call("lead", state=self.state, retired=retired, old=old, **news)
+        if earlier and not retired:
             new.remarks.append(f"The old relay {earlier.fate}, so its open requests were cut.")
         new.serving_since, new.silent_s = monotonic(), 0
         self._deliver()
@@ -76,17 +80,33 @@ class Relays:
         self.old.append(relay)
         try:
             async with asyncio.timeout(_RETIRE_S):
-                parting: Message = await relay.call("retire")
+                last: Message = await relay.call("retire")
         except (TimeoutError, GoneError):
             relay.kill("did not hand over")
             return None
-        self._save(parting)
-        return {"relay": relay.pid, "parting": parting["parting"]}
+        self._save(last)
+        return {"relay": relay.pid, "report": last["report"]}
 
     def _save(self, message: Message) -> None:
         self.state = message["state"]
         for relay in self.old:
             relay.channel.send("mirror", state=self.state)
+
+    def _note_claims(self, relay: RelayProcess, message: Message) -> None:
+        """Not by mail, since a later leader gets the claims as they stand by then."""
+        claims = self._claims.setdefault(relay, {})
+        claims.update(message.get("made", ()))
+        for number in message.get("ended", ()):
+            del claims[number]
+        if self.leader:
+            self.leader.channel.send("claims", **message, relay=relay.pid)
+
+    def _answer_claim(self, message: Message) -> None:
+        """One that has ended meanwhile gets no answer, and the leader is about to hear of its end."""
+        for relay, claims in self._claims.items():
+            if relay.pid == message["relay"] and (claim := claims.get(message["number"])):
+                claim.update(message["answer"])
+                relay.channel.send("claim_answered", number=message["number"], answer=message["answer"])
 
     async def _ask_old(self, message: Message) -> list[object]:
         """The answers that come in time. A frozen relay must not hold the others up."""
@@ -109,7 +129,9 @@ class Relays:
     async def _watch(self, relay: RelayProcess) -> None:
         await relay.watch()
         self.all.remove(relay)
-        Ledger.clear(self.ledger, relay.row)
+        if relay in self._claims:
+            self._note_claims(relay, {"ended": list(self._claims[relay])})
+            del self._claims[relay]
         if relay in self.old:
             self.old.remove(relay)
             self.tell_leader("old_gone", relay=relay.pid)

@@ -77,9 +77,9 @@ class Starter:
             "output": lambda message: output.read(message["start"], wait=message["wait"]),
             "logged": lambda message: output.note_logged(message["count"]),
         }
-        relay.channel.send_descriptors([self._relays.ledger, *self.holdings.descriptors()])
+        relay.channel.send_descriptors([self._relays.shared_file, *self.holdings.descriptors()])
         self._changes.announce()
-        return self.holdings.describe() | {"row": relay.row, "state": self._relays.state}
+        return self.holdings.describe() | {"state": self._relays.state}
 
     async def _hand_over(self, relay: RelayProcess) -> bool:
         assert self.holdings

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2
 
 from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, Exchange, refusal
 from proxy.gate.admission import Admission
-from proxy.gate.screen import Screen
+from proxy.gate.routes import Screen
 from proxy.kserve import replies
 from proxy.kserve.call import SERVICE, Call, metadata_of
 from proxy.kserve.inbox import Arrival, Inbox

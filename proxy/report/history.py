@@ -22,7 +22,6 @@ Finished = tuple[float, Exchange]
 
 # A flood of one kind pushes out only its own kind.
 _SIZES = {"requests": 10_000, "refusals": 10_000, "failures": 1000, "departures": 1000, "worker": 1000}
-_START = 2**24  # well past the ledger, which has the file's first bytes
 _MAX_PENDING = 10_000
 _FILED_AT_ONCE = 250
 _encode = msgspec.json.Encoder().encode
@@ -112,7 +111,7 @@ class History:
         self, shared_descriptor: int, activity: Activity, worker_changes: Callable[[], Iterable[Change]]
     ) -> None:
         self._rings: dict[str, Ring] = {}
-        start = _START
+        start = 0
         for kind, lines in _SIZES.items():
             self._rings[kind] = ring = Ring(shared_descriptor, start, lines)
             start = ring.end

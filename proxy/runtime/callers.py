@@ -39,6 +39,9 @@ class Callers:
     def terms_of(self, caller: str) -> Terms:
         return self.entries.get(caller) or self.entries.get(_ANYONE) or Terms()
 
+    def priority_of(self, caller: str) -> int:
+        return self.terms_of(caller).priority or 0
+
     def label_of(self, caller: str) -> str:
         return caller if caller in self.entries and caller != _ANYONE else OTHER
 

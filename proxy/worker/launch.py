@@ -120,12 +120,12 @@ class Launches:
         if saved.fallback and not self._wanted.starts_the_same_as(saved.fallback.failed):
             saved.fallback = None
         if not self._wanted.template or self._wanted.starts_the_same_as(saved.current):
-            self._use(self._wanted)
+            self.use(self._wanted)
 
     def advance(self) -> bool:
         """Chooses the launch for a new start. Returns whether it differs from the last."""
         last = self.current
-        self._use(self._next())
+        self.use(self._next())
         return not self.current.starts_the_same_as(last)
 
     def note_ready(self) -> None:
@@ -177,7 +177,7 @@ class Launches:
     def _next(self) -> Launch:
         return (self._saved.fallback and self._saved.last_ready) or self._wanted
 
-    def _use(self, launch: Launch) -> None:
+    def use(self, launch: Launch) -> None:
         self._saved.current = launch
         self.restore(self._saved)
 

@@ -31,7 +31,7 @@ Reason = Literal["exit", "hung", "unhealthy", "start_failed", "gpu_lost", "opera
 STATES: tuple[State, ...] = get_args(State)
 
 TRANSITIONS: dict[State, dict[Move, State]] = {
-    "stopped": {"start": "starting"},
+    "stopped": {"start": "starting", "switch": "starting"},
     "starting": {"answer": "ready", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
     "ready": {"doubt": "suspect", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
     "suspect": {"clear": "ready", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
@@ -46,7 +46,7 @@ TRANSITIONS: dict[State, dict[Move, State]] = {
     },
     "backoff": {"start": "starting", "switch": "starting", "shut_down": "stopping"},
     "blocked": {"unblock": "backoff", "switch": "starting", "shut_down": "stopping"},
-    "idle": {"start": "starting", "shut_down": "stopping"},
+    "idle": {"start": "starting", "switch": "starting", "shut_down": "stopping"},
 }
 _CAUSES = {
     "exit": "It exited. ",
@@ -57,6 +57,8 @@ _CAUSES = {
     "operator": "An operator asked for a new one. ",
     "leftovers": "Old processes were in its way. ",
 }
+SWITCHES = ("new_address", "state_lost")
+"""The reasons for the move `switch`."""
 _NO_RESTARTS = ("leftovers", "idle")
 _MAX_BACKOFF_S = 60
 _HISTORY = 100
@@ -192,7 +194,7 @@ class Lifecycle:
             self._hung = False
         elif move == "answer":
             self.failed_starts = 0
-        ends_wait = move in ("answer", "block", "shut_down") or self.current.reason == "new_address"
+        ends_wait = move in ("answer", "block", "shut_down") or self.current.reason in SWITCHES
         self.on_demand = move == "switch" or ((self.on_demand or reason == "idle") and not ends_wait)
         if state == previous and move != "switch":
             return

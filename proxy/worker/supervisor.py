@@ -24,7 +24,7 @@ from proxy.worker.hang import HangWatch
 from proxy.worker.health import HealthWatch
 from proxy.worker.kinds import Runner
 from proxy.worker.launch import Launches
-from proxy.worker.lifecycle import Backoff, Failure, Lifecycle, Move, State
+from proxy.worker.lifecycle import SWITCHES, Backoff, Failure, Lifecycle, Move, State
 from proxy.worker.probes import Canary
 from proxy.worker.suspicion import Suspicion
 from proxy.worker.table import Workers
@@ -114,6 +114,28 @@ class Supervisor:
             self._begin_run("new_address", "switch")
         self._parts.workers.serving.launch = launches.current
         self._watch_health()
+
+    def find_worker_again(self) -> None:
+        """For a relay that could not read all of the saved state. What is left of it names the worker.
+
+        One that is in service is probed as if it had just been started. Any other, and one whose command is
+        unknown, is left to the next start, which stops the processes that are in its way.
+        """
+        launches, workers = self._parts.launches, self._parts.workers
+        known, run = workers.serving, max(self._progress.run, workers.serving.id)
+        is_given_up = known.is_given_up or self._progress.failure
+        self._progress = Progress(run, unended=self._progress.unended)
+        if known.id:
+            launches.use(known.launch)
+        if is_given_up or not (known.id or (run and launches.any_has_served)):
+            self._begin_run("state_lost", "switch")
+            return
+        if not known.id:
+            workers.replace(run, launches.current)
+        self.worker.begin_run(str(run))
+        self._life.move(
+            "switch", "The saved state was not whole, so the worker is probed again.", "state_lost"
+        )
 
     def restart(self) -> None:
         """The worker is out of service when this returns."""
@@ -206,7 +228,7 @@ class Supervisor:
 
     async def _limit_wait(self) -> NoReturn:
         """Requests wait for the probes of a new address, but not for a worker that is missing there."""
-        if self._life.current.reason == "new_address":
+        if self._life.current.reason in SWITCHES:
             await asyncio.sleep(_SWITCH_WAIT_S)
             self._life.end_wait()
         await forever()

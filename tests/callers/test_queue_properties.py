@@ -99,14 +99,14 @@ async def test_slots_caps_order_and_shedding_are_the_models(seed):
             model.leave(request)
         await settle()
         assert (running, refused) == (model.running, model.refused), step
-        assert (admission.inflight, admission.queued) == (len(running), len(model.waiting))
+        assert (admission.slots.inflight, admission.slots.queued) == (len(running), len(model.waiting))
         labels = [
             Counter(settings.clients.label_of(name) for _, name in part) for part in (running, model.waiting)
         ]
-        assert list(admission.by_label()) == labels
+        assert list(admission.slots.by_label()) == labels
 
     # All at once, so that slots are handed to requests that are already cancelled.
     for task in chance.sample(list(tasks.values()), len(tasks)):
         task.cancel()
     await asyncio.gather(*tasks.values(), return_exceptions=True)
-    assert (admission.inflight, admission.queued, admission.by_label()) == (0, 0, ({}, {}))
+    assert (admission.slots.inflight, admission.slots.queued, admission.slots.by_label()) == (0, 0, ({}, {}))

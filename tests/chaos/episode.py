@@ -241,5 +241,5 @@ class Episode:
 def _is_welcomed(relay):
     """It has the keeper's descriptors, so it takes over within milliseconds."""
     with contextlib.suppress(OSError):
-        return "tailrace-ledger" in Path(f"/proc/{relay.pid}/maps").read_text()
+        return any("tailrace-shared" in str(fd.readlink()) for fd in Path(f"/proc/{relay.pid}/fd").iterdir())
     return False

@@ -119,6 +119,16 @@ async def test_the_body_budget_holds_across_relays(worker):
         assert (await tailrace.relay(large, OK))[1].status == 200
 
 
+async def test_what_an_old_relay_keeps_for_recovery_gives_way_to_the_leaders_bodies(worker):
+    async with attached(worker, RECOVER="true", BODY_BUDGET="1MiB", MAX_BODY="800KiB") as tailrace:
+        await tailrace.begin_stream(ask("kept", padding=500_000))
+        await tailrace.reload()
+        assert await tailrace.metric("tailrace_body_bytes") > 500_000
+        large = ask("large", padding=600_000)
+        await tailrace.send(large[:-1])
+        await tailrace.wait_metric("tailrace_body_bytes", len(large.partition(b"\r\n\r\n")[2]) - 1)
+
+
 async def test_an_old_relays_request_can_be_cancelled(worker):
     async with attached(worker) as tailrace:
         _, call, response = await tailrace.begin_stream(ask("doomed"))

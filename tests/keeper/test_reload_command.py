@@ -109,9 +109,8 @@ def test_mistakes_on_the_command_line_are_named(arguments, code, said, monkeypat
     [
         ("service.py", "raise SystemExit(3)", "The new relay exited with status 3"),
         ("keeper/program.py", "PROTOCOL = 0", "cannot work with the keeper"),
-        ("worker/lifecycle.py", "class SavedLife(SavedLife):\n    hung: str", "cannot read the state"),
     ],
-    ids=["broken", "another protocol", "another state"],
+    ids=["broken", "another protocol"],
 )
 def test_a_release_that_does_not_come_up_exits_1_and_the_old_one_serves_on(
     tailrace, tmp_path, file, added, said

@@ -166,7 +166,7 @@ async def test_the_first_cause_decides_and_the_request_is_reported_once(stage):
         assert [f"{done.outcome} {done.reason}" for done in scene.reports] == [expected], order
         assert scene.client.endings == ["whole" if expected == COMPLETED else expected.split()[1]], order
         assert scene.socket.closed or stage == "connecting", order
-        assert (len(scene.relay), scene.admission.inflight, scene.budget.held_bytes) == (0, 0, 0), order
+        assert (len(scene.relay), scene.admission.slots.inflight, scene.budget.held_bytes) == (0, 0, 0), order
 
 
 async def test_an_answer_that_a_stalled_client_never_took_is_not_completed():

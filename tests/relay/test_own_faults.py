@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.gate.screen import Screen
+from proxy.gate.routes import Screen
 from proxy.http.sink import HttpSink
 from proxy.observe.observer import Observer
 from proxy.relay.feed import Feed

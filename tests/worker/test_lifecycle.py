@@ -31,7 +31,7 @@ LEGAL = {
     ("backoff", "start"): "starting",
     ("blocked", "unblock"): "backoff",
     **{(state, "fail"): "stopping" for state in ("starting", "ready", "suspect", "stopping")},
-    **{(state, "switch"): "starting" for state in STATES if state not in ("stopped", "idle")},
+    **{(state, "switch"): "starting" for state in STATES},
     **{(state, "shut_down"): "stopping" for state in STATES if state != "stopped"},
 }
 
