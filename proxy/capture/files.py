@@ -33,7 +33,7 @@ _MAX_CREDENTIALS = 8
 REQUEST, RESPONSE = ".request", ".response"
 _FORMAT = "X-Tailrace-Capture", "1"
 
-Pieces = Iterator[bytes | bytearray]
+Contents = Iterator[bytes | bytearray]
 
 
 def harmless_headers(headers: Headers, also: bytes | None = None) -> list[tuple[str, str]]:
@@ -81,18 +81,18 @@ def _request_head(capture: Capture, recording: CaptureSink, exchange: Exchange) 
     return _head(first_line, [("Host", "localhost"), *capture.headers, *ours])
 
 
-def contents(capture: Capture, recording: CaptureSink, exchange: Exchange) -> tuple[Pieces, Pieces]:
+def contents(capture: Capture, recording: CaptureSink, exchange: Exchange) -> tuple[Contents, Contents]:
     """The work is done as these are read, which must be in this order."""
     stars = Stars(credentials_in(recording.headers, recording.target))
     return _request_file(capture, recording, exchange, stars), _response_file(recording, exchange, stars)
 
 
-def _request_file(capture: Capture, recording: CaptureSink, exchange: Exchange, stars: Stars) -> Pieces:
+def _request_file(capture: Capture, recording: CaptureSink, exchange: Exchange, stars: Stars) -> Contents:
     yield _request_head(capture, recording, exchange)
     yield stars.over(recording.body, is_compressed=is_compressed(recording.headers))
 
 
-def _response_file(recording: CaptureSink, exchange: Exchange, stars: Stars) -> Pieces:
+def _response_file(recording: CaptureSink, exchange: Exchange, stars: Stars) -> Contents:
     """What the client got. An answer that was cut lacks its last chunk, or is short of its length."""
     if (head := recording.head) is None:
         return

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 
-from proxy.capture.files import REQUEST, RESPONSE, Pieces
+from proxy.capture.files import REQUEST, RESPONSE, Contents
 from proxy.capture.recording import TooLargeError
 
 MAX_CAPTURES = 100_000
@@ -62,7 +62,7 @@ class Folder:
         self._make_room(0)
         self._left_at = self.path.stat().st_mtime_ns
 
-    def write(self, name: str, request: Pieces, response: Pieces) -> None:
+    def write(self, name: str, request: Contents, response: Contents) -> None:
         """Both files appear whole, or neither does."""
         contents = {REQUEST: list(request), RESPONSE: list(response)}
         size = sum(_on_disk(sum(map(len, pieces))) for pieces in contents.values())

@@ -23,6 +23,12 @@ DIALECT_BY_ROUTE: dict[str, Dialect] = {
     "/v1/responses": "responses",
     "/v1/messages": "messages",
 }
+_POOLING_ROUTES = frozenset(
+    {
+        *("/v1/embeddings", "/v2/embed", "/pooling", "/classify"),
+        *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    }
+)
 ECHO_CHARACTERS = 256
 STOP_END_CHARACTERS = 32
 _MAX_MODEL_CHARACTERS = 256
@@ -192,7 +198,7 @@ def read_request(route: str | None, query: str, body: bytes | bytearray) -> Aske
     """`route` is None when only the body is known."""
     # vLLM's /invocations picks its API from the body.
     asked = Asked(DIALECT_BY_ROUTE.get(route or ""), any_dialect=route in (None, "/invocations"))
-    asked.wants_vectors = route == "/v1/embeddings"
+    asked.wants_vectors = route in _POOLING_ROUTES
     if query and parse_qs(query).get("stream", [""])[-1].lower() in _TRUE:
         asked.stream = True
     skimmed = skim(body)

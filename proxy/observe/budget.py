@@ -1,4 +1,16 @@
-"""The memory that all observers share for large events, plain bodies and many choices."""
+"""What observers may use: the memory that they all share, and the event loop for a turn at a time."""
+
+from collections.abc import Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Work = Generator[int, None, T]
+"""It can be put off at each yield, which tells how many bytes it has gone through since the last."""
+
+STEP_BYTES = 1024
+"""What each yield counts for besides, since a small event or a choice costs as much as that much JSON."""
+TURN_BYTES = 512 * 1024
+"""A few milliseconds of work."""
 
 SHARED_BYTES = 256 * 1024 * 1024
 FREE_BYTES = 64 * 1024
@@ -31,9 +43,12 @@ class Allowance:
         self._entries = 0
 
     def take(self, size: int) -> bool:
-        if min(size, self._held_bytes + size - FREE_BYTES) > self._budget.left_bytes:
+        if self._held_bytes + size <= FREE_BYTES:
+            self._held_bytes += size
+        elif min(size, self._held_bytes + size - FREE_BYTES) <= self._budget.left_bytes:
+            self._change(size)
+        else:
             return False
-        self._change(size)
         return True
 
     def take_entry(self) -> bool:

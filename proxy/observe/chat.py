@@ -1,16 +1,17 @@
 """OpenAI's chat and completions dialects: answers made of choices."""
 
 import re
+from collections.abc import Iterator
 
 import msgspec
 
 from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import Choice
-from proxy.observe.decoding import NULL, Loose, OversizedError, Shape, decode
+from proxy.observe.decoding import NULL, Json, Loose, OversizedError, Shape, decode
 from proxy.observe.findings import Findings
 from proxy.observe.output import Output
-from proxy.observe.reader import Envelope, Piece, Reader, Usage
+from proxy.observe.reader import OTHER_OUTPUT, Envelope, Piece, Pieces, Reader, Usage
 from proxy.observe.rules import (
     CHOICE_INDEX,
     CHOICE_MISSING,
@@ -76,7 +77,8 @@ def _entries(choices: list[_ChoiceDelta]) -> int:
     if len(choices) > MAX_ENTRIES:
         return len(choices)
     deltas = (delta for choice in choices for delta in (choice.delta, choice.message) if delta)
-    return len(choices) + sum(len(delta.tool_calls or ()) for delta in deltas)
+    lists = (part for delta in deltas for part in (delta.tool_calls, delta.content) if isinstance(part, list))
+    return len(choices) + sum(map(len, lists))
 
 
 def _note_other_output(delta: _Delta, output: Output) -> bool:
@@ -98,10 +100,7 @@ def _text_of(parts: list[_Part]) -> str:
 
 
 def _thought(choice: Choice, thought: Loose) -> Piece:
-    if not isinstance(thought, str):
-        return "", None
-    (reasoning := choice.output.reasoning()).add(thought)
-    return thought, reasoning
+    return (thought, choice.output.reasoning()) if isinstance(thought, str) else OTHER_OUTPUT
 
 
 class CompletionsReader(Reader):
@@ -110,6 +109,11 @@ class CompletionsReader(Reader):
     def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
         super().__init__(asked, findings, allowance)
         self._choices: dict[int, Choice] = {}
+        self._unfinished = 0
+        self._absent = asked.choices or 0
+        self._latest: Choice | None = None
+        self._written: set[Choice] = set()
+        """Those that may have changed since `is_in_loop` cleared them."""
         self._id: str | int | None = None
         self._lacks_logprobs = asked.logprobs_flag if self.dialect == "chat" else asked.logprobs_count
         self._has_text = False
@@ -121,17 +125,17 @@ class CompletionsReader(Reader):
 
     @property
     def finished(self) -> bool:
-        return bool(self._choices) and not self._unfinished() and not self._absent()
+        return bool(self._choices) and not self._unfinished and not self._absent
 
     @property
     def width(self) -> int:
         return len(self._choices) or 1
 
-    def event(self, name: bytes, data: bytes) -> bool:
+    def event(self, name: bytes, data: Json) -> Pieces:
         return self._read(data, whole=False)
 
-    def whole(self, data: bytes) -> None:
-        self._read(data, whole=True)
+    def whole(self, data: Json) -> Pieces:
+        return self._read(data, whole=True)
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
         findings = self.findings
@@ -140,13 +144,13 @@ class CompletionsReader(Reader):
             return
         if not streamed:
             findings.spared = FINISH_MISSING  # the body is whole, so nothing of the answer was lost
-        unfinished, absent = self._unfinished(), self._absent()
         if not self._choices:
             findings.fire(FINISH_MISSING, "The answer ended cleanly, and no choice had appeared.")
-        elif unfinished:
-            findings.fire(FINISH_MISSING, f"The answer ended cleanly with choice {unfinished[0]} unfinished.")
-        if self._choices and absent:
-            findings.fire(CHOICE_MISSING, f"{absent} of {self.asked.choices} choices never appeared.")
+        elif self._unfinished:
+            index = next(index for index, choice in self._choices.items() if choice.reason is None)
+            findings.fire(FINISH_MISSING, f"The answer ended cleanly with choice {index} unfinished.")
+        if self._choices and self._absent:
+            findings.fire(CHOICE_MISSING, f"{self._absent} of {self.asked.choices} choices never appeared.")
         if streamed and not saw_done and self.finished:
             findings.fire(DONE_MISSING)
         if self.asked.include_usage and self.input_tokens is None and self.output_tokens is None:
@@ -155,19 +159,25 @@ class CompletionsReader(Reader):
             findings.fire(LOGPROBS_MISSING)
         super().end(streamed=streamed, saw_done=saw_done)
 
+    def cut(self) -> None:
+        for choice in self._choices.values():
+            choice.output.cut()
+
+    def is_in_loop(self, characters: int) -> bool:
+        """STOP_LOOPS asks after each read, so a look at every choice would take time by the square of `n`."""
+        if any(choice.output.is_in_loop(characters) for choice in self._written):
+            return True
+        # The shortcut goes on adding to the latest, unseen.
+        self._written = {self._latest} if self._latest else set()
+        return False
+
     def close(self) -> None:
         super().close()
-        self._choices.clear()
+        self._choices, self._written, self._latest = {}, set(), None
 
-    def _unfinished(self) -> list[int]:
-        return [index for index, choice in self._choices.items() if choice.reason is None]
-
-    def _absent(self) -> int:
-        expected = self.asked.choices or 0
-        return expected - sum(index < expected for index in self._choices)
-
-    def _read(self, data: bytes, *, whole: bool) -> bool:
+    def _read(self, data: Json, *, whole: bool) -> Pieces:
         chunk = decode(_CHUNK, data)
+        yield len(data)
         if chunk.error is not NULL or chunk.type is not None or chunk.object == "error":
             self.check_error(chunk, data)
         if chunk.id != self._id and chunk.id:
@@ -179,22 +189,22 @@ class CompletionsReader(Reader):
         if chunk.usage:
             self.note_usage(chunk.usage)
         if chunk.choices is None:
-            return False
+            return
         if len(data) > MAX_ENTRIES and _entries(chunk.choices) > MAX_ENTRIES:
             raise OversizedError
         self._has_choices_key = True
         several = len(chunk.choices) > 1
-        output = False
         for position, update in enumerate(chunk.choices):
             index = update.index
             if type(index) is not int or index not in self._choices:
                 index = self._meet(index, position, several)
             if choice := self._choices.get(index):
-                output |= self._update(choice, update, whole)
+                yield from self._update(choice, update, whole)
+            if several:
+                yield 0
         # The shortcut would not move the place of the last usage.
         if several or chunk.usage:
             self.piece = None
-        return output
 
     def _meet(self, given: Loose, position: int, several: bool) -> int:
         """Checks an index that is new or odd. An unusable one stands for the choice's position."""
@@ -210,73 +220,72 @@ class CompletionsReader(Reader):
             choice = Choice(self, index)
             if self.allowance.take(choice.window_bytes):
                 self._choices[index] = choice
+                self._unfinished += 1
+                self._absent -= index < (expected or 0)
             else:
                 self.findings.skipped_events = True
         return index
 
-    def _update(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> bool:
-        pieces = self._content(choice, update, whole)
+    def _update(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> Pieces:
+        if choice is not self._latest:
+            self._latest = choice
+            self._written.add(choice)
+        count = 0
+        for piece in self._content(choice, update, whole):
+            count += 1
+            yield piece
         if self._lacks_logprobs and _ANY_NUMBER.search(update.logprobs):
             self._lacks_logprobs = False
-        if pieces:
+        if count:
             choice.has_output = True
+            # Without the request, any text of a completion might be an echo.
+            self.generated |= (self.asked.readable or self.dialect == "chat") and not self.asked.echo
             if choice.reason:
                 self.findings.fire(FINISH_DUPLICATE)
         if update.finish_reason:
-            choice.finish(update.finish_reason)
-        elif len(pieces) == 1 and not choice.reason:
-            self.piece = pieces[0]
-        return bool(pieces)
+            self._unfinished -= choice.reason is None
+            yield from choice.finish(update.finish_reason)
+        elif count == 1 and not choice.reason:
+            self.piece = piece
 
-    def _content(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> list[Piece]:
-        if not update.text:
-            return []
-        # Without the request, any text might be an echo.
-        self.generated |= self.asked.readable and not self.asked.echo
-        return [self._text(choice, update.text)]
+    def _content(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> Iterator[Piece]:
+        if update.text:
+            yield self._text(choice, update.text)
 
     def _text(self, choice: Choice, text: str) -> Piece:
         self._has_text = True
-        if follower := choice.follower():
-            follower.add(text)
-        return text, follower
+        return text, choice.follower()
 
 
 class ChatReader(CompletionsReader):
     dialect = "chat"
 
-    def _content(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> list[Piece]:
+    def _content(self, choice: Choice, update: _ChoiceDelta, whole: bool) -> Iterator[Piece]:
         delta = update.message if whole else update.delta
         if delta is None:
-            return []
+            return
         if delta.role:
             choice.has_role = True
-        pieces: list[Piece] = []
         if thought := delta.reasoning or delta.reasoning_content:
-            pieces.append(_thought(choice, thought))
+            yield _thought(choice, thought)
         if isinstance(delta.content, list):
-            pieces += self._parts(choice, delta.content)
+            yield from self._parts(choice, delta.content)
         elif delta.content:
-            pieces.append(self._text(choice, delta.content))
+            yield self._text(choice, delta.content)
         if delta.tool_calls:
-            choice.calls = choice.calls or Calls(self, choice.output)
-            pieces += filter(None, [choice.calls.add(call, whole=whole) for call in delta.tool_calls])
+            calls = choice.calls = choice.calls or Calls(self, choice.output)
+            yield from filter(None, (calls.add(call, whole=whole) for call in delta.tool_calls))
         rare = delta.refusal or delta.reasoning_details or delta.images or delta.audio or delta.function_call
         if rare and _note_other_output(delta, choice.output):
-            pieces.append(("", None))
-        if pieces and not self.asked.echo:
-            self.generated = True
-        return pieces
+            yield OTHER_OUTPUT
 
-    def _parts(self, choice: Choice, parts: list[_Part]) -> list[Piece]:
-        pieces: list[Piece] = []
+    def _parts(self, choice: Choice, parts: list[_Part]) -> Iterator[Piece]:
         said = [part for part in parts if part.type not in _THOUGHT_PARTS]
         if thought := _text_of([part for part in parts if part.type in _THOUGHT_PARTS]):
-            pieces.append(_thought(choice, thought))
+            yield _thought(choice, thought)
         if text := _text_of(said):
-            pieces.append(self._text(choice, text))
+            yield self._text(choice, text)
         if any(part.text != "" for part in parts):
             choice.output.has_other |= any(part.text is None for part in said)
             choice.output.is_refusal |= any(part.type == "refusal" for part in said)
-            pieces.append(("", None))
-        return pieces
+            yield OTHER_OUTPUT

@@ -1,8 +1,9 @@
 """One choice of a chat or completions answer, and the rules about its content."""
 
 from proxy.observe.asked import STOP_END_CHARACTERS
+from proxy.observe.budget import Work
 from proxy.observe.output import Output
-from proxy.observe.reader import Follower, Reader
+from proxy.observe.reader import MAX_REASON_CHARACTERS, Follower, Reader
 from proxy.observe.rules import (
     ECHO_MISSING,
     EMPTY_OUTPUT,
@@ -16,7 +17,6 @@ from proxy.observe.tools import Calls
 KNOWN_REASONS = frozenset(
     {"stop", "length", "tool_calls", "function_call", "content_filter", "repetition", "abort", "error"}
 )
-MAX_REASON_CHARACTERS = 64
 
 
 class Choice:
@@ -91,7 +91,7 @@ class Choice:
                 self._find_stop(window, recent, len(text))
                 break
 
-    def finish(self, reason: str) -> None:
+    def finish(self, reason: str) -> Work[None]:
         reason = reason[:MAX_REASON_CHARACTERS]
         findings = self._reader.findings
         if reason in ("abort", "error"):
@@ -101,7 +101,7 @@ class Choice:
         if self.reason is None:
             self.reason = reason
             if not self._reader.aborted and not self._reader.error:
-                self._check_content(reason)
+                yield from self._check_content(reason)
         elif reason != self.reason:
             findings.fire(FINISH_DUPLICATE)
 
@@ -122,7 +122,7 @@ class Choice:
         self._echo_left -= echoed
         return text[echoed:]
 
-    def _check_content(self, reason: str) -> None:
+    def _check_content(self, reason: str) -> Work[None]:
         asked, findings = self._reader.asked, self._reader.findings
         was_withheld = reason == "content_filter" and not self.has_output
         if self._reader.dialect == "chat" and not self.has_role and not was_withheld:
@@ -132,5 +132,7 @@ class Choice:
         if self._echo_start:
             findings.fire(ECHO_MISSING)
         if self.calls:
-            self.calls.end(reason)
+            yield from self.calls.end(reason)
+        size = self.output.json_bytes
         self.output.finish(reason)
+        yield size

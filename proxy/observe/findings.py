@@ -57,7 +57,7 @@ class Findings:
 
     @property
     def truncating(self) -> bool:
-        return any(rule.truncates and rule is not self.spared for rule in self.found)
+        return bool(self.found) and any(rule.truncates and rule is not self.spared for rule in self.found)
 
     def fire(self, rule: Rule, detail: str = "", place: tuple[int, int] | None = None) -> None:
         """`detail` must hold nothing from the prompt or the output."""

@@ -6,14 +6,22 @@ from typing import NamedTuple
 import msgspec
 
 from proxy.observe.asked import Asked
-from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
-from proxy.observe.choice import MAX_REASON_CHARACTERS
-from proxy.observe.decoding import NULL, Anything, Loose, MalformedError, Shape, decode
+from proxy.observe.budget import MAX_ENTRIES, Allowance, Work, bounded
+from proxy.observe.decoding import NULL, Anything, Json, Loose, Shape, decode
 from proxy.observe.findings import Findings
-from proxy.observe.output import Output
-from proxy.observe.reader import Envelope, Reader, Usage, tokens_in
+from proxy.observe.output import OneOutputReader
+from proxy.observe.reader import (
+    MAX_REASON_CHARACTERS,
+    OTHER_OUTPUT,
+    Envelope,
+    Piece,
+    Pieces,
+    Usage,
+    tokens_in,
+)
 from proxy.observe.rules import BAD_EVENT, EVENT_ORDER, FIELD_MISSING, FINISH_MISSING, TOOL_HEADER_MISSING
-from proxy.observe.tools import JsonText, is_program
+from proxy.observe.text import JsonText
+from proxy.observe.tools import is_program
 
 KNOWN_TYPES = {
     "message_start",
@@ -78,38 +86,26 @@ _EVENT = msgspec.json.Decoder(_Event)
 _MESSAGE = msgspec.json.Decoder(_Message)
 
 
-class MessagesReader(Reader):
+class MessagesReader(OneOutputReader):
     dialect = "messages"
-    names_events = True
 
     def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
         super().__init__(asked, findings, allowance)
-        self._opened = False
         self._open_blocks: dict[int | None, _OpenBlock] = {}
-        self._output = Output(self)
         self._prompt_parts: list[Loose] = [None, None, None]
-        self._reason: str | None = None
         self._has_stopped = False
         """No block has begun since the reason came, which may be as early as `message_start`."""
-
-    @property
-    def finish_reasons(self) -> list[str]:
-        return [self._reason] if self._reason else []
 
     @property
     def finished(self) -> bool:
         return self.ended or self._has_stopped
 
-    def event(self, name: bytes, data: bytes) -> bool:
-        try:
-            event = decode(_EVENT, data)
-        except MalformedError:
-            if self.check_error_or_unknown(data, KNOWN_TYPES):
-                return False
-            raise
+    def event(self, name: bytes, data: Json) -> Pieces:
+        if (event := (yield from self._decode(_EVENT, data, KNOWN_TYPES))) is None:
+            return
         kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")
-        if self.check_error(event, data) or kind not in KNOWN_TYPES:
-            return False
+        if kind not in KNOWN_TYPES:
+            return
         if not self._opened and kind != "message_start":
             self.findings.fire(EVENT_ORDER, "The stream does not open with `message_start`.")
         elif self._opened and kind == "message_start":
@@ -117,28 +113,29 @@ class MessagesReader(Reader):
         self._opened = True
         event.index = event.index and int(bounded(event.index))
         if kind == "content_block_delta":
-            return self._add_delta(event.index, event.delta or _Delta())
-        if kind == "content_block_start":
-            return self._open(event.index, event.content_block or _Block())
-        if kind == "content_block_stop":
-            self._close(event.index)
+            if piece := self._read_delta(event.index, event.delta or _Delta()):
+                yield piece
+        elif kind == "content_block_start":
+            yield from self._open(event.index, event.content_block or _Block())
+        elif kind == "content_block_stop":
+            yield from self._close(event.index)
         elif kind == "message_start":
-            return self._begin(event.message or _Message())
+            yield from self._begin(event.message or _Message())
         elif kind == "message_delta":
             self._conclude(event.delta.stop_reason if event.delta else None, event.usage)
         elif kind == "message_stop":
             self.ended = True
             self._finish()
-        return False
 
-    def whole(self, data: bytes) -> None:
+    def whole(self, data: Json) -> Pieces:
         message = decode(_MESSAGE, data)
+        yield len(data)
         if self.check_error(message, data):
             return
         if message.content is None and message.type != "message" and not message.stop_reason:
             self.note_no_answer()
             return
-        self._read_message(message)
+        yield from self._read_message(message)
         self._finish()
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
@@ -157,9 +154,8 @@ class MessagesReader(Reader):
     def close(self) -> None:
         super().close()
         self._open_blocks.clear()
-        del self._output
 
-    def _begin(self, message: _Message) -> bool:
+    def _begin(self, message: _Message) -> Pieces:
         if lacking := [f"`{key}`" for key in ("type", "role", "usage") if not getattr(message, key)]:
             self.findings.fire(FIELD_MISSING, f"The opening message has no {' or '.join(lacking)}.")
         if message.usage and not message.stop_reason:
@@ -173,27 +169,28 @@ class MessagesReader(Reader):
             self.abort("The answer ended with no stop reason.")
         self._output.finish(self._reason or "")
 
-    def _read_message(self, message: _Message) -> bool:
+    def _read_message(self, message: _Message) -> Pieces:
         self.note_id(message.id)
-        has_output = [self._read_block(block, whole=True) for block in (message.content or [])[:MAX_ENTRIES]]
+        for block in (message.content or [])[:MAX_ENTRIES]:
+            yield from self._read_block(block, whole=True)
         self._conclude(message.stop_reason, message.usage)
-        return any(has_output)
 
-    def _read_block(self, block: _Block, *, whole: bool) -> bool:
-        output = self._output
+    def _read_block(self, block: _Block, *, whole: bool) -> Pieces:
+        output, piece = self._output, OTHER_OUTPUT
         if block.type == "tool_use":
             self._read_call(block, whole=whole)
         elif (block.type or "").endswith("tool_use"):
             output.note_call(on_server=True)
         elif block.text and isinstance(block.text, str):
-            output.text().add(block.text)
+            piece = block.text, output.text()
         elif block.thinking and isinstance(block.thinking, str):
-            output.reasoning().add(block.thinking)
+            piece = block.thinking, output.reasoning()
         elif block.type not in (None, "text", "thinking", "redacted_thinking"):
             output.has_other = True
-        has_output = bool(block.text or block.thinking or block.name)
-        self.generated |= has_output
-        return has_output
+        if block.text or block.thinking or block.name:
+            self.generated = True
+            yield piece
+        yield len(block.input)
 
     def _read_call(self, block: _Block, *, whole: bool) -> None:
         self._output.note_call(by_program=is_program(block.caller))
@@ -208,8 +205,8 @@ class MessagesReader(Reader):
         if not _NO_INPUT.match(given) or (whole and given.startswith(b"{")):
             self._output.check_arguments(given, hash(str(block.name)))
 
-    def _open(self, index: int | None, block: _Block) -> bool:
-        self._close(index)
+    def _open(self, index: int | None, block: _Block) -> Pieces:
+        yield from self._close(index)
         self._has_stopped = False
         if self.track_one_more():
             # Other kinds of block, such as a server's own tool, may take any delta.
@@ -217,30 +214,28 @@ class MessagesReader(Reader):
             awaits_input = kind == "tool_use" and _NO_INPUT.match(block.input)
             tool = hash(str(block.name)) if awaits_input else 0
             self._open_blocks[index] = _OpenBlock(kind, JsonText(self), tool)
-        return self._read_block(block, whole=False)
+        yield from self._read_block(block, whole=False)
 
-    def _close(self, index: int | None) -> None:
+    def _close(self, index: int | None) -> Work[None]:
         if (block := self._open_blocks.pop(index, None)) and (text := block.arguments.take()) is not None:
             # With no deltas, a client is left with an empty input.
             self._output.check_arguments(text or b"{}", block.tool)
+            yield len(text)
 
-    def _add_delta(self, index: int | None, delta: _Delta) -> bool:
+    def _read_delta(self, index: int | None, delta: _Delta) -> Piece | None:
         text = delta.text or delta.thinking or delta.partial_json
         self.generated |= bool(text)
-        if index not in self._open_blocks:
+        if (block := self._open_blocks.get(index)) is None:
             self.findings.fire(EVENT_ORDER, "A delta is for a block that is not open.")
-            return bool(text)
-        kind, arguments, _ = self._open_blocks[index]
-        if kind and _BLOCK_TYPE_BY_DELTA.get(delta.type or "", kind) != kind:
+        elif block.kind and _BLOCK_TYPE_BY_DELTA.get(delta.type or "", block.kind) != block.kind:
             self.findings.fire(EVENT_ORDER, "A delta is for a block of another type.")
         elif delta.partial_json:
-            arguments.add(delta.partial_json)
-            self.piece = delta.partial_json, arguments
+            self.piece = delta.partial_json, block.arguments
+            return self.piece
         elif text:
-            follower = self._output.text() if delta.text else self._output.reasoning()
-            follower.add(text)
-            self.piece = text, follower
-        return bool(text)
+            self.piece = text, self._output.text() if delta.text else self._output.reasoning()
+            return self.piece
+        return OTHER_OUTPUT if text else None
 
     def _conclude(self, reason: str | None, usage: Usage | None) -> None:
         if reason:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from proxy.observe import loops
 from proxy.observe.asked import Asked
-from proxy.observe.budget import Allowance, Budget
+from proxy.observe.budget import STEP_BYTES, TURN_BYTES, Allowance, Budget, Work
 from proxy.observe.dialects import READERS
 from proxy.observe.findings import Finding, Findings
-from proxy.observe.plain import GATEWAY_STATUSES, ErrorBody, GatewayErrorBody, PlainBody
+from proxy.observe.plain import GATEWAY_STATUSES, ErrorBody, GatewayErrorBody, PlainBody, VectorsBody
 from proxy.observe.reader import ReportedError
 from proxy.observe.rules import (
     COMPRESSED_STREAM,
@@ -18,8 +17,8 @@ from proxy.observe.rules import (
     STREAM_MODE_MISMATCH,
 )
 from proxy.observe.stream import EventStream
+from proxy.observe.text import STOPPED_LOOP_CHARACTERS
 from proxy.observe.timing import Timing
-from proxy.observe.vectors import Vectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +29,8 @@ class Policy:
     budget: Budget = field(default_factory=Budget)
     on_gaps: Callable[[Sequence[float]], object] = len
     """Is given the gaps between output events."""
+    in_turns: bool = False
+    """Whether a call may leave work undone, which its caller must then finish with `take_turn`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +82,23 @@ class Verdict:
 
 
 class Observer:
-    __slots__ = ("_allowance", "_body", "_findings", "_reader", "_status", "failure", "stream", "timing")
+    __slots__ = (
+        "_allowance",
+        "_backlog",
+        "_body",
+        "_findings",
+        "_in_turns",
+        "_reader",
+        "_status",
+        "failure",
+        "stream",
+        "timing",
+    )
 
     def __init__(self, policy: Policy, asked: Asked, answer: Answer, sent_at: float = 0.0) -> None:
         self._status = answer.status
+        self._in_turns = policy.in_turns
+        self._backlog: list[Work[None]] = []
         self._findings = findings = Findings(policy.ignored)
         self._allowance = Allowance(policy.budget)
         self._reader = READERS[asked.dialect](asked, findings, self._allowance)
@@ -92,10 +106,10 @@ class Observer:
         self.failure: Exception | None = None
         self.stream: EventStream | None = None
         """None unless events are being read."""
-        self._body: EventStream | PlainBody | Vectors | None = None
+        self._body: EventStream | PlainBody | VectorsBody | None = None
         try:
             self._begin(asked, answer)
-        except Exception as error:  # noqa: BLE001  # as in `feed`
+        except Exception as error:  # noqa: BLE001  # as in `take_turn`
             self._detach(error)
 
     def _begin(self, asked: Asked, answer: Answer) -> None:
@@ -117,7 +131,7 @@ class Observer:
         elif asked.dialect or asked.any_dialect:
             self._body = PlainBody(reader)
         elif asked.wants_vectors:
-            self._body = Vectors(reader)
+            self._body = VectorsBody(reader)
 
     @property
     def response_id(self) -> str | None:
@@ -137,32 +151,49 @@ class Observer:
         """Whether a choice that is still being written has repeated itself for too long to stop."""
         if self.stream is None or (reader := self.stream.reader).error or reader.aborted:
             return False
-        is_looping = any(output.is_in_loop(loops.STOPPED_CHARACTERS) for output in reader.outputs)
-        return is_looping and not reader.finished
+        return reader.is_in_loop(STOPPED_LOOP_CHARACTERS) and not reader.finished
 
     @property
     def is_sound(self) -> bool:
         failed = self._body and (self._body.reader.error or self._body.reader.aborted)
         return self._status < 400 and not failed and not self.unfinished
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether work is left. Until it is done, all else tells only of the part that has been read."""
+        return bool(self._backlog)
+
     def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
-        """Each payload comes with the time at which it was read."""
-        try:
-            if self._body:
-                self._body.feed(payloads, times)
-        except Exception as error:  # noqa: BLE001  # no fault of ours may reach the stream
-            self._detach(error)
+        """Each payload comes with the time at which it was read. Both are kept while work is left."""
+        if self._body:
+            self._backlog.append(self._body.feed(payloads, times))
+            self.take_turn()
 
     def end(self, *, clean: bool, saved: bool = False) -> None:
         """The body is over: `clean` if HTTP's framing says that it is whole."""
+        if self._body:
+            self._backlog.append(self._body.end(clean=clean, saved=saved))
+            self.take_turn()
+
+    def take_turn(self) -> None:
+        done_bytes, backlog = 0, self._backlog
         try:
-            if self._body:
-                self._body.end(clean=clean, saved=saved)
-        except Exception as error:  # noqa: BLE001  # as in `feed`
+            while backlog:
+                for size in backlog[0]:
+                    done_bytes += STEP_BYTES + size
+                    if done_bytes >= TURN_BYTES and self._in_turns:
+                        return
+                backlog.pop(0)
+        except Exception as error:  # noqa: BLE001  # no fault of ours may reach the stream
             self._detach(error)
 
     def verdict(self, cut: Cut | None, lag_s: float | None = None) -> Verdict:
-        """The last call. Without `lag_s`, the times were not real and the timing rules stay silent."""
+        """The last call, which gives up any work that is left.
+
+        Without `lag_s`, the times were not real and the timing rules stay silent.
+        """
+        self._findings.skipped_events |= self.is_behind
+        self._backlog.clear()
         self._allowance.close()
         reader = self._body.reader if self._body else self._reader
         stream, timing, found = self.stream, self.timing, self._findings.found
@@ -214,6 +245,7 @@ class Observer:
     def _detach(self, error: Exception) -> None:
         self.failure = error
         self._body = self.stream = None
+        self._backlog.clear()
         self._allowance.close()
         self._findings.fire(OBSERVER_FAILED)
 

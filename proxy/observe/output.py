@@ -1,10 +1,15 @@
 """What one choice or message says, and the rules about it that all dialects share."""
 
-from proxy.observe import loops
-from proxy.observe.budget import MAX_ENTRIES
-from proxy.observe.decoding import Anything, is_json
-from proxy.observe.findings import Finding, Rule
-from proxy.observe.reader import Reader
+from collections.abc import Container
+from typing import TypeVar
+
+import msgspec
+
+from proxy.observe.asked import Asked
+from proxy.observe.budget import MAX_ENTRIES, Allowance, Work
+from proxy.observe.decoding import Anything, Json, MalformedError, decode, is_json
+from proxy.observe.findings import Finding, Findings, Rule
+from proxy.observe.reader import ENVELOPE, Envelope, Reader
 from proxy.observe.rules import (
     JSON_INVALID,
     OUTPUT_LOOP,
@@ -17,8 +22,9 @@ from proxy.observe.rules import (
     TOOL_MARKUP_LEAKED,
     TOOL_UNKNOWN,
 )
-from proxy.observe.text import Text
-from proxy.observe.tools import MAX_JSON_BYTES
+from proxy.observe.text import FOUND_LOOP_CHARACTERS, MAX_JSON_BYTES, Text
+
+E = TypeVar("E", bound=Envelope)
 
 # Finish reasons, in the words of all four dialects.
 _BY_ITSELF = frozenset({"stop", "end_turn", "completed"})
@@ -56,7 +62,6 @@ class Output:
         self.has_call = self.has_server_call = self.is_refusal = False
         self.has_other = False
         """It has output that is not followed here, such as audio."""
-        reader.outputs.append(self)
 
     def text(self) -> Text:
         """Where the text that comes next is to be added."""
@@ -70,6 +75,11 @@ class Output:
     @property
     def has_text(self) -> bool:
         return self._text is not None and not self._text.is_blank
+
+    @property
+    def json_bytes(self) -> int:
+        """How much `finish` may have to check."""
+        return self._text.json.size if self._text and self._text.json else 0
 
     def begin_message(self) -> None:
         """Of several messages, only the last one need be the JSON that was asked for."""
@@ -125,7 +135,7 @@ class Output:
 
     def cut(self) -> None:
         """It did not stop by itself."""
-        if self.is_in_loop(loops.FOUND_CHARACTERS):
+        if self.is_in_loop(FOUND_LOOP_CHARACTERS):
             self._reader.findings.fire(OUTPUT_LOOP)
         self._is_over = True
 
@@ -145,8 +155,11 @@ class Output:
         if reason == "repetition" and not asked.ignores_eos:
             findings.fire(OUTPUT_LOOP, "The engine ended the answer because it repeats itself.")
         self._check_calls(reason)
-        texts = self._text, self._reasoning
-        if not (self.has_call and streamed_call) and any(text and text.has_markup for text in texts):
+        texts, may_leak = (
+            (self._text, self._reasoning),
+            asked.offers_tools and not (self.has_call and streamed_call),
+        )
+        if may_leak and any(text and text.has_markup for text in texts):
             findings.fire(TOOL_MARKUP_LEAKED)
         if reason not in _BY_ITSELF or self.has_call or self.is_refusal or not asked.readable:
             return
@@ -175,3 +188,45 @@ class Output:
         is_free = asked.readable and not asked.forces_tool and not self.has_server_call
         if reason in ("stop", "end_turn") and self._has_client_call and is_free:
             findings.fire(TOOL_FINISH_MISMATCH, f"Calls were made, and the reason is `{reason}`.")
+
+
+class OneOutputReader(Reader):
+    """The base of Responses and Messages, whose answers have one output, and whose events have types."""
+
+    names_events = True
+
+    def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
+        super().__init__(asked, findings, allowance)
+        self._output = Output(self)
+        self._opened = False
+        self._reason: str | None = None
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        return [self._reason] if self._reason else []
+
+    def is_in_loop(self, characters: int) -> bool:
+        return self._output.is_in_loop(characters)
+
+    def cut(self) -> None:
+        self._output.cut()
+
+    def close(self) -> None:
+        super().close()
+        del self._output
+
+    def _decode(
+        self, decoder: "msgspec.json.Decoder[E]", data: Json, known_types: Container[str]
+    ) -> Work[E | None]:
+        """None for an error, and for an event of an unknown type, since those may have any shape."""
+        try:
+            event = decode(decoder, data)
+        except MalformedError:
+            yield len(data)
+            envelope = decode(ENVELOPE, data)
+            yield len(data)
+            if self.check_error(envelope, data) or str(envelope.type) not in known_types:
+                return None
+            raise
+        yield len(data)
+        return None if self.check_error(event, data) else event

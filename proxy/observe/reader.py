@@ -1,24 +1,26 @@
 """What the four dialects share: errors, usage, and the rules about both."""
 
 import re
-from collections.abc import Container
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import msgspec
 
 from proxy.observe.asked import Asked, Dialect
-from proxy.observe.budget import Allowance
-from proxy.observe.decoding import NULL, Anything, Loose, Shape, decode, decode_or_none, is_null
+from proxy.observe.budget import STEP_BYTES, TURN_BYTES, Allowance, Work
+from proxy.observe.decoding import NULL, AnyList, Anything, Json, Loose, Shape, decode_or_none
 from proxy.observe.findings import Findings
 from proxy.observe.rules import BAD_EVENT, ENGINE_ABORT, INBAND_ERROR, REASONING_ONLY, USAGE_INCONSISTENT
 from proxy.observe.schemas import Checker
 
-if TYPE_CHECKING:
-    from proxy.observe.output import Output
-
 MAX_ID_CHARACTERS = 256
+MAX_REASON_CHARACTERS = 64
+# The rules on text take about eight times as long over a character as msgspec does.
+_TEXT_COST = 8
+_CHARACTERS_AT_ONCE = TURN_BYTES // _TEXT_COST
+_ERROR = re.compile(b"error")
 _IDENTIFIER = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 # The types of error that Anthropic's API sends with a 4xx.
 _CALLERS_MISTAKES = frozenset(
@@ -53,11 +55,19 @@ class Envelope(Shape):
     type: Loose = None
 
 
-class _ErrorFields(Envelope):
-    code: Loose = None
+@dataclass(slots=True)
+class _InnerError:
+    type: Anything = None
+    code: Anything = None
 
 
-_ENVELOPE = msgspec.json.Decoder(Envelope)
+class _ErrorFields(Shape):
+    error: _InnerError | AnyList | str | int | float | bool | None = None
+    type: Anything = None
+    code: Anything = None
+
+
+ENVELOPE = msgspec.json.Decoder(Envelope)
 _ERROR_FIELDS = msgspec.json.Decoder(_ErrorFields)
 
 
@@ -73,13 +83,11 @@ class ReportedError:
         return self.type in _CALLERS_MISTAKES or bool(re.fullmatch(r"4\d\d", str(self.code)))
 
 
-def read_error(data: bytes) -> ReportedError:
+def read_error(data: Json) -> ReportedError:
     """Keeps only what looks like an identifier: free text may quote the prompt."""
-    fields = decode_or_none(_ERROR_FIELDS, data)
-    if fields and not is_null(fields.error):
-        fields = decode_or_none(_ERROR_FIELDS, bytes(fields.error)) or fields
-    if fields is None:
+    if (outer := decode_or_none(_ERROR_FIELDS, data)) is None:
         return ReportedError()
+    fields = outer.error if isinstance(outer.error, _InnerError) else outer
     kind, code = fields.type, None if isinstance(fields.code, bool) else fields.code
     return ReportedError(
         kind if isinstance(kind, str) and _IDENTIFIER.fullmatch(kind) else None,
@@ -89,10 +97,11 @@ def read_error(data: bytes) -> ReportedError:
 
 def tokens_in(*counts: Loose) -> int | None:
     """The first count that is given. One that is not a whole number is unknown."""
-    count = next((count for count in counts if count is not None), None)
-    if not isinstance(count, int | float) or isinstance(count, bool):
-        return None
-    return int(count) if 0 <= count < 2**53 and count % 1 == 0 else None
+    for given in counts:
+        if given is not None:
+            count = int(given) if type(given) is float and given.is_integer() else given
+            return count if type(count) is int and 0 <= count < 2**53 else None
+    return None
 
 
 class Follower(Protocol):
@@ -105,6 +114,33 @@ class Follower(Protocol):
 
 
 Piece = tuple[str, Follower | None]
+"""Generated output: its text, which may be empty, and what must be told of that."""
+Pieces = Iterator[Piece | int]
+"""A reader's output in order, and between the pieces what `Work` yields."""
+OTHER_OUTPUT: Piece = "", None
+
+
+def follow(pieces: Pieces) -> Work[bool]:
+    """Gives each piece to its follower before the reader goes on. Returns whether there was any."""
+    has_output, done_bytes = False, 0
+    for piece in pieces:
+        if isinstance(piece, int):
+            done_bytes += STEP_BYTES + piece
+        else:
+            has_output, (text, follower) = True, piece
+            if follower and len(text) <= _CHARACTERS_AT_ONCE:
+                follower.add(text)
+            elif follower:
+                for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+                    follower.add(text[start : start + _CHARACTERS_AT_ONCE])
+                    yield TURN_BYTES
+            done_bytes += STEP_BYTES + _TEXT_COST * len(text)
+        # A yield passes through every caller, so small amounts are added up first.
+        if done_bytes >= TURN_BYTES // 8:
+            yield done_bytes
+            done_bytes = 0
+    yield done_bytes
+    return has_output
 
 
 class Reader:
@@ -122,7 +158,6 @@ class Reader:
         self.ended = False
         """The dialect's own terminal event has come."""
         self.generated = self.has_call_by_program = False
-        self.outputs: list[Output] = []
         self.response_id: str | None = None
         self.input_tokens: int | None = None
         self.cached_tokens: int | None = None
@@ -155,14 +190,15 @@ class Reader:
     def checker(self) -> Checker:
         return Checker(self.findings)
 
-    def event(self, name: bytes, data: bytes) -> bool:
-        """Returns whether the event held generated output. With no dialect, it can only be an error."""
-        if b"error" in data and (envelope := decode_or_none(_ENVELOPE, data)):
+    def event(self, name: bytes, data: Json) -> Pieces:
+        """With no dialect, it can only be an error."""
+        if _ERROR.search(data) and (envelope := decode_or_none(ENVELOPE, data)):
+            yield len(data)
             self.check_error(envelope, data)
-        return False
 
-    def whole(self, data: bytes) -> None:
+    def whole(self, data: Json) -> Pieces:
         """Reads a plain body."""
+        return iter(())
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
         """Runs the rules about what is missing, at a clean end."""
@@ -171,18 +207,19 @@ class Reader:
 
     def cut(self) -> None:
         """Whatever has not finished by now did not stop by itself."""
-        for output in self.outputs:
-            output.cut()
+
+    def is_in_loop(self, characters: int) -> bool:
+        """Whether what is still being written ends in a loop of that length."""
+        return False
 
     def close(self) -> None:
         """Drops what points back at the reader, which would wait for the garbage collector."""
         self.piece = None
-        self.outputs.clear()
 
     def note_no_answer(self) -> None:
         self.findings.fire(BAD_EVENT, "The body is JSON, but not an answer of this API.")
 
-    def fail(self, data: bytes) -> None:
+    def fail(self, data: Json) -> None:
         if self.error is None:
             self.error = read_error(data)
             self.findings.fire(INBAND_ERROR)
@@ -191,16 +228,11 @@ class Reader:
         self.aborted = True
         self.findings.fire(ENGINE_ABORT, detail)
 
-    def check_error(self, envelope: Envelope, data: bytes) -> bool:
+    def check_error(self, envelope: Envelope, data: Json) -> bool:
         failed = envelope.object == "error" or envelope.type == "error" or envelope.error != NULL
         if failed:
             self.fail(data)
         return failed
-
-    def check_error_or_unknown(self, data: bytes, known_types: Container[str]) -> bool:
-        """Whether an event that failed to decode is an error or of an unknown type, which have any shape."""
-        envelope = decode(_ENVELOPE, data)
-        return self.check_error(envelope, data) or str(envelope.type) not in known_types
 
     def track_one_more(self) -> bool:
         if self.allowance.take_entry():

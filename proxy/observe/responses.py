@@ -5,21 +5,28 @@ import zlib
 import msgspec
 
 from proxy.observe.asked import Asked
-from proxy.observe.budget import MAX_ENTRIES, Allowance
-from proxy.observe.choice import MAX_REASON_CHARACTERS
+from proxy.observe.budget import MAX_ENTRIES, Allowance, Work
 from proxy.observe.decoding import (
     HALF_A_CHARACTER,
     NULL,
     Anything,
+    Json,
     Loose,
-    MalformedError,
     Shape,
     decode,
     decode_or_none,
 )
 from proxy.observe.findings import Findings
-from proxy.observe.output import Output
-from proxy.observe.reader import Envelope, Reader, Usage, tokens_in
+from proxy.observe.output import OneOutputReader
+from proxy.observe.reader import (
+    MAX_REASON_CHARACTERS,
+    OTHER_OUTPUT,
+    Envelope,
+    Follower,
+    Pieces,
+    Usage,
+    tokens_in,
+)
 from proxy.observe.rules import (
     EVENT_ORDER,
     FINAL_MISMATCH,
@@ -71,6 +78,12 @@ class _Item(Shape):
     def is_call(self) -> bool:
         return (self.type or "").endswith("_call")
 
+    @property
+    def size(self) -> int:
+        """Of the JSON in it that has yet to be decoded."""
+        arguments = self.arguments if isinstance(self.arguments, str) else ""
+        return len(self.content) + len(self.summary) + len(arguments)
+
 
 class _IncompleteDetails(Shape):
     reason: str | None = None
@@ -103,7 +116,7 @@ _PARTS = msgspec.json.Decoder(list[_Part] | str | None)
 
 
 def _parts_in(listed: msgspec.Raw) -> list[_Part]:
-    parts = None if listed is NULL else decode_or_none(_PARTS, bytes(listed))
+    parts = None if listed is NULL else decode_or_none(_PARTS, listed)
     return [_Part(parts)] if isinstance(parts, str) else (parts or [])[:MAX_ENTRIES]
 
 
@@ -119,59 +132,55 @@ class _Tracked:
         self.parts, self.first_parts = 0, len(_parts_in(item.content))
         self.digests: dict[str, int | None] = {}
 
+    def add(self, stream: str, text: str) -> None:
+        digest = self.digests.get(stream, 0)
+        # A character that was split between deltas is whole again in the final text.
+        comparable = digest is not None and REPLACEMENT not in text and HALF_A_CHARACTER not in text
+        self.digests[stream] = zlib.crc32(text.encode(), digest or 0) if comparable else None
 
-class ResponsesReader(Reader):
+
+class ResponsesReader(OneOutputReader):
     dialect = "responses"
-    names_events = True
 
     def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
         super().__init__(asked, findings, allowance)
-        self._opened = False
         self._in_background = asked.in_background
         self._sequence_number = -1
         self._items: dict[int, _Tracked] = {}
-        self._output = Output(self)
         self._call_ids: set[int] = set()
         """The hashes of those that calls were opened with."""
         self._open_calls = 0
         self._has_nameless_item = False
-        self._reason: str | None = None
 
-    @property
-    def finish_reasons(self) -> list[str]:
-        return [self._reason] if self._reason else []
-
-    def event(self, name: bytes, data: bytes) -> bool:
-        try:
-            event = decode(_EVENT, data)
-        except MalformedError:
-            if self.check_error_or_unknown(data, _KNOWN_TYPES):
-                return False
-            raise
-        if self.check_error(event, data):
-            return False
+    def event(self, name: bytes, data: Json) -> Pieces:
+        if (event := (yield from self._decode(_EVENT, data, _KNOWN_TYPES))) is None:
+            return
         kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")
         self._check_order(kind, event.sequence_number)
         if event.response:
             self._read_state(event.response)
         stream, _, step = kind.rpartition(".")
         if step == "delta":
-            if stream in _ITEM_TYPE_BY_STREAM:
-                self._add_delta(stream, event)
-            self.generated |= bool(event.delta)
-            return bool(event.delta)
-        if stream == "response.output_item" and step in ("added", "done") and event.item:
-            return self._open(event.item) if step == "added" else self._close(event.item)
-        if kind == "response.content_part.added":
+            follower = self._read_delta(stream, event) if stream in _ITEM_TYPE_BY_STREAM else None
+            if event.delta:
+                self.generated = True
+                yield event.delta, follower
+        elif kind == "response.output_item.added" and event.item:
+            self._open(event.item)
+            if event.item.type == "function_call":
+                yield OTHER_OUTPUT
+        elif kind == "response.output_item.done" and event.item:
+            self._close(event.item)
+        elif kind == "response.content_part.added":
             self._add_part(event)
         elif step == "done":
             self._check_done(stream, event)
         elif kind in _TERMINAL:
-            self._conclude(event.response or _Response(), step)
-        return False
+            yield from self._conclude(event.response or _Response(), step)
 
-    def whole(self, data: bytes) -> None:
+    def whole(self, data: Json) -> Pieces:
         response = decode(_RESPONSE, data)
+        yield len(data)
         self.check_error(response, data)
         self._read_state(response)
         if self.error:
@@ -181,8 +190,8 @@ class ResponsesReader(Reader):
         # A background response is rightly still queued or in progress.
         elif response.status in _LAST_STATUSES:
             for item in (response.output or [])[:MAX_ENTRIES]:
-                self._follow_whole(item)
-            self._conclude(response, str(response.status))
+                yield from self._follow_whole(item)
+            yield from self._conclude(response, str(response.status))
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
         if streamed and not self.ended:
@@ -190,10 +199,6 @@ class ResponsesReader(Reader):
         if self._reason == "completed":
             self._output.blame_arguments()
         super().end(streamed=streamed, saw_done=saw_done)
-
-    def close(self) -> None:
-        super().close()
-        del self._output
 
     def _read_state(self, response: _Response) -> None:
         self.note_id(response.id)
@@ -217,7 +222,7 @@ class ResponsesReader(Reader):
                 self.findings.fire(EVENT_ORDER, "A sequence number does not rise.")
             self._sequence_number = number
 
-    def _open(self, item: _Item) -> bool:
+    def _open(self, item: _Item) -> None:
         self._note_kind(item)
         if item.type == "message":
             self._output.begin_message()
@@ -233,9 +238,8 @@ class ResponsesReader(Reader):
             if item.type == "function_call" and item.call_id:
                 self._call_ids.add(hash(str(item.call_id)))
                 self._open_calls += 1
-        return item.type == "function_call"
 
-    def _close(self, item: _Item) -> bool:
+    def _close(self, item: _Item) -> None:
         tracked = self._items.get(hash(item.id))
         if item.type == "function_call" and self._open_calls:
             self._open_calls -= 1
@@ -244,7 +248,6 @@ class ResponsesReader(Reader):
         if tracked:
             tracked.is_open = False
         self._check_whole(item)
-        return False
 
     def _note_kind(self, item: _Item) -> None:
         if item.is_call:
@@ -253,14 +256,15 @@ class ResponsesReader(Reader):
             # Such as a request for approval, which stands for a call.
             self._output.note_call(on_server=True)
 
-    def _follow_whole(self, item: _Item) -> None:
+    def _follow_whole(self, item: _Item) -> Pieces:
         """In a stream, the deltas have brought this text."""
         if item.type == "message":
             self._output.begin_message()
         parts = _parts_in(item.content) + _parts_in(item.summary)
         for text in (part.text for part in parts if part.text and isinstance(part.text, str)):
-            (self._output.text() if item.type == "message" else self._output.reasoning()).add(text)
+            yield text, self._output.text() if item.type == "message" else self._output.reasoning()
         self._note_kind(item)
+        yield item.size
 
     def _check_whole(self, item: _Item) -> None:
         self._check_call_id(item)
@@ -294,28 +298,20 @@ class ResponsesReader(Reader):
                 self.findings.fire(EVENT_ORDER, "A new part's `content_index` is not its item's next.")
             tracked.parts += 1
 
-    def _add_delta(self, stream: str, event: _Event) -> None:
-        tracked = self._items.get(hash(event.item_id))
-        if tracked and tracked.is_open and tracked.type not in ("", _ITEM_TYPE_BY_STREAM[stream]):
-            self.findings.fire(EVENT_ORDER, "A delta is for an item of another type.")
-        else:
-            self._follow(stream, event.delta or "")
-        if tracked is None or not tracked.is_open:
-            if event.item_id and not self._has_nameless_item:
-                self.findings.fire(EVENT_ORDER, "A delta is for an item that is not open.")
-            return
-        text, digest = event.delta or "", tracked.digests.get(stream, 0)
-        # A character that was split between deltas is whole again in the final text.
-        comparable = digest is not None and REPLACEMENT not in text and HALF_A_CHARACTER not in text
-        tracked.digests[stream] = zlib.crc32(text.encode(), digest or 0) if comparable else None
-
-    def _follow(self, stream: str, delta: str) -> None:
+    def _read_delta(self, stream: str, event: _Event) -> Follower | None:
+        """Returns where its text goes."""
+        tracked, kind = self._items.get(hash(event.item_id)), _ITEM_TYPE_BY_STREAM[stream]
+        if tracked and tracked.is_open:
+            tracked.add(stream, event.delta or "")
+            if tracked.type not in ("", kind):
+                self.findings.fire(EVENT_ORDER, "A delta is for an item of another type.")
+                return None
+        elif event.item_id and not self._has_nameless_item:
+            self.findings.fire(EVENT_ORDER, "A delta is for an item that is not open.")
+        self._output.is_refusal |= stream == "response.refusal"
         if stream == "response.output_text":
-            self._output.text().add(delta)
-        elif stream == "response.refusal":
-            self._output.is_refusal = True
-        elif _ITEM_TYPE_BY_STREAM[stream] == "reasoning":
-            self._output.reasoning().add(delta)
+            return self._output.text()
+        return self._output.reasoning() if kind == "reasoning" else None
 
     def _check_done(self, stream: str, event: _Event) -> None:
         tracked = self._items.get(hash(event.item_id))
@@ -324,7 +320,7 @@ class ResponsesReader(Reader):
         if digest is not None and final is not None and zlib.crc32(final.encode()) != digest:
             self.findings.fire(FINAL_MISMATCH, "A `.done` event's text differs from its deltas.")
 
-    def _conclude(self, response: _Response, status: str) -> None:
+    def _conclude(self, response: _Response, status: str) -> Work[None]:
         self.ended = True
         details = response.incomplete_details
         # vLLM closes an aborted answer with `response.completed` too.
@@ -334,11 +330,12 @@ class ResponsesReader(Reader):
         if response.usage:
             self.note_usage(response.usage)
         if status == "failed":
-            self.fail(bytes(response.error))
+            self.fail(response.error)
         items = (response.output or [])[:MAX_ENTRIES]
         streamed_call = self._output.has_call
         for item in items:
             self._check_whole(item)
+            yield item.size
         call_ids = [str(item.call_id) for item in items if item.is_call and item.call_id]
         if len(set(call_ids)) < len(call_ids):
             self.findings.fire(TOOL_ID_DUPLICATE)

@@ -71,7 +71,7 @@ class Splitter:
         return self._line_at if self._block_at is None else self._block_at
 
     def feed(self, data: bytes, sink: EventSink) -> None:
-        if not data or self._take_lone_event(data, sink):
+        if not data or self.take_lone_event(data, sink):
             return
         if self._after_cr and data.startswith(b"\n"):
             data = data[1:]
@@ -117,8 +117,8 @@ class Splitter:
         self._point_at_next_event()
         return unreadable or self._block_at is not None
 
-    def _take_lone_event(self, data: bytes, sink: EventSink) -> bool:
-        """The usual read is one small JSON event, which needs no buffer and so no budget."""
+    def take_lone_event(self, data: bytes, sink: EventSink) -> bool:
+        """The usual read is one small JSON event, which needs no buffer. False if this is not one."""
         if self._block_at is not None or self._line_at != self.offset or len(data) > _MAX_LONE_EVENT_BYTES:
             return False
         start = _START_OF_EVENT.match(data)

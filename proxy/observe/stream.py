@@ -4,17 +4,19 @@ import re
 from collections.abc import Sequence
 
 from proxy.observe import repeat
+from proxy.observe.budget import Work
 from proxy.observe.chat import ChatReader
-from proxy.observe.decoding import MalformedError, OversizedError, is_json
+from proxy.observe.decoding import LARGE_BYTES, Json, MalformedError, OversizedError, is_json, prepare
 from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.findings import Rule
-from proxy.observe.reader import Reader
+from proxy.observe.reader import Reader, follow
 from proxy.observe.rules import BAD_EVENT, DATA_AFTER_END
 from proxy.observe.sse import DONE, Splitter
 from proxy.observe.timing import Timing
 
 # Streams whose events never repeat, such as those with logprobs, soon stop paying for the attempt.
 _TRIES_TO_LEARN = 8
+_LONGEST_RUN = 64
 _FINISH_REASON = re.compile(rb'"finish_reason":\s*"\w')
 
 
@@ -23,6 +25,7 @@ class EventStream:
 
     __slots__ = (
         "_foreign",
+        "_found",
         "_now",
         "_repeat",
         "_timing",
@@ -41,6 +44,8 @@ class EventStream:
         self.splitter = Splitter(reader.findings, reader.allowance)
         self._timing = timing
         self._now = 0.0
+        self._found: list[tuple[bytes | None, bytes]] = []
+        """What the splitter has just given: an event's name and data, or None and an `error` field."""
         self._repeat: repeat.Repeat | None = None
         self._tries_left = _TRIES_TO_LEARN
         self._undecided = reader.asked.any_dialect
@@ -56,16 +61,27 @@ class EventStream:
     def could_end_here(self) -> bool:
         return self.splitter.between_events or self.end_at is not None or self.reader.finished
 
-    def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
-        at, count = 0, len(payloads)
-        while at < count:
+    def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> Work[None]:
+        splitter, at = self.splitter, 0
+        while at < len(payloads):
             known = self._repeat
-            end = at + (known.run_length(payloads[at:]) if known else 0)
-            if not (known and end > at + 1 and self._pass_over(known, payloads[at:end], times[at:end])):
-                end = max(end, at + 1)
-                for index in range(at, end):
-                    self._feed_one(payloads[index], times[index])
-            at = end
+            end = at + (known.run_length(payloads[at : at + _LONGEST_RUN]) if known else 0)
+            if known and end > at + 1 and self._pass_over(known, payloads[at:end], times[at:end]):
+                at = end
+                yield 0
+                continue
+            start, at = at, max(end, at + 1)
+            for index in range(start, at):
+                data, self._now = payloads[index], times[index]
+                if self._repeat and self._pass_over_one(self._repeat, data):
+                    yield 0
+                    continue
+                self._repeat = self.reader.piece = None
+                if splitter.take_lone_event(data, self):
+                    yield from self._read(*self._found.pop())
+                    self._learn(data)
+                else:
+                    yield from self._split(data)
 
     def _pass_over(self, known: repeat.Repeat, payloads: Sequence[bytes], times: Sequence[float]) -> bool:
         """Takes all of these at once, if each is the known event again."""
@@ -80,84 +96,108 @@ class EventStream:
         self._tries_left = _TRIES_TO_LEARN
         return True
 
-    def _feed_one(self, data: bytes, now: float) -> None:
-        splitter, findings, known = self.splitter, self.reader.findings, self._repeat
-        if known and (text := known.text_of(data)):
-            findings.event, findings.offset = splitter.events + 1, splitter.offset
-            splitter.pass_over(len(data))
-            if known.follower:
-                known.follower.add(text)
-            self._timing.output(now)
-            self._tries_left = _TRIES_TO_LEARN
-        else:
-            self._decode(data, now)
+    def _pass_over_one(self, known: repeat.Repeat, data: bytes) -> bool:
+        splitter, findings = self.splitter, self.reader.findings
+        if not (text := known.text_of(data)):
+            return False
+        findings.event, findings.offset = splitter.events + 1, splitter.offset
+        splitter.pass_over(len(data))
+        if known.follower:
+            known.follower.add(text)
+        self._timing.output(self._now)
+        self._tries_left = _TRIES_TO_LEARN
+        return True
 
-    def _decode(self, data: bytes, now: float) -> None:
-        splitter = self.splitter
-        alone, events, offset = splitter.between_events, splitter.events, splitter.offset
-        self._now = now
-        self._repeat = self.reader.piece = None
-        splitter.feed(data, self)
-        piece = self.reader.piece
-        # At offset 0 there may be a BOM, which would not be one the second time.
-        if piece and self._tries_left and alone and offset and splitter.events == events + 1:
+    def _learn(self, event: bytes) -> None:
+        if self.reader.piece and self._tries_left:
             self._tries_left -= 1
-            if self.reader.findings.offset == offset:
-                self._repeat = repeat.learn(data, piece)
+            self._repeat = repeat.learn(event, self.reader.piece)
+
+    def _split(self, data: bytes) -> Work[None]:
+        """The splitter cannot be put off, so it must never get past an event that has yet to be read."""
+        *events, rest = data.split(b"\n\n")
+        parts = [event + b"\n\n" for event in events] + ([rest] if rest else [])
+        if len(parts) > 1:
+            yield from self.feed(parts, [self._now] * len(parts))
+            return
+        splitter, offset, count = self.splitter, self.splitter.offset, self.splitter.events
+        # At offset 0 there may be a BOM, which would not be one the second time.
+        is_alone = splitter.between_events and offset > 0
+        for line in data.splitlines(keepends=True):
+            splitter.feed(line, self)
+            yield len(line)
+            if self._found:
+                yield from self._read(*self._found.pop())
+        if is_alone and splitter.events == count + 1 and self.reader.findings.offset == offset:
+            self._learn(data)
 
     def on_event(self, name: bytes, data: bytes) -> None:
-        is_done = data[:1] != b"{" and data.strip() == DONE
-        if self.end_at is not None:
-            if self.saw_done or not is_done:
-                self.reader.findings.fire(DATA_AFTER_END)
-        elif not is_done:
-            self._read(name, data)
-        self.saw_done |= is_done
-        if self.end_at is None and (is_done or self.reader.ended):
-            self.end_at = self.reader.findings.offset
-            self._run_end_rules()
+        self._found.append((name, data))
 
     def on_error_field(self, value: bytes) -> None:
-        if self.end_at is None:
-            self.reader.fail(value)
+        self._found.append((None, value))
 
-    def end(self, *, clean: bool, saved: bool) -> None:
+    def end(self, *, clean: bool, saved: bool) -> Work[None]:
         """Only a saved file can have lost its last blank line to an editor."""
         if not (clean or saved):
             return
         self._repeat = None
         inside = self.splitter.end(self, lambda data: data.strip() == DONE or (saved and is_json(data)))
+        while self._found:
+            yield from self._read(*self._found.pop(0))
         if inside and clean:
             self.reader.findings.fire(BAD_EVENT, "The stream ends inside an event.")
         if clean and self.end_at is None:
             self.reader.findings.event = self.splitter.events
             self._run_end_rules()
 
-    def _read(self, name: bytes, data: bytes) -> None:
-        if self._undecided:
-            self._sniff(data)
-        reader = self.reader
-        if name == b"error":
-            self.on_error_field(data)
+    def _read(self, name: bytes | None, written: bytes) -> Work[None]:
+        findings = self.reader.findings
+        if self.end_at is not None or (written[:1] != b"{" and written.strip() == DONE and name is not None):
+            self._read_at_end(name, written)
             return
+        data: Json = written
         try:
-            if reader.event(name, data):
+            if len(written) > LARGE_BYTES:
+                data = yield from prepare(written)
+            if self._undecided and name is not None:
+                yield from self._sniff(data, is_object=written.startswith(b"{"))
+            if name is None or name == b"error":
+                self.reader.fail(data)
+            elif (yield from follow(self.reader.event(name, data))):
                 self._timing.output(self._now)
         except OversizedError:
-            reader.findings.skipped_events = True
+            findings.skipped_events = True
+            if name in (None, b"error"):
+                self.reader.fail(b"")
         except MalformedError:
+            yield len(written)
             # In chat and completions every named event is of an unknown type, which is allowed.
-            if name in (b"", b"message") or (reader.names_events and name != b"ping"):
-                reader.findings.fire(BAD_EVENT)
+            if name in (b"", b"message") or (self.reader.names_events and name != b"ping"):
+                findings.fire(BAD_EVENT)
                 # One odd field must not get an answer cut that its client can see to be finished.
-                reader.findings.skipped_events |= bool(_FINISH_REASON.search(data)) and is_json(data)
+                findings.skipped_events |= bool(_FINISH_REASON.search(written)) and is_json(data)
+        if self.reader.ended:
+            self._run_end_rules(at=findings.offset)
 
-    def _sniff(self, data: bytes) -> None:
+    def _read_at_end(self, name: bytes | None, data: bytes) -> None:
+        """For `[DONE]`, and for whatever follows the terminal event."""
+        is_done = data.strip() == DONE
+        if self.end_at is None:
+            self.saw_done = True
+            self._run_end_rules(at=self.reader.findings.offset)
+        elif name is not None:
+            if self.saw_done or not is_done:
+                self.reader.findings.fire(DATA_AFTER_END)
+            self.saw_done |= is_done
+
+    def _sniff(self, data: Json, *, is_object: bool) -> Work[None]:
         """Some providers open with an event that fits every dialect, so the first telling one decides."""
         clues = clues_in(data)
+        yield len(data)
         if clues is None:
             self._unreadable_at = self._unreadable_at or self.reader.findings.place
-            self._foreign |= not data.startswith(b"{")
+            self._foreign |= not is_object
         elif clues.is_speech:
             self._undecided = False
         elif clues.dialect:
@@ -173,7 +213,8 @@ class EventStream:
         if self._unreadable_at:
             before.findings.fire(BAD_EVENT, place=self._unreadable_at)
 
-    def _run_end_rules(self) -> None:
+    def _run_end_rules(self, at: int | None = None) -> None:
+        self.end_at = at
         self.reader.cut()
         if self.reader.error or self.reader.aborted:
             return

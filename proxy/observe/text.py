@@ -2,11 +2,18 @@
 
 import re
 
-from proxy.observe import loops, markup
+from proxy.observe import markup
 from proxy.observe.reader import Reader
 from proxy.observe.rules import REASONING_LEAKED, TEMPLATE_TOKEN_LEAKED, TEXT_GARBLED
-from proxy.observe.tools import JsonText
 
+_MAX_UNIT_CHARACTERS = 256
+_MIN_REPEATS = 8
+FOUND_LOOP_CHARACTERS = 256
+"""A loop that has run this far is a finding."""
+STOPPED_LOOP_CHARACTERS = 4096
+"""STOP_LOOPS ends a stream whose loop has run this far."""
+_PROBE_CHARACTERS = 32
+MAX_JSON_BYTES = 1024 * 1024
 REPLACEMENT = "\ufffd"
 BPE_SPACE = "\u0120"
 """What a byte-level tokenizer's vocabulary has for a space."""
@@ -16,7 +23,63 @@ _THINK_TAG = re.compile("<(/?)think>")
 _TAG_CHARACTERS = len("</think>")
 # New text is joined to the kept end only now and then, since that copies the end.
 _NEW_CHARACTERS = 256
-_END_BYTES = 4 * (loops.STOPPED_CHARACTERS + _NEW_CHARACTERS)
+_END_BYTES = 4 * (STOPPED_LOOP_CHARACTERS + _NEW_CHARACTERS)
+
+
+def ends_in_loop(text: str, characters: int) -> bool:
+    """Whether at least that much of its end is one short unit, over and over."""
+    size = len(text)
+    if size < characters:
+        return False
+    # A unit's length is a distance at which the text's last characters come again. Prose has none.
+    probe, earliest = text[-_PROBE_CHARACTERS:], max(0, size - _PROBE_CHARACTERS - _MAX_UNIT_CHARACTERS)
+    end = size - 1
+    while (at := text.rfind(probe, earliest, end)) >= 0:
+        unit = size - _PROBE_CHARACTERS - at
+        run = max(characters, unit * _MIN_REPEATS)
+        if run <= size and text.endswith(text[size - run : size - unit]):
+            return True
+        end = at + _PROBE_CHARACTERS - 1
+    return False
+
+
+class JsonText:
+    """Text that should be JSON, kept only as long as it can still be checked."""
+
+    __slots__ = ("_reader", "_text")
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._text: bytearray | None = bytearray()
+
+    @property
+    def size(self) -> int:
+        return len(self._text or b"")
+
+    def takes_at_once(self, text: str) -> bool:
+        return True
+
+    def add(self, text: str) -> None:
+        if self._text is None:
+            return
+        data = text.encode()
+        if len(self._text) + len(data) <= MAX_JSON_BYTES and self._reader.allowance.take(len(data)):
+            self._text += data
+        else:
+            self.take()
+            self._reader.findings.skipped_text = True
+
+    def clear(self) -> None:
+        self.take()
+        self._text = bytearray()
+
+    def take(self) -> bytes | None:
+        """Lets the text go. None if it was too long to keep."""
+        text, self._text = self._text, None
+        if text is None:
+            return None
+        self._reader.allowance.give_back(len(text))
+        return bytes(text)
 
 
 class Text:
@@ -83,7 +146,7 @@ class Text:
         end = self._end + self._new
         # A limit on tokens can cut the last character in two.
         is_cut = end.endswith(REPLACEMENT)
-        return loops.ends_in_loop(end, characters) or (is_cut and loops.ends_in_loop(end[:-1], characters))
+        return ends_in_loop(end, characters) or (is_cut and ends_in_loop(end[:-1], characters))
 
     def _finds_markup(self) -> bool:
         asked = self._reader.asked
@@ -94,7 +157,7 @@ class Text:
         self._has_markup = self.has_markup
         if not self._kept_characters:
             has_room = self._reader.allowance.take(_END_BYTES)
-            self._kept_characters = loops.STOPPED_CHARACTERS if has_room else markup.LONGEST_TURN_CHANGE
+            self._kept_characters = STOPPED_LOOP_CHARACTERS if has_room else markup.LONGEST_TURN_CHANGE
             self._reader.findings.skipped_text |= not has_room
         self._end, self._new = (self._end + self._new)[-self._kept_characters :], ""
 

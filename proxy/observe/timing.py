@@ -43,7 +43,7 @@ class Timing:
         self.max_gap_s = 0.0
 
     def output(self, now: float) -> None:
-        gap = now - self._last_at
+        gap = max(0.0, now - self._last_at)  # a pause may be excused before an earlier event is read
         self._last_at = now
         self.outputs += 1
         if self.wait_s is None:

@@ -1,18 +1,14 @@
 """Tool calls, put together from their deltas."""
 
-from typing import TYPE_CHECKING
-
 import msgspec
 
-from proxy.observe.budget import bounded
+from proxy.observe.budget import Work, bounded
 from proxy.observe.decoding import Anything, Loose, Shape, decode_or_none, is_null
-from proxy.observe.reader import Piece, Reader
+from proxy.observe.output import Output
+from proxy.observe.reader import OTHER_OUTPUT, Piece, Reader
 from proxy.observe.rules import TOOL_HEADER_MISSING, TOOL_INDEX_REUSED
+from proxy.observe.text import JsonText
 
-if TYPE_CHECKING:
-    from proxy.observe.output import Output
-
-MAX_JSON_BYTES = 1024 * 1024
 _MAX_NAME_CHARACTERS = 256
 
 
@@ -32,7 +28,7 @@ _CALLER = msgspec.json.Decoder(_Caller)
 
 def is_program(caller: msgspec.Raw) -> bool:
     """Whether a call came from a program that the model wrote. No tokens are generated for such a call."""
-    named = None if is_null(caller) else decode_or_none(_CALLER, bytes(caller))
+    named = None if is_null(caller) else decode_or_none(_CALLER, caller)
     return named is not None and named.type not in (None, "direct")
 
 
@@ -42,41 +38,6 @@ class CallDelta(Shape):
     type: Loose = None
     function: Function | None = None
     custom: Function | None = None
-
-
-class JsonText:
-    """Text that should be JSON, kept only as long as it can still be checked."""
-
-    __slots__ = ("_reader", "_text")
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._text: bytearray | None = bytearray()
-
-    def takes_at_once(self, text: str) -> bool:
-        return True
-
-    def add(self, text: str) -> None:
-        if self._text is None:
-            return
-        data = text.encode()
-        if len(self._text) + len(data) <= MAX_JSON_BYTES and self._reader.allowance.take(len(data)):
-            self._text += data
-        else:
-            self.take()
-            self._reader.findings.skipped_text = True
-
-    def clear(self) -> None:
-        self.take()
-        self._text = bytearray()
-
-    def take(self) -> bytes | None:
-        """Lets the text go. None if it was too long to keep."""
-        text, self._text = self._text, None
-        if text is None:
-            return None
-        self._reader.allowance.give_back(len(text))
-        return bytes(text)
 
 
 class _Call:
@@ -99,7 +60,7 @@ class Calls:
 
     __slots__ = ("_by_index", "_made", "_output", "_reader")
 
-    def __init__(self, reader: Reader, output: "Output") -> None:
+    def __init__(self, reader: Reader, output: Output) -> None:
         self._reader = reader
         self._output = output
         self._by_index: dict[int | float, _Call] = {}
@@ -124,7 +85,7 @@ class Calls:
             call = None
         if call is None or whole:
             if not self._reader.track_one_more():
-                return "", None
+                return OTHER_OUTPUT
             call = _Call(self._reader)
             self._made.append(call)
             if index is not None:
@@ -139,11 +100,10 @@ class Calls:
             call.has_arguments = True
         if not isinstance(function.arguments, str):
             call.has_odd_arguments |= function.arguments is not None
-            return "", None
-        call.arguments.add(function.arguments)
+            return OTHER_OUTPUT
         return function.arguments, call.arguments
 
-    def end(self, reason: str) -> None:
+    def end(self, reason: str) -> Work[None]:
         findings = self._reader.findings
         for call in self._made:
             if not (call.id and call.joined_name):
@@ -152,8 +112,9 @@ class Calls:
             # Until the arguments begin, a limit may have cut the name.
             if call.joined_name and (reason != "length" or call.has_arguments):
                 self._output.check_name(*names)
-            self._output.check_arguments(call.arguments.take(), *names)
+            self._output.check_arguments(arguments := call.arguments.take(), *names)
             if call.has_odd_arguments:
                 self._output.note_bad_arguments()
+            yield len(arguments or b"")
         if reason != "length":
             self._output.blame_arguments()

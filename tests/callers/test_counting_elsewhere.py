@@ -77,3 +77,12 @@ async def test_counted_and_repeated_requests_leave_no_garbage_for_the_collector(
         gc.set_debug(0)
         gc.garbage.clear()
     assert not kinds
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank", "/v1/score"])
+async def test_embeddings_and_scores_are_counted_by_their_usage(tailrace, path):
+    answer = {"data": [], "usage": {"prompt_tokens": 7, "total_tokens": 7}}
+    await tailrace.relay(wire.post(path, b'{"input": "a"}'), wire.response(json.dumps(answer).encode()))
+    assert await counts(tailrace) == (7, 0)
+    assert await tailrace.metric("tailrace_client_input_tokens_total") == 7
+    assert await tailrace.metric("tailrace_client_uncounted_total") == 0

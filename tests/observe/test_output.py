@@ -6,8 +6,8 @@ import time
 import pytest
 
 from proxy.observe.budget import FREE_BYTES, Budget
-from proxy.observe.loops import ends_in_loop
 from proxy.observe.observer import BROKEN, Cut, Policy
+from proxy.observe.text import ends_in_loop
 from tests.observe.answers import (
     BLOCK,
     BLOCK_TEXT,
@@ -92,7 +92,7 @@ def test_a_long_text_takes_nothing_from_the_shared_budget():
     observer = stream(**tools()[0]).start(Policy(budget=Budget(0)))
     events = [sse(ROLE), *(sse(delta(content=f"\U0001f30a {number}" * 9)) for number in range(5000))]
     observer.feed(events, [0.0] * len(events))
-    text = observer.stream.reader.outputs[0].text()
+    text = observer.stream.reader._choices[0].output.text()
     assert 4 * len(text._end + text._new) < FREE_BYTES
     assert observer.verdict(BROKEN).read_whole
 
