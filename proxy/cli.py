@@ -194,7 +194,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
         targets = uvloop.run(examine(arguments.urls, arguments.model, key, say))
     except KeyboardInterrupt:
         return 130
-    leave_out(targets, os.environ.get("TAILRACE_IGNORE_FINDINGS", ""))
+    leave_out(targets, os.environ)
     if arguments.json:
         print(json.dumps(doctor_report.as_object(targets)))
     else:

@@ -6,7 +6,7 @@ from collections import Counter
 from proxy.console.arguments import BAD_USAGE, CommandError
 from proxy.console.instance import Instance
 from proxy.console.show import checked, look_up, verdict
-from proxy.console.terminal import Progress
+from proxy.console.terminal import ProgressLines
 from proxy.exchange import JsonObject
 from proxy.runtime.values import counted, moment
 
@@ -15,7 +15,7 @@ _MAX_FOUND = 20  # /requests lists no more
 _AFTERMATH = "The requests may have been cancelled. `tailrace status` lists those that are live."
 
 
-async def cancel(instance: Instance, progress: Progress, pasted: str | None, client: str | None) -> None:
+async def cancel(instance: Instance, progress: ProgressLines, pasted: str | None, client: str | None) -> None:
     if client is not None:
         client = checked(client, "caller's name").strip()
     if pasted is not None:
@@ -34,7 +34,7 @@ async def _end(instance: Instance, **selection: str) -> int:
     return int((await instance.post("/cancel", selection)).document.get("cancelled", 0))
 
 
-async def _cancel_caller(instance: Instance, progress: Progress, client: str) -> None:
+async def _cancel_caller(instance: Instance, progress: ProgressLines, client: str) -> None:
     callers = (await instance.status())["callers"]
     progress.aftermath = _AFTERMATH
     if not (count := await _end(instance, client=client)):
@@ -44,7 +44,7 @@ async def _cancel_caller(instance: Instance, progress: Progress, client: str) ->
     progress.say(f"Cancelled {counted(count, 'request')} of {client}. It can still send new ones.")
 
 
-async def _cancel_by_id(instance: Instance, progress: Progress, pasted: str, client: str | None) -> None:
+async def _cancel_by_id(instance: Instance, progress: ProgressLines, pasted: str, client: str | None) -> None:
     found = await look_up(instance, pasted)
     wanted = found["id"]
     live = [request["live"] for request in found["requests"] if request["live"]]

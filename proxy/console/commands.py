@@ -10,7 +10,7 @@ from proxy.console.control import drain, restart, resume
 from proxy.console.instance import Instance
 from proxy.console.show import show
 from proxy.console.status import Watch, print_status
-from proxy.console.terminal import Progress
+from proxy.console.terminal import ProgressLines
 from proxy.runtime.values import SettingsError
 
 
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
         instance = Instance(admin_address(arguments.admin, os.environ), admin_token(os.environ))
     except SettingsError as error:
         raise CommandError(str(error), status=BAD_USAGE) from None
-    progress = Progress()
+    progress = ProgressLines()
     try:
         asyncio.run(_run(arguments, instance, progress))
     except KeyboardInterrupt:
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         progress.clear()
 
 
-async def _run(arguments: argparse.Namespace, instance: Instance, progress: Progress) -> None:
+async def _run(arguments: argparse.Namespace, instance: Instance, progress: ProgressLines) -> None:
     match arguments.action:
         case "status" if arguments.watch:
             await Watch(instance, as_json=arguments.json).run()

@@ -9,7 +9,7 @@ from time import monotonic
 from proxy.console.arguments import CommandError
 from proxy.console.instance import Instance, NoAnswerError, NotListeningError
 from proxy.console.show import worker_state
-from proxy.console.terminal import Progress
+from proxy.console.terminal import ProgressLines
 from proxy.exchange import JsonObject
 from proxy.runtime.values import counted
 
@@ -21,7 +21,7 @@ _SERVING = ("ready", "suspect")
 class _Follower:
     """Polls an instance, and prints each change of its worker once."""
 
-    def __init__(self, instance: Instance, progress: Progress, before: JsonObject) -> None:
+    def __init__(self, instance: Instance, progress: ProgressLines, before: JsonObject) -> None:
         self._instance = instance
         self._progress = progress
         self._before = self.status = before
@@ -109,7 +109,7 @@ def _limit(status: JsonObject) -> str:
     return f"{limit}s" if limit[-1].isdigit() else str(limit)
 
 
-async def drain(instance: Instance, progress: Progress) -> None:
+async def drain(instance: Instance, progress: ProgressLines) -> None:
     before = await instance.status()
     progress.aftermath = "The drain goes on. `tailrace resume` ends it."
     await instance.post("/drain")
@@ -124,7 +124,7 @@ async def drain(instance: Instance, progress: Progress) -> None:
         progress.say("tailrace takes no requests until `tailrace resume`.")
 
 
-async def restart(instance: Instance, progress: Progress) -> None:
+async def restart(instance: Instance, progress: ProgressLines) -> None:
     before = await instance.status()
     if before["worker"]["state"] == "blocked":
         raise _still_blocked(before["worker"])
@@ -162,7 +162,7 @@ def _still_blocked(worker: JsonObject) -> CommandError:
     )
 
 
-async def resume(instance: Instance, progress: Progress, *, force: bool) -> None:
+async def resume(instance: Instance, progress: ProgressLines, *, force: bool) -> None:
     was_drained = "operator" in (await instance.status())["draining"]
     progress.aftermath = "The drain may be over. A blocked worker stays blocked."
     await instance.post("/resume", {"unblock": "0"})
@@ -182,7 +182,7 @@ async def resume(instance: Instance, progress: Progress, *, force: bool) -> None
         progress.say(f"The worker is {worker_state(worker)}: {worker['evidence']}")
 
 
-async def _agrees(progress: Progress, worker: JsonObject) -> bool:
+async def _agrees(progress: ProgressLines, worker: JsonObject) -> bool:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         return False
     progress.say(f"The worker is blocked. {worker['evidence']}")
@@ -197,7 +197,7 @@ async def _agrees(progress: Progress, worker: JsonObject) -> bool:
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
 
 
-async def _unblock(instance: Instance, progress: Progress, before: JsonObject) -> JsonObject:
+async def _unblock(instance: Instance, progress: ProgressLines, before: JsonObject) -> JsonObject:
     progress.aftermath = "The worker's start goes on. `tailrace status --watch` follows it."
     await instance.post("/resume", {"unblock": "1"})
     progress.say("Starting the blocked worker. Ctrl-C leaves the start running.")

@@ -121,7 +121,7 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str]], width: int) 
     return [clip((" " * gap).join(line).rstrip(), width) for line in lines]
 
 
-class Progress:
+class ProgressLines:
     """Tells a person, or a script's log, how a command that waits is getting on.
 
     `say` and `step` print lines that stay. A terminal draws each `waiting` over the last.

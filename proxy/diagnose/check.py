@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from proxy.diagnose.explain import IGNORE, ignored_in
 from proxy.diagnose.forms import SAVE_AGAIN, UnreadableError
 from proxy.diagnose.judging import judge
 from proxy.diagnose.saved import SavedRequest, parse_request, parse_response
 from proxy.observe.asked import Asked
 from proxy.observe.observer import Verdict
 from proxy.observe.rules import ENGINE_ABORT, INBAND_ERROR, RULES
-from proxy.runtime import values
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
 STDIN = "-"
 _BOM = b"\xef\xbb\xbf"
 T = TypeVar("T")
-_IGNORE = "TAILRACE_IGNORE_FINDINGS"
 
 
 def read_file(name: str) -> bytes:
@@ -51,8 +50,7 @@ def check(response_file: str, request_file: str | None, environ: Mapping[str, st
         raise UnreadableError("stdin can hold the response or the request, not both. Put one in a file.")
     asked, fault = SavedRequest(Asked()) if request_file is None else _load(request_file, parse_request)
     saved = _load(response_file, parse_response)
-    # Read apart from the other settings, so that a mistake in those cannot stop a diagnosis.
-    ignored = set(values.parse_list(values.tidy(environ.get(_IGNORE, "")).lower()))
+    ignored = ignored_in(environ)
     verdict, own_message = judge(saved, asked, ignored)
     # An error speaks for itself. Any other finding may be no more than the gap.
     if saved.has_gaps and any(found.rule not in (INBAND_ERROR, ENGINE_ABORT) for found in verdict.findings):
@@ -75,9 +73,9 @@ def check(response_file: str, request_file: str | None, environ: Mapping[str, st
     if fault:
         notes.append(f"The request's body is not valid JSON: {fault}.")
     if known := ignored & RULES.keys():
-        notes.append(f"{_IGNORE} leaves out: {', '.join(sorted(known))}.")
+        notes.append(f"{IGNORE} leaves out: {', '.join(sorted(known))}.")
     if unknown := ignored - RULES.keys():
-        notes.append(f"{_IGNORE} names no such finding: {', '.join(sorted(unknown))}.")
+        notes.append(f"{IGNORE} names no such finding: {', '.join(sorted(unknown))}.")
     return Checked(verdict, notes, saved.paste_note)
 
 

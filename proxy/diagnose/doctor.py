@@ -1,7 +1,7 @@
 """Examines live endpoints, given from the outside in, and names the layer at fault."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -10,9 +10,9 @@ import aiohttp
 from proxy.diagnose import delivery
 from proxy.diagnose.conformance import Check, Conformance, prompt_for
 from proxy.diagnose.endpoint import CHAT, COMPLETIONS, ApiClient, Observed, UnreachableError
+from proxy.diagnose.explain import ignored_in
 from proxy.observe.findings import Finding
 from proxy.observe.rules import BURST_DELIVERY
-from proxy.runtime import values
 
 REMIND_EVERY_S: float = 10
 # About 24 kB of vLLM's events: several of nginx's buffers, and a few seconds even on a CPU.
@@ -101,9 +101,9 @@ async def examine(
         return targets
 
 
-def leave_out(targets: Sequence[Target], setting: str) -> None:
+def leave_out(targets: Sequence[Target], environ: Mapping[str, str]) -> None:
     """Applies TAILRACE_IGNORE_FINDINGS, which some findings advise, but not to what doctor is run for."""
-    ignored = set(values.parse_list(values.tidy(setting).lower())) - {"burst_delivery", "compressed_stream"}
+    ignored = ignored_in(environ) - {"burst_delivery", "compressed_stream"}
     for target in targets:
         if target.sample:
             findings = target.sample.verdict.findings

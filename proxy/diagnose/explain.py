@@ -1,26 +1,29 @@
 """Puts a verdict into words, into JSON's terms and into an exit status."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from proxy.console.terminal import printable
+from proxy.exchange import EXPLANATIONS, name_of
 from proxy.observe.findings import Finding
 from proxy.observe.observer import Verdict
 from proxy.observe.rules import PROXY_ERROR_PAGE
+from proxy.runtime.values import PREFIX, parse_list, tidy
 
 _WIDTH = 100
 _MAX_VALUE_CHARACTERS = 500
-_MEANING_BY_REASON = {
-    None: "The answer is whole.",
-    "upstream_closed": "The connection broke, or the file was cut, before the answer ended.",
-    "unfinished": "The answer ended cleanly, with part of it missing.",
-    "inband_4xx": "The server reported an error in the body, and its code blames the request.",
-    "inband_error": "The server reported an error in the body.",
-    "engine_abort": "The engine gave up on the generation.",
-    "worker_overloaded": "The server was too busy, or not ready.",
-    "worker_4xx": "The server refused the request.",
-    "worker_5xx": "The server failed.",
+# A file has no client, and may itself be what was cut.
+_OF_A_FILE = {
+    "completed": "The answer is whole.",
+    "truncated/upstream_closed": "The connection broke, or the file was cut, before the answer ended.",
 }
+_MEANINGS = {name: told.meaning for name, told in EXPLANATIONS.items()} | _OF_A_FILE
+IGNORE = f"{PREFIX}IGNORE_FINDINGS"
+
+
+def ignored_in(environ: Mapping[str, str]) -> set[str]:
+    """Read apart from the other settings, so that a mistake in those cannot stop a diagnosis."""
+    return set(parse_list(tidy(environ.get(IGNORE, "")).lower()))
 
 
 def exit_status(verdict: Verdict) -> int:
@@ -47,7 +50,7 @@ def as_text(verdict: Verdict, notes: Iterable[str] = ()) -> str:
     headline = verdict.outcome + (f" ({verdict.reason})" if verdict.reason else "")
     if any(found.rule is PROXY_ERROR_PAGE for found in verdict.findings):
         headline += ": A proxy answered in the server's place."
-    elif meaning := _MEANING_BY_REASON.get(verdict.reason):
+    elif meaning := _MEANINGS.get(name_of(verdict.outcome, verdict.reason)):
         headline += f": {meaning}"
     error = verdict.error
     facts = {

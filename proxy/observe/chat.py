@@ -8,9 +8,9 @@ import msgspec
 from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import MAX_ENTRIES, Allowance, bounded
 from proxy.observe.choice import Choice
-from proxy.observe.decoding import NULL, Json, Loose, OversizedError, Shape, decode
+from proxy.observe.decoding import NULL, JsonBytes, Loose, OversizedError, Shape, decode
 from proxy.observe.findings import Findings
-from proxy.observe.output import Output
+from proxy.observe.output import ModelOutput
 from proxy.observe.reader import OTHER_OUTPUT, Envelope, Piece, Pieces, Reader, Usage
 from proxy.observe.rules import (
     CHOICE_INDEX,
@@ -81,7 +81,7 @@ def _entries(choices: list[_ChoiceDelta]) -> int:
     return len(choices) + sum(map(len, lists))
 
 
-def _note_other_output(delta: _Delta, output: Output) -> bool:
+def _note_other_output(delta: _Delta, output: ModelOutput) -> bool:
     """Returns whether the delta has any."""
     audio, legacy = delta.audio, delta.function_call
     has_media = bool(
@@ -131,10 +131,10 @@ class CompletionsReader(Reader):
     def width(self) -> int:
         return len(self._choices) or 1
 
-    def event(self, name: bytes, data: Json) -> Pieces:
+    def event(self, name: bytes, data: JsonBytes) -> Pieces:
         return self._read(data, whole=False)
 
-    def whole(self, data: Json) -> Pieces:
+    def whole(self, data: JsonBytes) -> Pieces:
         return self._read(data, whole=True)
 
     def end(self, *, streamed: bool, saw_done: bool) -> None:
@@ -175,7 +175,7 @@ class CompletionsReader(Reader):
         super().close()
         self._choices, self._written, self._latest = {}, set(), None
 
-    def _read(self, data: Json, *, whole: bool) -> Pieces:
+    def _read(self, data: JsonBytes, *, whole: bool) -> Pieces:
         chunk = decode(_CHUNK, data)
         yield len(data)
         if chunk.error is not NULL or chunk.type is not None or chunk.object == "error":

@@ -2,7 +2,7 @@
 
 from proxy.observe.asked import STOP_END_CHARACTERS
 from proxy.observe.budget import Work
-from proxy.observe.output import Output
+from proxy.observe.output import ModelOutput
 from proxy.observe.reader import MAX_REASON_CHARACTERS, Follower, Reader
 from proxy.observe.rules import (
     ECHO_MISSING,
@@ -45,7 +45,7 @@ class Choice:
         self.has_output = False
         self.calls: Calls | None = None
         self._echo_start, self._echo_left = "", 0
-        self.output = Output(reader)
+        self.output = ModelOutput(reader)
         self._is_generated = True
         stops = asked.hidden_stops
         if reader.dialect == "completions" and index // asked.n < len(asked.echoes):

@@ -19,7 +19,7 @@ NULL = msgspec.Raw(b"null")
 HALF_A_CHARACTER = "\ufffc"
 """What `repair` makes of a lone surrogate."""
 
-Json = bytes | msgspec.Raw
+JsonBytes = bytes | msgspec.Raw
 """A `Raw` over LARGE_BYTES must come from `prepare`, or be a part of one that does."""
 
 _LONE_SURROGATE = re.compile(
@@ -102,7 +102,7 @@ def _check(data: bytes) -> None:
         data.decode()  # msgspec does not check the strings that it skips
 
 
-def prepare(data: bytes) -> Work[Json]:
+def prepare(data: bytes) -> Work[JsonBytes]:
     """Does all that `decode` would for a large document, but for the one call of msgspec."""
     if len(data) <= LARGE_BYTES:
         return data
@@ -123,7 +123,7 @@ def prepare(data: bytes) -> Work[Json]:
     return prepared
 
 
-def decode(decoder: "msgspec.json.Decoder[T]", data: Json) -> T:
+def decode(decoder: "msgspec.json.Decoder[T]", data: JsonBytes) -> T:
     try:
         if isinstance(data, msgspec.Raw):
             if len(data) > LARGE_BYTES:
@@ -141,7 +141,7 @@ def decode(decoder: "msgspec.json.Decoder[T]", data: Json) -> T:
         raise MalformedError(cut_short=cut_short) from None
 
 
-def decode_or_none(decoder: "msgspec.json.Decoder[T]", data: Json) -> T | None:
+def decode_or_none(decoder: "msgspec.json.Decoder[T]", data: JsonBytes) -> T | None:
     with suppress(MalformedError, OversizedError):
         return decode(decoder, data)
     return None
@@ -150,5 +150,5 @@ def decode_or_none(decoder: "msgspec.json.Decoder[T]", data: Json) -> T | None:
 ANY_JSON = msgspec.json.Decoder(msgspec.Raw)
 
 
-def is_json(data: Json) -> bool:
+def is_json(data: JsonBytes) -> bool:
     return decode_or_none(ANY_JSON, data) is not None

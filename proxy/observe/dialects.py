@@ -5,7 +5,7 @@ import msgspec
 from proxy.observe import messages
 from proxy.observe.asked import Dialect
 from proxy.observe.chat import ChatReader, CompletionsReader
-from proxy.observe.decoding import NULL, Json, Shape, decode_or_none
+from proxy.observe.decoding import NULL, JsonBytes, Shape, decode_or_none
 from proxy.observe.reader import Envelope, Reader
 from proxy.observe.responses import ResponsesReader
 
@@ -52,5 +52,5 @@ class Clues(Envelope):
 _CLUES = msgspec.json.Decoder(Clues)
 
 
-def clues_in(data: Json) -> Clues | None:
+def clues_in(data: JsonBytes) -> Clues | None:
     return decode_or_none(_CLUES, data)

@@ -7,7 +7,7 @@ import msgspec
 
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES, Allowance, Work, bounded
-from proxy.observe.decoding import NULL, Anything, Json, Loose, Shape, decode
+from proxy.observe.decoding import NULL, Anything, JsonBytes, Loose, Shape, decode
 from proxy.observe.findings import Findings
 from proxy.observe.output import OneOutputReader
 from proxy.observe.reader import (
@@ -100,7 +100,7 @@ class MessagesReader(OneOutputReader):
     def finished(self) -> bool:
         return self.ended or self._has_stopped
 
-    def event(self, name: bytes, data: Json) -> Pieces:
+    def event(self, name: bytes, data: JsonBytes) -> Pieces:
         if (event := (yield from self._decode(_EVENT, data, KNOWN_TYPES))) is None:
             return
         kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")
@@ -127,7 +127,7 @@ class MessagesReader(OneOutputReader):
             self.ended = True
             self._finish()
 
-    def whole(self, data: Json) -> Pieces:
+    def whole(self, data: JsonBytes) -> Pieces:
         message = decode(_MESSAGE, data)
         yield len(data)
         if self.check_error(message, data):

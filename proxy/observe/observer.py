@@ -165,15 +165,21 @@ class Observer:
 
     def feed(self, payloads: Sequence[bytes], times: Sequence[float]) -> None:
         """Each payload comes with the time at which it was read. Both are kept while work is left."""
-        if self._body:
-            self._backlog.append(self._body.feed(payloads, times))
-            self.take_turn()
+        try:
+            if self._body:
+                self._backlog.append(self._body.feed(payloads, times))
+        except Exception as error:  # noqa: BLE001  # as in `take_turn`
+            self._detach(error)
+        self.take_turn()
 
     def end(self, *, clean: bool, saved: bool = False) -> None:
         """The body is over: `clean` if HTTP's framing says that it is whole."""
-        if self._body:
-            self._backlog.append(self._body.end(clean=clean, saved=saved))
-            self.take_turn()
+        try:
+            if self._body:
+                self._backlog.append(self._body.end(clean=clean, saved=saved))
+        except Exception as error:  # noqa: BLE001  # as in `take_turn`
+            self._detach(error)
+        self.take_turn()
 
     def take_turn(self) -> None:
         done_bytes, backlog = 0, self._backlog

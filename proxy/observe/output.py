@@ -7,7 +7,7 @@ import msgspec
 
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES, Allowance, Work
-from proxy.observe.decoding import Anything, Json, MalformedError, decode, is_json
+from proxy.observe.decoding import Anything, JsonBytes, MalformedError, decode, is_json
 from proxy.observe.findings import Finding, Findings, Rule
 from proxy.observe.reader import ENVELOPE, Envelope, Reader
 from proxy.observe.rules import (
@@ -34,7 +34,7 @@ _CUT_OFF = frozenset(
 )
 
 
-class Output:
+class ModelOutput:
     __slots__ = (
         "_argument_faults",
         "_call_ids",
@@ -197,7 +197,7 @@ class OneOutputReader(Reader):
 
     def __init__(self, asked: Asked, findings: Findings, allowance: Allowance) -> None:
         super().__init__(asked, findings, allowance)
-        self._output = Output(self)
+        self._output = ModelOutput(self)
         self._opened = False
         self._reason: str | None = None
 
@@ -216,7 +216,7 @@ class OneOutputReader(Reader):
         del self._output
 
     def _decode(
-        self, decoder: "msgspec.json.Decoder[E]", data: Json, known_types: Container[str]
+        self, decoder: "msgspec.json.Decoder[E]", data: JsonBytes, known_types: Container[str]
     ) -> Work[E | None]:
         """None for an error, and for an event of an unknown type, since those may have any shape."""
         try:

@@ -10,7 +10,7 @@ import msgspec
 
 from proxy.observe.asked import Asked, Dialect
 from proxy.observe.budget import STEP_BYTES, TURN_BYTES, Allowance, Work
-from proxy.observe.decoding import NULL, AnyList, Anything, Json, Loose, Shape, decode_or_none
+from proxy.observe.decoding import NULL, AnyList, Anything, JsonBytes, Loose, Shape, decode_or_none
 from proxy.observe.findings import Findings
 from proxy.observe.rules import BAD_EVENT, ENGINE_ABORT, INBAND_ERROR, REASONING_ONLY, USAGE_INCONSISTENT
 from proxy.observe.schemas import Checker
@@ -83,7 +83,7 @@ class ReportedError:
         return self.type in _CALLERS_MISTAKES or bool(re.fullmatch(r"4\d\d", str(self.code)))
 
 
-def read_error(data: Json) -> ReportedError:
+def read_error(data: JsonBytes) -> ReportedError:
     """Keeps only what looks like an identifier: free text may quote the prompt."""
     if (outer := decode_or_none(_ERROR_FIELDS, data)) is None:
         return ReportedError()
@@ -190,13 +190,13 @@ class Reader:
     def checker(self) -> Checker:
         return Checker(self.findings)
 
-    def event(self, name: bytes, data: Json) -> Pieces:
+    def event(self, name: bytes, data: JsonBytes) -> Pieces:
         """With no dialect, it can only be an error."""
         if _ERROR.search(data) and (envelope := decode_or_none(ENVELOPE, data)):
             yield len(data)
             self.check_error(envelope, data)
 
-    def whole(self, data: Json) -> Pieces:
+    def whole(self, data: JsonBytes) -> Pieces:
         """Reads a plain body."""
         return iter(())
 
@@ -219,7 +219,7 @@ class Reader:
     def note_no_answer(self) -> None:
         self.findings.fire(BAD_EVENT, "The body is JSON, but not an answer of this API.")
 
-    def fail(self, data: Json) -> None:
+    def fail(self, data: JsonBytes) -> None:
         if self.error is None:
             self.error = read_error(data)
             self.findings.fire(INBAND_ERROR)
@@ -228,7 +228,7 @@ class Reader:
         self.aborted = True
         self.findings.fire(ENGINE_ABORT, detail)
 
-    def check_error(self, envelope: Envelope, data: Json) -> bool:
+    def check_error(self, envelope: Envelope, data: JsonBytes) -> bool:
         failed = envelope.object == "error" or envelope.type == "error" or envelope.error != NULL
         if failed:
             self.fail(data)

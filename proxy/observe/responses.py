@@ -10,7 +10,7 @@ from proxy.observe.decoding import (
     HALF_A_CHARACTER,
     NULL,
     Anything,
-    Json,
+    JsonBytes,
     Loose,
     Shape,
     decode,
@@ -152,7 +152,7 @@ class ResponsesReader(OneOutputReader):
         self._open_calls = 0
         self._has_nameless_item = False
 
-    def event(self, name: bytes, data: Json) -> Pieces:
+    def event(self, name: bytes, data: JsonBytes) -> Pieces:
         if (event := (yield from self._decode(_EVENT, data, _KNOWN_TYPES))) is None:
             return
         kind = event.type if isinstance(event.type, str) else name.decode(errors="replace")
@@ -178,7 +178,7 @@ class ResponsesReader(OneOutputReader):
         elif kind in _TERMINAL:
             yield from self._conclude(event.response or _Response(), step)
 
-    def whole(self, data: Json) -> Pieces:
+    def whole(self, data: JsonBytes) -> Pieces:
         response = decode(_RESPONSE, data)
         yield len(data)
         self.check_error(response, data)

@@ -385,56 +385,5 @@ PROXY_ERROR_PAGE = Rule(
     "or raise its timeout: `proxy_read_timeout` in nginx.",
 )
 
-RULES: dict[str, Rule] = {
-    rule.name: rule
-    for rule in (
-        BAD_EVENT,
-        INBAND_ERROR,
-        FINISH_MISSING,
-        USAGE_INCONSISTENT,
-        EVENT_ORDER,
-        TOOL_HEADER_MISSING,
-        TOOL_INDEX_REUSED,
-        TOOL_ARGS_INVALID,
-        ENGINE_ABORT,
-        FINISH_DUPLICATE,
-        FINISH_UNKNOWN,
-        ROLE_MISSING,
-        EMPTY_OUTPUT,
-        ECHO_MISSING,
-        STOP_LEAKED,
-        TOOL_FINISH_MISMATCH,
-        TOOL_MARKUP_LEAKED,
-        CHOICE_MISSING,
-        DONE_MISSING,
-        CHOICE_INDEX,
-        ID_CHANGED,
-        USAGE_MISSING,
-        LOGPROBS_MISSING,
-        FINAL_MISMATCH,
-        DATA_PREFIX_MISSING,
-        EMPTY_DATA,
-        EVENT_TOO_LARGE,
-        BURST_DELIVERY,
-        LONG_SILENCE,
-        DATA_AFTER_END,
-        STREAM_MODE_MISMATCH,
-        COMPRESSED_STREAM,
-        HTTP10_HOP,
-        OBSERVER_FAILED,
-        OUTPUT_LOOP,
-        TEXT_GARBLED,
-        REASONING_ONLY,
-        REASONING_LEAKED,
-        JSON_INVALID,
-        VECTOR_INVALID,
-        TOOL_UNKNOWN,
-        TOOL_CHOICE_IGNORED,
-        TOOL_ID_DUPLICATE,
-        SCHEMA_MISMATCH,
-        TEMPLATE_TOKEN_LEAKED,
-        FIELD_MISSING,
-        PROXY_ERROR_PAGE,
-    )
-}
-"""Listing a rule here puts it in the docs, the metrics and IGNORE_FINDINGS."""
+RULES: dict[str, Rule] = {rule.name: rule for rule in list(globals().values()) if isinstance(rule, Rule)}
+"""All of the above. That puts each in the docs, the metrics and IGNORE_FINDINGS."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from proxy.observe import repeat
 from proxy.observe.budget import Work
 from proxy.observe.chat import ChatReader
-from proxy.observe.decoding import LARGE_BYTES, Json, MalformedError, OversizedError, is_json, prepare
+from proxy.observe.decoding import LARGE_BYTES, JsonBytes, MalformedError, OversizedError, is_json, prepare
 from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.findings import Rule
 from proxy.observe.reader import Reader, follow
@@ -156,7 +156,7 @@ class EventStream:
         if self.end_at is not None or (written[:1] != b"{" and written.strip() == DONE and name is not None):
             self._read_at_end(name, written)
             return
-        data: Json = written
+        data: JsonBytes = written
         try:
             if len(written) > LARGE_BYTES:
                 data = yield from prepare(written)
@@ -191,7 +191,7 @@ class EventStream:
                 self.reader.findings.fire(DATA_AFTER_END)
             self.saw_done |= is_done
 
-    def _sniff(self, data: Json, *, is_object: bool) -> Work[None]:
+    def _sniff(self, data: JsonBytes, *, is_object: bool) -> Work[None]:
         """Some providers open with an event that fits every dialect, so the first telling one decides."""
         clues = clues_in(data)
         yield len(data)

@@ -4,7 +4,7 @@ import msgspec
 
 from proxy.observe.budget import Work, bounded
 from proxy.observe.decoding import Anything, Loose, Shape, decode_or_none, is_null
-from proxy.observe.output import Output
+from proxy.observe.output import ModelOutput
 from proxy.observe.reader import OTHER_OUTPUT, Piece, Reader
 from proxy.observe.rules import TOOL_HEADER_MISSING, TOOL_INDEX_REUSED
 from proxy.observe.text import JsonText
@@ -60,7 +60,7 @@ class Calls:
 
     __slots__ = ("_by_index", "_made", "_output", "_reader")
 
-    def __init__(self, reader: Reader, output: Output) -> None:
+    def __init__(self, reader: Reader, output: ModelOutput) -> None:
         self._reader = reader
         self._output = output
         self._by_index: dict[int | float, _Call] = {}

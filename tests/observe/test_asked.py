@@ -29,8 +29,8 @@ def test_a_skimmed_prompt_is_not_held_against_its_echo():
     assert (asked.echo, asked.echoes) == (True, ())
 
 
-def test_a_request_of_countless_nans_is_not_read():
-    assert not read_request(CHAT, "", b'{"a": [%b1]}' % (b"NaN," * 50_000)).readable
+def test_a_request_of_countless_nans_is_read():
+    assert read_request(CHAT, "", b'{"a": [%b1]}' % (b"NaN," * 50_000)).readable
 
 
 def test_a_million_token_ids_are_one_prompt():

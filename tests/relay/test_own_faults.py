@@ -69,7 +69,7 @@ async def test_a_fault_gives_its_message_if_that_can_hold_no_clients_text(
 
 
 def test_a_fault_at_the_start_gives_its_message(socket_dir):
-    prelude = "import prometheus_client; prometheus_client.CollectorRegistry.register = lambda: None"
+    prelude = "import prometheus_client; prometheus_client.ProcessCollector.__init__ = lambda **_: None"
     with managed(socket_dir, prelude=prelude) as tailrace:
         assert tailrace.wait() == os.EX_SOFTWARE
     assert "takes 0 positional arguments" in tailrace.log.find(event="internal_error")[0]["message"]
