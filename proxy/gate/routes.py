@@ -4,10 +4,13 @@ import fnmatch
 import posixpath
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from proxy.exchange import UNKNOWN_ROUTE, EndedError, refusal
-from proxy.settings import Settings
+
+if TYPE_CHECKING:
+    from proxy.settings import Settings  # `tailrace check` needs the routes, and pydantic is slow to load
 
 JSON_ROUTES = frozenset(
     {
@@ -82,7 +85,7 @@ def _any_of(patterns: Iterable[str], flags: int = 0) -> re.Pattern[str]:
 class Screen:
     """Refuses a request for its route or its content type."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: "Settings") -> None:
         patterns = settings.routes
         self._require_json = settings.content_type == "reject"
         self._included = _any_of(p for p in patterns if not p.startswith("!"))
