@@ -21,14 +21,8 @@ from proxy.handover.succession import Succession
 from proxy.http.front import HttpFront
 from proxy.http.server import HttpServer
 from proxy.observe.observer import Policy
-from proxy.relay.attempt import connect_to
-from proxy.relay.counting.asking import Asking
-from proxy.relay.extras import Extras
-from proxy.relay.prefill import Handoff
-from proxy.relay.recovery.peer import Peers
-from proxy.relay.recovery.protection import RecoveryOptions
-from proxy.relay.relay import Relay
-from proxy.relay.response_options import ResponseOptions
+from proxy.relay.response import ResponseOptions
+from proxy.relay.serve import Relay, Reporters
 from proxy.report.gauges import gpu_metrics, load_metrics, service_metrics, worker_metrics
 from proxy.report.history import History
 from proxy.report.log import Log
@@ -98,7 +92,7 @@ class Parts:
         )
         self._build_relay()
         self._build_supervisor(welcome)
-        self.history = History(welcome.shared_file, self.relay.activity, lambda: self.life.history)
+        self.history = History(welcome.shared_file, self.activity, lambda: self.life.history)
         self.lookup = Lookup(self.requests, self.history, self.captures)
         self.drain = Drain(settings, self.admission, self.requests, self.changes)
         shown = Shown(link.version, self.launches, self.gpus, self.history, self.admission)
@@ -119,31 +113,14 @@ class Parts:
         self.policy = Policy(settings.ignore_findings, on_gaps=self.metrics.gaps.pending.extend)
         self.traces = open_traces()
         options = ResponseOptions.of(settings, self.policy, lost_s)
-        peers = Peers(lambda: self.learned.name, self.workers, lost_s)
-        extras = Extras(
-            peers,
-            RecoveryOptions(
-                settings.recover_url, settings.recover_timeout_s, self.admission, self.budget, peers
-            )
-            if settings.recover
-            else None,
-            Handoff(settings, self.budget, lost_s) if settings.prefill_allow else None,
-            self.traces.begin if self.traces else None,
-            Asking(lambda: self.admission.worker_lost_at) if settings.count_tokens else None,
-            settings.clients.has_priorities,
-            self.captures if settings.capture_dir else None,
-        )
+        self.activity = options.activity
+        begin_span = self.traces.begin if self.traces else None
+        reporters = Reporters(self._report, begin_span, self.captures if settings.capture_dir else None)
         self.relay = Relay(
-            connect_to,
-            self.workers,
-            options,
-            self.admission,
-            self.budget,
-            self._report,
-            extras,
+            settings, self.workers, self.admission, self.budget, options, reporters, lambda: self.learned.name
         )
         self.requests = AllRequests(
-            self.relay, self.workers, self.admission.slots, self._link.channel, self.state, self.changes
+            self.relay.live, self.workers, self.admission.slots, self._link.channel, self.state, self.changes
         )
 
     def _build_supervisor(self, welcome: Welcome) -> None:
@@ -212,7 +189,7 @@ class Parts:
         metrics.watch_gauge(
             "requests_awaiting_first_token",
             "Streams at the worker with no output yet.",
-            lambda: self.relay.awaiting_first_token() + in_old(lambda old: old.awaiting_first_token),
+            lambda: self.relay.live.awaiting_first_token() + in_old(lambda old: old.awaiting_first_token),
         )
         metrics.watch_gauge(
             "body_bytes",
@@ -229,7 +206,7 @@ class Parts:
     def _on_worker_change(self) -> None:
         self.admission.set_ready(self.life.serving, self.life.advice, on_demand=self.life.on_demand)
         if not self.life.serving:
-            self.relay.turn_peers_away()
+            self.relay.live.turn_peers_away()
         self.changes.announce()
 
     def _report(self, exchange: Exchange) -> None:

@@ -241,7 +241,8 @@ class Service:
     def _end_what_is_open(self) -> None:
         """Only a relay that was dismissed, or has lost its keeper, has any."""
         self._parts.http.drop_unanswered()
-        self._parts.relay.end_admitted(SHUTDOWN)
+        self._parts.relay.live.end_admitted(SHUTDOWN)
+        self._parts.relay.live.close()
         self._parts.admission.close_for("drain")
 
     def _send_last_report(self) -> None:
@@ -261,7 +262,7 @@ class Service:
             parts.state.save,
             parts.succession.sweep,
         ]
-        ticker.swept += [parts.relay, parts.http.open]
+        ticker.swept += [parts.relay.live, parts.http.open]
         return ticker
 
     def _advance_drain(self, now: float) -> None:
@@ -277,4 +278,4 @@ class Service:
     def _beat(self, now: float) -> None:
         parts = self._parts
         if self._link.is_beat_due(now, ready=(ready := parts.life.available)):
-            self._link.beat(now, parts.control.summary(), ready=ready, open_requests=len(parts.relay))
+            self._link.beat(now, parts.control.summary(), ready=ready, open_requests=len(parts.relay.live))

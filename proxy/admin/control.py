@@ -8,7 +8,7 @@ from proxy.admin.drain import Drain
 from proxy.exchange import JsonObject
 from proxy.gate.admission import Admission
 from proxy.handover.all_requests import AllRequests
-from proxy.relay.listing import Selection
+from proxy.relay.live import Selection
 from proxy.report.accounts import recent_failures
 from proxy.report.history import History
 from proxy.runtime.tasks import Changes

@@ -15,7 +15,7 @@ from proxy.admin.control import ConflictError, Control
 from proxy.admin.lookup import Lookup
 from proxy.admin.words import with_words
 from proxy.exchange import JsonObject
-from proxy.relay.listing import Selection
+from proxy.relay.live import Selection
 from proxy.report.metrics import Metrics
 
 # The page's scripts share one scope, and each uses only those before it.

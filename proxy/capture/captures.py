@@ -14,9 +14,9 @@ from proxy.capture import files
 from proxy.capture.folder import Folder, new_name
 from proxy.capture.recording import CaptureSink, Room, TooLargeError
 from proxy.exchange import Exchange
+from proxy.relay.body import WorkerRequest
 from proxy.relay.headers import value_of
 from proxy.relay.request import Request
-from proxy.relay.worker_request import WorkerRequest
 from proxy.runtime.address import Address
 from proxy.runtime.errands import Errands
 from proxy.settings import PREFIX, Settings, SettingsError

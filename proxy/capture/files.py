@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 from proxy.capture.recording import CaptureSink
 from proxy.capture.stars import Stars
 from proxy.exchange import Capture, Exchange, name_of
-from proxy.relay.chunks import CRLF, LAST_CHUNK
+from proxy.relay.framing import CRLF, LAST_CHUNK
 from proxy.relay.headers import Headers, is_compressed
 from proxy.runtime.address import Address, TcpAddress, UnixAddress
 from proxy.runtime.secret_names import is_secret

@@ -4,12 +4,11 @@ import zlib
 from collections.abc import Callable
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending
-from proxy.relay.chunks import unframe
+from proxy.relay.body import WorkerRequest
+from proxy.relay.framing import Head
 from proxy.relay.headers import Headers
 from proxy.relay.notices import error_body, error_event
-from proxy.relay.response_head import Head
-from proxy.relay.sink import Sink
-from proxy.relay.worker_request import WorkerRequest
+from proxy.relay.response import Sink
 
 ROOM_BYTES = 256 * 1024 * 1024
 MAX_ANSWER_BYTES = 64 * 1024 * 1024
@@ -46,7 +45,6 @@ class CaptureSink:
         self._sink, self._route, self._room = sink, route, room
         self.http10 = sink.http10
         self.method, self.target, self.headers = for_worker.method, for_worker.target, for_worker.headers
-        # While there is a view of it, a change of the body's length is made to a copy.
         self.body = memoryview(body)
         self.head: Head | None = None
         self.worker_status: int | None = None
@@ -100,10 +98,6 @@ class CaptureSink:
     @property
     def gone(self) -> bool:
         return self._sink.gone
-
-    def write_chunk(self, chunk: bytes) -> None:
-        self._sink.write_chunk(chunk)
-        self._add(unframe(chunk))
 
     def start(self, head: Head) -> None:
         self._sink.start(head)

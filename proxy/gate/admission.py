@@ -53,12 +53,11 @@ class Admission:
         self._waiting: dict[Waiter, _Ticket] = {}
 
         self.worker_is_ready = False
-        self.worker_lost_at = -math.inf
         self.not_ready = NOT_READY
         self.on_demand = False
         """The worker is idle or waking, and requests wait for as long as it may take to start."""
         self._closed_for: Closure | None = None
-        self._is_open = self._is_trusted = False
+        self._is_open = self.is_trusted = False
         self._changed_at = self._woke_at = -math.inf
 
     @property
@@ -94,7 +93,7 @@ class Admission:
 
     def check_trusted(self) -> None:
         """For a request that must not be held for a worker that is down, or may be."""
-        if not self._is_trusted:
+        if not self.is_trusted:
             raise EndedError(self.not_ready)
 
     def enter_at_once(self, caller: str, *, needs_slot: bool) -> bool | None:
@@ -143,7 +142,7 @@ class Admission:
         if self.on_demand and not on_demand:
             self._woke_at = monotonic()
         if self.worker_is_ready and not ready:
-            self.worker_lost_at, self.slots.doubt = monotonic(), None
+            self.slots.doubt = None
         self.worker_is_ready, self.on_demand = ready, on_demand
         self.not_ready = (
             replace(NOT_READY, message=f"The worker is not ready. {why_not}") if why_not else NOT_READY
@@ -163,7 +162,7 @@ class Admission:
         hold_s, queue_s = self._settings.hold_timeout_s, self._settings.queue_timeout_s
         if self.on_demand:
             hold_s = max(hold_s, self._settings.start_timeout_s)
-        limit_s, ending = (queue_s, QUEUE_TIMEOUT) if self._is_trusted else (hold_s, self.not_ready)
+        limit_s, ending = (queue_s, QUEUE_TIMEOUT) if self.is_trusted else (hold_s, self.not_ready)
         # Each limit counts from the last change of readiness; their sum bounds a worker that flaps.
         cutoff = now - (limit_s if now - self._changed_at >= limit_s else hold_s + queue_s)
         if self._woke_at <= cutoff:
@@ -189,10 +188,10 @@ class Admission:
 
     def _update(self) -> None:
         self._on_change()
-        was_open, was_trusted, doubt = self._is_open, self._is_trusted, self.slots.doubt
+        was_open, was_trusted, doubt = self._is_open, self.is_trusted, self.slots.doubt
         self._is_open = self.worker_is_ready and not self._closed_for
-        self._is_trusted = self._is_open and not (doubt and doubt.is_total)
-        if (self._is_open, self._is_trusted) != (was_open, was_trusted):
+        self.is_trusted = self._is_open and not (doubt and doubt.is_total)
+        if (self._is_open, self.is_trusted) != (was_open, was_trusted):
             self._changed_at = monotonic()
         self.slots.open_to(
             requests=self._is_open,

@@ -185,15 +185,6 @@ class Body:
         self._budget.charge(self, len(data), min(len(data), self._budget.max_body_bytes))
         self.data = bytearray(data)
 
-    def splice(self, start: int, end: int, piece: bytes) -> None:
-        """For a change of a few bytes, which is charged but never refused. A copy would stall the loop."""
-        self._budget.held_bytes += len(piece) - (end - start)
-        try:
-            self.data[start:end] = piece
-        except BufferError:  # something still has a view of it, such as an aborted write
-            self.data = self.data.copy()
-            self.data[start:end] = piece
-
     def release(self) -> None:
         self._budget.held_bytes -= len(self.data)
         self.data = bytearray()

@@ -10,8 +10,7 @@ import msgspec
 from proxy.gate.bodies import Held
 from proxy.gate.slots import Slots
 from proxy.handover.saved_state import SavedState, StructT
-from proxy.relay.listing import Found, Listing, Selection, cancel_requests, find_requests, list_requests
-from proxy.relay.relay import Relay
+from proxy.relay.live import Found, Listing, LiveRequests, Selection
 from proxy.report.history import Recent
 from proxy.report.metrics import Counts
 from proxy.runtime.channel import Channel
@@ -51,7 +50,7 @@ class AllRequests:
 
     def __init__(
         self,
-        own: Relay,
+        own: LiveRequests,
         workers: Workers,
         slots: Slots,
         keeper: Channel,
@@ -133,16 +132,16 @@ class AllRequests:
 
     async def listing(self, client: str | None) -> Listing:
         answers = await self._ask_old("list", client=client)
-        return list_requests(self.own, client).join(self._read("listing", answers, Listing))
+        return self.own.listing(client).join(self._read("listing", answers, Listing))
 
     async def find(self, wanted: str) -> list[Found]:
         """Whatever has ended in an old relay is in the history when this returns."""
         answers = filter(None, await self._ask_old("find", wanted=wanted))
         in_old = self._read("found", [one for answer in answers for one in answer], Found)
-        return [*find_requests(self.own, wanted), *in_old]
+        return [*self.own.find(wanted), *in_old]
 
     async def cancel(self, selection: Selection) -> int:
-        own = cancel_requests(self.own, selection)
+        own = self.own.cancel(selection)
         return own + int(sum(await self._ask_old("cancel", **msgspec.structs.asdict(selection))))
 
     def tell_old(self, ask: str, **fields: object) -> None:

@@ -19,7 +19,7 @@ from proxy.gate.bodies import BodyBudget, Held
 from proxy.handover.all_requests import AllRequests, Report
 from proxy.handover.one_queue import OldClaims, OwnClaims
 from proxy.handover.saved_state import SavedState
-from proxy.relay.listing import Selection, cancel_requests, find_requests, list_requests
+from proxy.relay.live import Selection
 from proxy.report.history import History
 from proxy.report.metrics import Metrics
 from proxy.runtime.channel import Channel, Message
@@ -169,13 +169,13 @@ class Succession:
                     failure = msgspec.convert(question["failure"], Failure)
                 return own.end_all(question["worker"], failure)
             case "cancel":
-                return cancel_requests(own, msgspec.convert(question, Selection))
+                return own.cancel(msgspec.convert(question, Selection))
             case "find":
                 self._report()
-                return msgspec.to_builtins(find_requests(own, question["wanted"]))
+                return msgspec.to_builtins(own.find(question["wanted"]))
             case "list":
                 self._report()
-                return msgspec.to_builtins(list_requests(own, question["client"]))
+                return msgspec.to_builtins(own.listing(question["client"]))
             case "report":
                 self._report()
         return None

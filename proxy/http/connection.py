@@ -4,26 +4,30 @@ import asyncio
 import os
 import socket
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import cast
+
+from aiohttp import StreamReader
 
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, Ending, refusal
-from proxy.http.parsing import RequestReader, discard
+from proxy.http.parsing import RequestHead, RequestReader, Server, discard
 from proxy.relay.request import Request
 from proxy.runtime import sockets
 
-if TYPE_CHECKING:
-    from proxy.http.server import HttpServer
-
 LINGER_S = 10
 _BACKLOG_CHECKS = 20  # in one stall timeout
+
+Answer = Callable[["Connection", RequestHead | Ending, StreamReader], Awaitable[bool]]
+"""Answers a request, or refuses what is none. It returns whether the connection may be used again."""
 
 
 class Connection(RequestReader):
     """The writing half of a client's connection, and its deadlines."""
 
-    def __init__(self, server: "HttpServer") -> None:
+    def __init__(self, server: Server, answer: Answer) -> None:
         super().__init__(server)
+        self._answer = answer
         self.request: Request | None = None
         """The one being served, once it has passed the checks of its head."""
         self.peer: str | None = None
@@ -47,14 +51,10 @@ class Connection(RequestReader):
 
     async def start(self) -> None:
         """The connection's task. aiohttp's own would make a request, a writer and a task for each head."""
-        front, keep_alive = self._server.front, True
+        keep_alive = True
         try:
             while keep_alive and not (self._close or self._force_close or self._lost_input):
-                head, upload = await self.next_request()
-                if isinstance(head, Ending):
-                    keep_alive = await front.refuse(self, head)
-                else:
-                    keep_alive = await front.serve(self, head, upload) and not self.gone
+                keep_alive = await self._answer(self, *await self.next_request()) and not self.gone
         except Exception:
             self.wire.abort()
             self.logger.exception("The handler failed")
@@ -73,7 +73,7 @@ class Connection(RequestReader):
     def eof_received(self) -> bool:  # type: ignore[override]  # asyncio reads the result; aiohttp gives none
         self.gone = True
         if self.request and self.request.tunnel:
-            self.request.tunnel.on_client_closed(has_all_input=True)
+            self.request.note_tunnel_closed(has_all_input=True)
         elif self.request or self._lingering or self._is_idle():
             self.drop(CLIENT_CLOSED)
         # Otherwise a request is about to be served, and a refusal can still reach a half-closed client.
@@ -170,7 +170,7 @@ class Connection(RequestReader):
         """Reading stops while the worker takes nothing from a tunnel, and that hides the close."""
         hang_up = sockets.hang_up(self._socket)
         if hang_up == "fin" and request.tunnel:
-            request.tunnel.on_client_closed(has_all_input=self.gone)
+            request.note_tunnel_closed(has_all_input=self.gone)
         elif hang_up:
             self.drop(CLIENT_CLOSED)
 

@@ -3,6 +3,7 @@
 import functools
 import re
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from itertools import chain
 
@@ -12,22 +13,51 @@ from aiohttp import EMPTY_PAYLOAD, HttpVersion10, HttpVersion11, StreamReader
 from proxy.exchange import CLIENT_CLOSED, MAX_LOGGED_CHARACTERS, EndedError, Ending, Exchange, refusal
 from proxy.gate.admission import Admission
 from proxy.gate.routes import Screen, route_of
-from proxy.http import refusals
 from proxy.http.connection import Connection
-from proxy.http.malformed import MAX_HEAD_BYTES, head_too_large
-from proxy.http.parsing import RequestHead
+from proxy.http.parsing import MAX_HEAD_BYTES, RequestHead, head_too_large
 from proxy.http.sink import HttpSink
 from proxy.relay import headers
-from proxy.relay.recovery.mark import HEADER as RECOVERY_HEADER
-from proxy.relay.relay import Relay
+from proxy.relay.body import WorkerRequest
+from proxy.relay.recovery.peers import HEADER as RECOVERY_HEADER
 from proxy.relay.request import Request
-from proxy.relay.worker_request import WorkerRequest
+from proxy.relay.serve import Relay
 from proxy.settings import Settings
 
 _SCHEME_AND_HOST = re.compile(r"^[a-z][a-z0-9+.-]*://[^/?#]*/?", re.IGNORECASE)
 # RFC 9112 section 3.2 asks for a 400 otherwise. An empty one is allowed.
 _HOST = re.compile(r"(?:[\w.~%!$&'()*+,;=-]*|\[[\w:.%~-]+\])(?::\d*)?", re.ASCII)
 _STREAM_IN_QUERY = re.compile(r"[?&]stream=(?:true|1)(?:&|$)", re.IGNORECASE)
+ONCE_HEADER = "X-Tailrace-Once"
+"""Its value is the same on each of nginx's tries of one request, and on no other request."""
+MAX_REMEMBERED = 4096
+_MAX_MARK_CHARACTERS = 64
+
+
+class _Refusals:
+    """Remembers our latest 503s, for nginx to fetch again.
+
+    nginx drops a 503 to try the next instance. If the rest are down, it can only get the answer by sending
+    the request again, which must not then wait in the queue or be logged a second time.
+    """
+
+    def __init__(self) -> None:
+        self._by_mark: OrderedDict[str, Ending] = OrderedDict()
+
+    def note(self, mark: str, exchange: Exchange) -> None:
+        reason, message = exchange.reason, exchange.message
+        if (
+            exchange.outcome == "rejected"
+            and exchange.status == 503
+            and reason
+            and message
+            and len(mark) <= _MAX_MARK_CHARACTERS
+        ):
+            self._by_mark[mark] = refusal(503, reason, message).ending
+            if len(self._by_mark) > MAX_REMEMBERED:
+                self._by_mark.popitem(last=False)
+
+    def take(self, mark: str) -> Ending | None:
+        return self._by_mark.pop(mark, None)
 
 
 def _loggable(text: str | None) -> str | None:
@@ -77,13 +107,10 @@ def _for_worker(head: RequestHead, upload: StreamReader, target: str) -> WorkerR
         needs_slot=generates or websocket or "text/event-stream" in head.headers.get("Accept", "").lower(),
         websocket=websocket,
         wants_timing="X-Tailrace-Timing" in head.headers,
-        recovery_mark=head.headers.get(RECOVERY_HEADER),
     )
 
 
 class HttpFront:
-    """Each method answers on the connection, and returns whether that may be used again."""
-
     def __init__(
         self,
         settings: Settings,
@@ -98,10 +125,13 @@ class HttpFront:
         self._admission = admission
         self._readiness = readiness
         self._is_draining = is_draining
-        self._refusals = refusals.Refusals()
+        self._refusals = _Refusals()
         self.keeps_alive = True
 
-    async def serve(self, connection: Connection, head: RequestHead, upload: StreamReader) -> bool:
+    async def serve(self, connection: Connection, head: RequestHead | Ending, upload: StreamReader) -> bool:
+        """Returns whether the connection may be used again."""
+        if isinstance(head, Ending):
+            return await self._refuse(connection, head)
         target, fields = head.path, head.headers
         if not target.startswith("/"):
             target = _SCHEME_AND_HOST.sub("/", target)
@@ -118,15 +148,15 @@ class HttpFront:
         )
         sink = HttpSink(connection, exchange, http10=head.version == HttpVersion10)
         sink.keep_alive = self._may_keep_alive(head, upload)
-        is_read = head.method in ("GET", "HEAD")
+        is_read, peers = head.method in ("GET", "HEAD"), self._relay.peers
         if is_read and path == "/health":
             status, document = self._readiness()
             sink.answer(status, msgspec.json.encode(document))
         elif is_read and path == "/metrics" and self._admission.on_demand and self._screen.allows(path):
             # A scrape must not wake the worker, nor make it look down.
             sink.answer(200, b"", content_type=b"text/plain; version=0.0.4; charset=utf-8")
-        elif ((mark := fields.get(refusals.HEADER)) and (refused := self._refusals.take(mark))) or (
-            (sender := fields.get(RECOVERY_HEADER)) and (refused := self._relay.peers.turn_away(sender, path))
+        elif ((mark := fields.get(ONCE_HEADER)) and (refused := self._refusals.take(mark))) or (
+            peers and (sender := fields.get(RECOVERY_HEADER)) and (refused := peers.turn_away(sender, path))
         ):
             sink.fail(refused, between_events=False)
         else:
@@ -140,7 +170,7 @@ class HttpFront:
                 self._refusals.note(mark, exchange)
         return await sink.leave(unread_input=not upload.is_eof())
 
-    async def refuse(self, connection: Connection, ending: Ending) -> bool:
+    async def _refuse(self, connection: Connection, ending: Ending) -> bool:
         async def receive(_: Request) -> WorkerRequest:
             raise EndedError(ending)
 
@@ -193,4 +223,7 @@ class HttpFront:
             sink.keep_alive = self._may_keep_alive(head, upload)
         elif upload is not EMPTY_PAYLOAD:
             body.add(upload.read_nowait())
-        return _for_worker(head, upload, target)
+        for_worker = _for_worker(head, upload, target)
+        if self._relay.peers:
+            for_worker.recovery_mark = head.headers.get(RECOVERY_HEADER)
+        return for_worker

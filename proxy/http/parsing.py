@@ -3,23 +3,71 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 from aiohttp import web
+from aiohttp.http_exceptions import BadHttpMethod, HttpProcessingError, LineTooLong
 from aiohttp.http_parser import RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from aiohttp.web_protocol import _ErrInfo
 
-from proxy.exchange import EndedError, Ending
-from proxy.http.malformed import MAX_HEAD_BYTES, MAX_HEADERS, explain, head_too_large
-
-if TYPE_CHECKING:
-    from proxy.http.server import HttpServer
+from proxy.exchange import EndedError, Ending, refusal
 
 RequestHead = RawRequestMessage
+MAX_HEAD_BYTES = 64 * 1024
+MAX_HEADERS = 256
 MAX_AHEAD_BYTES = 128 * 1024
 _UPLOAD_BUFFER_BYTES = 64 * 1024
 _FULL_READ_BYTES = 256_000  # uvloop's buffer
+
+
+class Server(Protocol):
+    """What a connection needs of the server that has accepted it."""
+
+    loop: asyncio.AbstractEventLoop
+    head_timeout_s: float
+    stall_timeout_s: float
+    keep_alive_s: float
+    is_old: bool
+
+    def take_in(self, connection: Any) -> None: ...
+
+    def note_idle(self, connection: Any) -> None: ...
+
+    def note_busy(self, connection: Any) -> None: ...
+
+    def forget(self, connection: Any) -> None: ...
+
+
+def head_too_large() -> EndedError:
+    return refusal(
+        431,
+        "bad_request",
+        f"The request head is over the limit of {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} headers. "
+        "Send fewer or shorter headers, and put long data in the body.",
+    )
+
+
+def _explain(error: BaseException) -> EndedError:
+    """aiohttp's own text quotes the request, which may hold a key, so it only picks one of ours."""
+    if isinstance(error, EndedError):
+        return error
+    cause = error.message.partition("\n")[0].lower() if isinstance(error, HttpProcessingError) else ""
+    if isinstance(error, LineTooLong) or cause.startswith("too many headers"):
+        return head_too_large()
+    if isinstance(error, BadHttpMethod):
+        message = "This is not an HTTP/1.1 request. Use http://, not https://, and a standard method."
+    elif "content-length" in cause or "transfer-encoding" in cause:
+        message = "The body's length is ambiguous. Send one Content-Length, or Transfer-Encoding: chunked."
+    elif "chunk" in cause:
+        message = "The chunked body is malformed. Each chunk is a hexadecimal size, CRLF, the data and CRLF."
+    elif cause.startswith("missing 'host'"):
+        message = "An HTTP/1.1 request needs a Host header. Add one."
+    elif cause.startswith("duplicate"):
+        message = "A header that may appear once, such as Host or Content-Type, is repeated. Send it once."
+    else:
+        message = "The request head is malformed. Check the request line, each header, and CRLF line ends."
+    return refusal(400, "bad_request", message)
 
 
 def discard(data: bytes) -> None:
@@ -38,9 +86,9 @@ class RequestReader(web.RequestHandler):
     wire: asyncio.Transport
     """aiohttp forgets `transport` as soon as it asks it to close, which a stalled client can put off."""
 
-    def __init__(self, server: "HttpServer") -> None:
+    def __init__(self, server: Server) -> None:
         super().__init__(
-            server,
+            cast(web.Server, server),
             loop=server.loop,
             access_log=cast(Any, None),
             auto_decompress=False,
@@ -85,7 +133,7 @@ class RequestReader(web.RequestHandler):
         if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
             self._resume_reading_if_drained()
         if isinstance(head, _ErrInfo):
-            return explain(head.exc).ending, upload
+            return _explain(head.exc).ending, upload
         if self._messages:
             await asyncio.sleep(0)  # a pipeline of requests that we answer ourselves would hold the loop
         if not upload.is_eof():
@@ -201,4 +249,4 @@ class RequestReader(web.RequestHandler):
         uploads = [upload for _, upload in self._messages]
         for upload in uploads if self._upload is None else [*uploads, self._upload]:
             if not upload.is_eof():
-                upload.set_exception(explain(error))
+                upload.set_exception(_explain(error))

@@ -12,7 +12,6 @@ from aiohttp import web
 from proxy.exchange import SHUTDOWN
 from proxy.http.connection import Connection
 from proxy.http.front import HttpFront
-from proxy.http.parsing import RequestReader
 from proxy.runtime import sockets
 from proxy.runtime.tasks import Changes
 from proxy.settings import Settings
@@ -43,7 +42,7 @@ class HttpServer(web.Server):
         self._turned_away: dict[Connection, None] = {}
 
     def __call__(self) -> Connection:
-        return Connection(self)
+        return Connection(self, self.front.serve)
 
     async def accept_on(self, listening: socket.socket) -> asyncio.Server:
         sockets.set_inherited_options(listening)
@@ -83,12 +82,12 @@ class HttpServer(web.Server):
             self.forget(oldest)
             oldest.wire.abort()
 
-    def note_idle(self, connection: RequestReader) -> None:
+    def note_idle(self, connection: Connection) -> None:
         if connection in self.open and connection not in self._turned_away:
             self._idle[connection] = None
 
-    def note_busy(self, connection: RequestReader) -> None:
-        self._idle.pop(cast(Connection, connection), None)
+    def note_busy(self, connection: Connection) -> None:
+        self._idle.pop(connection, None)
 
     def forget(self, connection: Connection) -> None:
         self.open.discard(connection)

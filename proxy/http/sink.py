@@ -7,10 +7,9 @@ from http import HTTPStatus
 from proxy.exchange import CLIENT_CLOSED, CLIENT_STALL, OPERATOR, TOO_LONG, Ending, Exchange
 from proxy.http.connection import Connection
 from proxy.relay import headers
-from proxy.relay.chunks import frame, unframe
+from proxy.relay.framing import ID_PLACE, Head, frame
 from proxy.relay.notices import error_body, error_event
-from proxy.relay.response_head import ID_PLACE, Head
-from proxy.relay.shortcut import Outlet
+from proxy.relay.response import Outlet
 
 
 class HttpSink:
@@ -41,10 +40,6 @@ class HttpSink:
     @property
     def gone(self) -> bool:
         return self._connection.wire.is_closing()
-
-    @property
-    def write_chunk(self) -> Callable[[bytes], object]:
-        return self._connection.write if self._chunked else lambda chunk: self.write(unframe(chunk))
 
     @property
     def outlet(self) -> Outlet | None:

@@ -25,9 +25,9 @@ from proxy.kserve.replies import Problem, Replies
 from proxy.kserve.sink import GrpcSink
 from proxy.observe.budget import Budget
 from proxy.relay import headers
-from proxy.relay.relay import Relay
+from proxy.relay.body import WorkerRequest
 from proxy.relay.request import Request
-from proxy.relay.worker_request import WorkerRequest
+from proxy.relay.serve import Relay
 from proxy.runtime.tasks import Changes, first
 from proxy.settings import Settings
 from proxy.worker.table import Workers
@@ -88,7 +88,7 @@ class InferenceService:
         self._screen = Screen(parts.settings)
         self._listings = asyncio.Semaphore(_MAX_OPEN_LISTINGS)
         self._inbox = Inbox(parts.settings)
-        self._worker_ids = WorkerIds(parts.relay)
+        self._worker_ids = WorkerIds(parts.relay.live)
         # Apart from the bodies' own, so that clients who read nothing cannot keep requests out.
         self._folding_budget = Budget(parts.settings.body_budget_bytes // 4)
 

@@ -13,9 +13,8 @@ from proxy.observe.budget import Allowance, Budget
 from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none, is_null
 from proxy.observe.findings import Findings
 from proxy.observe.sse import DONE, Splitter
-from proxy.relay.chunks import unframe
+from proxy.relay.framing import Head
 from proxy.relay.request import Request
-from proxy.relay.response_head import Head
 
 MAX_FOLDED_CHARACTERS = 16 * 1024 * 1024
 _MAX_ERROR_BYTES = 64 * 1024
@@ -152,9 +151,6 @@ class GrpcSink:
         self._splitter.feed(payload, self)
         if self._findings.skipped_events:
             self._give_up(_UNREADABLE)
-
-    def write_chunk(self, chunk: bytes) -> None:
-        self.write(unframe(chunk))
 
     def on_event(self, name: bytes, data: bytes) -> None:
         if self._problem or data.strip() == DONE or name not in (b"", b"message", b"error"):

@@ -1,7 +1,6 @@
 """What a request asked for, as far as the rules need to know. It keeps no reference to the body."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 from urllib.parse import parse_qs
@@ -10,9 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from proxy.observe import markup, offered
-from proxy.observe.decoding import NULL, OversizedError, Shape, is_null, repair
-from proxy.observe.sampling import Sampling, SamplingFields, read_sampling
-from proxy.observe.skim import skim
+from proxy.observe.decoding import NULL, Shape, is_null
+from proxy.observe.document import Document, Fields, read_document
 
 T = TypeVar("T")
 Dialect = Literal["chat", "completions", "responses", "messages"]
@@ -36,7 +34,7 @@ _MAX_STOPS = 64
 _MAX_ECHOES = 1024
 _MAX_FIELD_BYTES = 16 * 1024
 _MAX_PROMPT_LIST_BYTES = 1024 * 1024
-_MAX_REPAIR_BYTES = 1024 * 1024
+_MAX_NUMBER_BYTES = 32
 _ANY_LIST = re.compile(rb"\[")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
 _ANY_TOKEN_IDS = re.compile(rb"(?:\[\s*){1,2}\d")
@@ -44,6 +42,12 @@ _EMPTY_LIST = re.compile(rb"\[\s*\]")
 _ESCAPED_REPLACEMENT = re.compile(rb"\\u(?:fffd|FFFD)")
 # The spellings that pydantic, and so vLLM, takes for true.
 _TRUE = {"1", "1.0", "on", "t", "true", "y", "yes"}
+# No rule reads these: they are for whoever must reproduce an answer. Of two names for one, the later wins.
+_SAMPLING = {
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "max_completion_tokens"), "max_tokens"),
+    **{name: name for name in ("min_tokens", "n", "temperature", "top_p", "top_k", "min_p", "seed")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty", "repetition_penalty")},
+}
 
 
 @dataclass(slots=True)
@@ -59,9 +63,6 @@ class Asked:
     n: int = 1
     choices: int | None = None
     include_usage: bool = False
-    stream_options: bytes | None = None
-    """As written, or empty if absent. None unless the body itself asks for a stream."""
-    priority: int | None = None
     logprobs_flag: bool = False
     logprobs_count: bool = False
     echo: bool = False
@@ -93,16 +94,17 @@ class Asked:
     may_show_turns: bool = False
     in_background: bool = False
     wants_id_annotation: bool = False
-    sampling: Sampling | None = None
+    sampling: dict[str, int | float] | None = None
 
 
-class _Body(SamplingFields):
-    """A request's body. Raw fields are views, so an image in it is skipped and never copied."""
+class _Body(Shape):
+    """The fields that the rules need."""
 
     model: Raw = NULL
+    n: Raw = NULL
+    min_tokens: Raw = NULL
     stream: Raw = NULL
     stream_options: Raw = NULL
-    priority: Raw = NULL
     prompt: Raw = NULL
     prompt_embeds: Raw = NULL
     echo: Raw = NULL
@@ -137,7 +139,8 @@ class _StreamOptions(Shape):
     include_usage: Raw = NULL
 
 
-_BODY = msgspec.json.Decoder(_Body)
+_NAMES = frozenset(_Body.__struct_fields__)
+_NUMBER = msgspec.json.Decoder(int | float, strict=False)  # vLLM takes numbers in quotes too
 _SCALAR = msgspec.json.Decoder(str | int | float | bool | Shape | None)
 _STOPS = msgspec.json.Decoder(str | list[str])
 _OPTIONS = msgspec.json.Decoder(_StreamOptions)
@@ -184,52 +187,51 @@ def _echoes(prompts: list[Raw]) -> tuple[tuple[str, int], ...]:
     return tuple((text[:ECHO_CHARACTERS], len(text)) for text in texts if isinstance(text, str))
 
 
-def _fields(body: bytes | bytearray) -> _Body | None:
-    document = memoryview(body)[3 if body.startswith(b"\xef\xbb\xbf") else 0 :]
-    with suppress(*_UNREADABLE):
-        return _BODY.decode(document)
-    if len(document) <= _MAX_REPAIR_BYTES:
-        with suppress(OversizedError, *_UNREADABLE):
-            return _BODY.decode(repair(bytes(document)))
-    return None
-
-
 def read_request(route: str | None, query: str, body: bytes | bytearray) -> Asked:
     """`route` is None when only the body is known."""
+    return asked_in(route, query, read_document(body), len(body))
+
+
+def asked_in(route: str | None, query: str, document: Document | None, body_bytes: int) -> Asked:
     # vLLM's /invocations picks its API from the body.
     asked = Asked(DIALECT_BY_ROUTE.get(route or ""), any_dialect=route in (None, "/invocations"))
     asked.wants_vectors = route in _POOLING_ROUTES
     if query and parse_qs(query).get("stream", [""])[-1].lower() in _TRUE:
         asked.stream = True
-    skimmed = skim(body)
-    if skimmed is None or (fields := _fields(skimmed)) is None:
+    if document is None:
         return asked
+    given, skimmed = document.fields, document.text
+    fields = _Body(**{name: given[name] for name in _NAMES.intersection(given)})
     asked.readable = True
     if isinstance(model := _read(_SCALAR, fields.model), str):
         asked.model = model[:_MAX_MODEL_CHARACTERS]
     if read_flag(fields.stream):
         asked.stream = True
-        if len(options := fields.stream_options) <= _MAX_FIELD_BYTES:
-            asked.stream_options = b"" if options is NULL else bytes(options)
-    if fields.priority is not NULL:
-        # One that is too long to read may be the best there is.
-        is_long = len(fields.priority) > _MAX_FIELD_BYTES
-        asked.priority = -(2**31) if is_long else read_number(fields.priority)
     if extensions := _read(_EXTENSIONS, fields.nvext):
         asked.wants_id_annotation = any(
             _read(_SCALAR, name) == "request_id" for name in extensions.annotations or ()
         )
     if asked.dialect or asked.any_dialect:
         asked.stream = bool(asked.stream)
-        asked.sampling = read_sampling(fields)
+        asked.sampling = _read_sampling(given)
         asked.in_background = read_flag(fields.background)
         _read_choices(asked, fields)
         _read_tools(asked, fields, skimmed)
         _read_format(asked, fields)
         _read_look_alikes(asked, fields, skimmed)
-    if skimmed is not body:
+    if len(skimmed) < body_bytes:
         asked.echoes = ()  # a prompt may have lost some of its length
     return asked
+
+
+def _read_sampling(fields: Fields) -> dict[str, int | float]:
+    """Those that the request gives as numbers."""
+    sampling = {}
+    for name in filter(fields.__contains__, _SAMPLING):
+        number = _read(_NUMBER, fields[name], _MAX_NUMBER_BYTES)
+        if number is not None and abs(number) < 2**64:  # which NaN is not
+            sampling[_SAMPLING[name]] = number
+    return sampling
 
 
 def _read_choices(asked: Asked, body: _Body) -> None:

@@ -1,57 +1,129 @@
-"""Cuts a stream into whole server-sent events, for the filters that hold some back or change them."""
+"""Whole events, for the stages that change or hold back some of a stream. No I/O."""
 
-import codecs
 import re
+from typing import Literal, Protocol
+
+import msgspec
+
+from proxy.observe.budget import Allowance, Budget
+from proxy.observe.findings import Findings
+from proxy.observe.sse import DONE, Splitter
 
 MAX_HELD_BYTES = 1024 * 1024
-"""The most that a filter holds back. More is passed on as it is."""
-# Every blank line, with any mix of LF, CRLF and CR, has one of these in it.
-_BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
+"""The most of an answer that is held back from its client. More is passed on as it is."""
 _COMMENTS = re.compile(rb"(?:(?::[^\r\n]*+)?[\r\n])*+")
-_BLOCK = re.compile(rb".*?(?:\n\n|[\r\n]\r\n?)|.+", re.DOTALL)
 
 
-class WholeEvents:
-    """Holds half an event back until its other half comes. Its owner bounds `held`."""
+class Event(msgspec.Struct, gc=False):
+    """One event, or what lies between two."""
 
-    __slots__ = ("held",)
+    raw: bytes
+    data: bytes | None = None
+    is_error: bool = False
+    """By its name, or by a field called `error`."""
+    is_piece: bool = False
+    """It is only part of an event, which was too large to hold or never ended."""
 
-    def __init__(self) -> None:
-        self.held = bytearray()
+    @classmethod
+    def of(cls, data: bytes) -> "Event":
+        return cls(b"data: %b\n\n" % data, data)
+
+    @property
+    def is_done(self) -> bool:
+        return self.data is not None and self.data.strip() == DONE
+
+    @property
+    def is_comment(self) -> bool:
+        return self.data is None and bool(_COMMENTS.fullmatch(self.raw))
+
+
+class Stage(Protocol):
+    """Turns events into events. It stands before the observer, which so judges what the client gets."""
+
+    @property
+    def end(self) -> Literal["whole", "lost"] | None:
+        """Why the attempt is over, though the worker may go on sending."""
+
+    def take(self, events: list[Event]) -> list[Event]: ...
+
+    def release(self, now: float) -> list[Event]:
+        """What it has held back for too long. At the answer's end, `now` is infinite."""
+
+
+class Stages:
+    """Cuts one attempt's stream into whole events, and passes those through each stage in turn."""
+
+    __slots__ = ("_events", "_findings", "_has_error", "_held", "_splitter", "_start", "all")
+
+    def __init__(self, stages: list[Stage]) -> None:
+        self.all = stages
+        self._findings = Findings()
+        self._splitter = Splitter(self._findings, Allowance(Budget(MAX_HELD_BYTES)))
+        self._held = bytearray()
+        self._start = 0
+        """Where in the splitter's stream the held bytes begin."""
+        self._events: list[Event] = []
+        self._has_error = False
+
+    @property
+    def end(self) -> Literal["whole", "lost"] | None:
+        for stage in self.all:
+            if end := stage.end:
+                return end
+        return None
 
     def take(self, payload: bytes) -> bytes:
-        """The events and comments that are whole now. Usually that is `payload` itself."""
-        held = self.held
-        if not held and payload[-2:] == b"\n\n":
-            return payload
-        start = max(0, len(held) - 1)
-        held += payload
-        last = max(held.rfind(blank_line, start) for blank_line in _BLANK_LINES)
-        comments = _COMMENTS.match(held, last + 2 if last >= 0 else 0)
-        end = comments.end() if comments else 0
-        whole = bytes(held[:end])
-        del held[:end]
-        return whole
+        """What the client gets for it."""
+        # The usual payload is one event of one line, which needs no splitter.
+        if (
+            payload.find(b"\n") == len(payload) - 2
+            and payload.startswith(b"data: {")
+            and payload.endswith(b"}\n\n")
+            and self._splitter.between_events
+        ):
+            events = [Event(payload, payload[6:-2])]
+        else:
+            events = self._split(payload)
+        for stage in self.all:
+            events = stage.take(events)
+        return events[0].raw if len(events) == 1 else b"".join([event.raw for event in events])
 
-    def take_rest(self) -> bytes:
-        rest, self.held = bytes(self.held), bytearray()
-        return rest
+    def release(self, now: float) -> bytes:
+        return self._pass([], now)
 
+    def take_rest(self, *, is_clean: bool) -> bytes:
+        """For the end of the body."""
+        if is_clean:
+            self._splitter.end(self, lambda data: data.strip() == DONE)
+        self._cut_at(self._splitter.offset, is_piece=True)
+        events, self._events = self._events, []
+        return self._pass(events, float("inf"))
 
-def blocks_of(events: bytes) -> list[bytes]:
-    """Each event or comment with its blank line. Joined, they are `events` again."""
-    return _BLOCK.findall(events)
+    def on_event(self, name: bytes, data: bytes) -> None:
+        is_piece = self._findings.offset < self._start
+        self._cut_at(self._findings.offset)
+        self._has_error |= name == b"error"
+        self._cut_at(self._splitter.offset, None if is_piece else data, is_piece=is_piece)
 
+    def on_error_field(self, value: bytes) -> None:
+        self._has_error = True
 
-def fields_of(block: bytes) -> dict[bytes, bytes]:
-    """An event's fields by name, with the lines of its `data` joined."""
-    values: dict[bytes, list[bytes]] = {}
-    for line in block.removeprefix(codecs.BOM_UTF8).splitlines():
-        name, _, value = line.partition(b":")
-        if name:
-            values.setdefault(name, []).append(value.removeprefix(b" "))
-    return {name: b"\n".join(lines) for name, lines in values.items()}
+    def _split(self, payload: bytes) -> list[Event]:
+        self._held += payload
+        self._splitter.feed(payload, self)
+        self._cut_at(self._splitter.open_event_at)
+        if len(self._held) > MAX_HELD_BYTES:
+            self._cut_at(self._splitter.offset, is_piece=True)
+        events, self._events = self._events, []
+        return events
 
+    def _cut_at(self, offset: int, data: bytes | None = None, *, is_piece: bool = False) -> None:
+        if (size := offset - self._start) > 0:
+            self._events.append(Event(bytes(self._held[:size]), data, self._has_error, is_piece))
+            del self._held[:size]
+            self._start, self._has_error = offset, False
 
-def event_of(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data
+    def _pass(self, events: list[Event], now: float) -> bytes:
+        for stage in self.all:
+            events = stage.take(events) + stage.release(now)
+        return b"".join([event.raw for event in events])

@@ -4,11 +4,9 @@ Whatever is asked of the feed, the answer is up to date: no caller has to flush 
 """
 
 import itertools
-from collections.abc import Callable
 from time import monotonic
 
 from proxy.observe.observer import Observer
-from proxy.relay.chunks import SMALL_CHUNK_BYTES
 from proxy.runtime.activity import Activity
 from proxy.worker.evidence import Evidence
 
@@ -16,6 +14,7 @@ from proxy.worker.evidence import Evidence
 # less than observing its events one by one. An engine sends all streams their events at the same moment.
 # With batches of one size, all of those would fall due together.
 BATCH_SIZES = itertools.cycle(range(24, 49))
+SMALL_CHUNK_BYTES = 2048
 
 
 class Feed:
@@ -30,7 +29,6 @@ class Feed:
         "_observed_bytes",
         "_observer",
         "_waited_s",
-        "_write_chunk",
         "is_event_stream",
         "payloads",
         "times",
@@ -40,7 +38,6 @@ class Feed:
         self,
         observer: Observer,
         evidence: Evidence | None,
-        write_chunk: Callable[[bytes], object],
         is_event_stream: bool,
         activity: Activity,
         waited_s: float,
@@ -50,24 +47,15 @@ class Feed:
         self._observer = observer
         self._observed_bytes = 0
         self._evidence = evidence
-        self._write_chunk = write_chunk
         self.is_event_stream = is_event_stream
         self.payloads: list[bytes] = []
         self.times: list[float] = []
-        """These two are the next batch. The shortcut adds to them as well, so they are never replaced."""
+        """These two are the next batch. The fast path adds to them as well, so they are never replaced."""
         self._batch_size = next(BATCH_SIZES)
         self._byte_at = self._event_at = monotonic()
 
-    def relay_chunk(self, chunk: bytes, payload: bytes) -> None:
-        """Writes one small HTTP chunk to the client, and keeps its payload for the next batch."""
-        self._write_chunk(chunk)
-        self.times.append(monotonic())
-        self.payloads.append(payload)
-        if len(self.payloads) >= self._batch_size:
-            self.observe_batch()
-
     def add(self, payloads: list[bytes], size: int) -> None:
-        """For a read that does not go through `relay_chunk`. `size` is the sum of the payloads' lengths."""
+        """`size` is the sum of the payloads' lengths."""
         self.times += [monotonic()] * len(payloads)
         self.payloads += payloads
         if size >= SMALL_CHUNK_BYTES or len(self.payloads) >= self._batch_size:

@@ -89,8 +89,6 @@ def head_for_worker(
     rewritten = _rewrite(headers, _NOT_FOR_THE_WORKER, ours)
     if websocket:
         rewritten += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-    else:
-        rewritten.append((b"Connection", b"close"))
     return serialize(b"%b %b HTTP/1.1" % (method.encode(), target), rewritten)
 
 

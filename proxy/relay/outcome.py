@@ -1,6 +1,6 @@
 """Decides how a request ended. No I/O, no clock and no state."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from proxy.exchange import (
     CLIENT_CLOSED,
@@ -15,7 +15,21 @@ from proxy.exchange import (
     Ending,
 )
 from proxy.observe.observer import Cut, Verdict
-from proxy.relay.phases import UNSEEN, Phase
+
+Phase = Literal[
+    "receiving",
+    "queued",
+    "prefill",
+    "connecting",
+    "waiting",
+    "relaying",
+    "recovering",
+    "flushing",
+    "finished",
+]
+"""In `waiting`, the worker's head has not come. In `flushing`, the client has yet to take a whole answer."""
+UNSEEN: frozenset[Phase] = frozenset({"receiving", "queued", "prefill", "connecting"})
+"""Our worker cannot have seen the request, so a client may safely send it elsewhere."""
 
 # These promise the client that the request can be sent again, which holds while the worker saw nothing.
 _IF_UNSEEN = {

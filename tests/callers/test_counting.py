@@ -272,7 +272,41 @@ async def test_a_large_body_goes_again_as_it_came(start, worker):
     assert (await worker.next_call()).body == body
 
 
-async def test_a_clients_own_mistake_gets_the_workers_error(tailrace, worker):
+@pytest.mark.parametrize(
+    ("has_served", "owner", "message"),
+    [
+        (False, None, "This model's maximum context length is 2048 tokens."),
+        (True, None, "No such thing."),
+        (False, "vllm", "1 validation error: {'input': {'stream_options': {'include_usage': true}}}"),
+    ],
+)
+async def test_a_stream_that_is_refused_for_another_cause_is_sent_once(
+    start, engine, worker, has_served, owner, message
+):
+    worker.probes["/v1/models"] = json_response({"data": [{"id": "m", "owned_by": owner}]})
+    tailrace = await start(COUNT_TOKENS="true")
+    if has_served:
+        await tailrace.fetch(ask())
+    worker.script = json_response({"error": {"message": message}}, "400 Bad Request")
+    response = await tailrace.fetch(ask())
+    assert (response.status, response.json()["error"]["message"]) == (400, message)
+    assert len(worker.calls) == has_served + 1
+
+
+@pytest.mark.parametrize("has_usage_chunk", [True, False])
+async def test_a_usage_that_comes_late_is_sent_once(tailrace, engine, has_usage_chunk):
+    client, call = await begin(tailrace, engine, ask(COMPLETIONS, max_tokens=1, **USAGE))
+    last, usage, done = engine.events_for(call)
+    call.send(wire.STREAM_HEAD, wire.chunk(last))
+    response = await client.read_head()
+    await response.read_body(1)
+    call.send(wire.chunked([usage, done] if has_usage_chunk else [done]))
+
+    heard = hear(await response.read_to_end())
+    assert (response.body.count(b'"usage"'), heard.usage["completion_tokens"]) == (1, 1)
+
+
+async def test_a_refusal_that_may_be_of_the_options_gets_the_workers_error(tailrace, worker):
     worker.script = REFUSED
     response = await tailrace.fetch(ask())
     assert (response.status, response.json()["error"]["message"], len(worker.calls)) == (

@@ -34,6 +34,17 @@ async def test_a_handed_off_request_is_counted_and_keeps_its_blocks_when_sent_ag
         assert (first, again["kv_transfer_params"]) == (again | {"stream_options": BOTH}, PARAMS)
 
 
+async def test_a_prefill_workers_refusal_reaches_the_client_as_it_is(start):
+    async with FakeWorker() as prefiller:
+        prefiller.script = REFUSED
+        tailrace = await start(COUNT_TOKENS="true", RECOVER="true", PREFILL_ALLOW=address_of(prefiller))
+        response = await tailrace.fetch(via(prefiller))
+        assert (response.status, response.json()) == (400, {"error": {"message": "Unknown field"}})
+        line = await tailrace.request_line()
+        assert (line["outcome"], line["reason"]) == ("http_error", "worker_4xx")
+        assert (len(prefiller.calls), tailrace.worker.calls) == (1, [])
+
+
 async def test_a_stream_that_is_cancelled_in_its_second_attempt_counts_both(start, worker):
     engine, tailrace = Engine(worker), await start(COUNT_TOKENS="true", RECOVER="true")
     client, call = await begin(tailrace, engine, ask())

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from proxy.relay import whole_reply
+from proxy.relay import attempt
 from tests.prefill.phases import ANSWER, BODY, HEADER, PARAMS, PREFILLED, TEXT, address_of, counts, reply, via
 from tests.support import wire
 from tests.support.fake_worker import FakeWorker
@@ -141,7 +141,7 @@ FAILURES = [
 async def test_a_failed_prefill_is_never_taken_for_a_good_one(
     split, prefiller, worker, monkeypatch, falls_back
 ):
-    monkeypatch.setattr(whole_reply, "MAX_REPLY_BYTES", 4096)
+    monkeypatch.setattr(attempt, "MAX_WHOLE_BYTES", 4096)
     tailrace = await split(PREFILL_TIMEOUT="300ms", **({"PREFILL_ON_FAILURE": "local"} if falls_back else {}))
     for script in FAILURES:
         prefiller.script = script

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from proxy.gate import outline
 from proxy.gate.transfer_params import names_remote_host
-from proxy.relay.fields import MAX_FIELDS, MAX_NAME_CHARACTERS, read_fields
-from proxy.relay.prefill_bodies import transfer_params
+from proxy.observe.document import MAX_FIELDS, MAX_NAME_CHARACTERS, read_fields
+from proxy.relay.prefill import transfer_params
 from tests.prefill.phases import BODY, PARAMS, TEXT, reply, via
 from tests.prefill.test_own_parameters import REMOTE, is_denied
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from proxy.relay import whole_reply
+from proxy.relay import attempt
 from proxy.runtime.address import TcpAddress
 from proxy.runtime.deadline import Deadline
 from tests.prefill.phases import ANSWER, BODY, PREFILLED, TEXT, address_of, via
@@ -47,15 +47,13 @@ async def test_an_upload_and_a_hand_off_outlive_a_pause_longer_than_their_timeou
 
 
 async def test_connecting_to_a_prefill_worker_does_not_count_lost_time(monkeypatch):
-    monkeypatch.setattr(whole_reply, "CONNECT_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(attempt, "CONNECT_TIMEOUT_S", 0.01)
     # All time is lost, and the listener's backlog is full.
     with (
         socket.create_server(("127.0.0.1", 0), backlog=0) as full,
         socket.create_connection(full.getsockname()),
     ):
-        fetching = whole_reply.WholeReply(b"", bytearray()).fetch(
-            TcpAddress(*full.getsockname()), time.monotonic
-        )
+        fetching = attempt.fetch_whole(TcpAddress(*full.getsockname()), b"", b"", time.monotonic)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(fetching, 0.1)
 

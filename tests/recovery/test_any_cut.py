@@ -2,11 +2,12 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from proxy.gate.bodies import BodyBudget, Kept
-from proxy.relay.events import WholeEvents, blocks_of, fields_of
+from proxy.relay.events import Stages
 from proxy.relay.recovery.transcript import Transcript
 from proxy.settings import Settings
 from tests.recovery.rig import COMPLETIONS, DYING_WORDS, USAGE, ask, begin, hear, shows_error
@@ -92,14 +93,15 @@ async def test_with_no_failure_both_sides_get_each_others_bytes(tailrace, engine
 def test_an_event_is_passed_on_as_soon_as_it_is_whole_and_no_sooner(line_end):
     blocks = [b"data: 1\n\n", b"event: a\ndata: 2\n: inside\ndata:3\n\n", b"data: 4\n\n"]
     blocks = [block.replace(b"\n", line_end) for block in blocks]
-    stream, whole, passed = b"".join(blocks), WholeEvents(), b""
+    seen = []
+    stage = SimpleNamespace(take=lambda events: seen.extend(events) or events)
+    stream, whole, passed = b"".join(blocks), Stages([stage]), b""
     # An event that ends in CRLF is whole at its last CR.
     ends = {len(b"".join(blocks[:count])) - late for count in (1, 2, 3) for late in range(len(line_end))}
     for at in range(len(stream)):
         passed += whole.take(stream[at : at + 1])
         assert passed == stream[: max((end for end in ends if end <= at + 1), default=0)]
-    assert blocks_of(stream) == blocks
-    assert fields_of(blocks[1]) == {b"event": b"a", b"data": b"2\n3"}
+    assert [event.data for event in seen if not event.is_comment] == [b"1", b"2\n3", b"4"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -108,9 +110,10 @@ def test_the_transcript_has_the_text_however_its_events_are_batched(seed):
     words = chance.choices(["word", " 水", "\n", '"', "", "\\", "test-model", 'a","b', "data: "], k=400)
     events = chance.choice([chat_events, completions_events])(words)[:-2]
     transcript = Transcript("chat", Kept(BodyBudget(Settings()), lambda: None))
+    stages = Stages([transcript])
     while events:
         count = chance.choice([1] * 200 + [2, 3])
-        transcript.add(b"".join(events[:count]))
+        stages.take(b"".join(events[:count]))
         del events[:count]
         if chance.random() < 0.2:
             transcript.catch_up()

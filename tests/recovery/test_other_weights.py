@@ -60,7 +60,7 @@ async def test_the_url_continues_only_with_the_same_weights(
     async with contextlib.AsyncExitStack() as stack:
         url = other_engine.worker.url
         if through_tailrace:
-            url = (await stack.enter_async_context(attached(other_engine.worker))).process.url
+            url = (await stack.enter_async_context(attached(other_engine.worker, RECOVER="true"))).process.url
         tailrace = await start(RECOVER="true", RECOVER_URL=url)
         response, call = await begin(tailrace, engine, ask(), 6)
         crash(engine, call)

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from proxy.relay.recovery.weights import Weights
 from proxy.worker.launch import Model
 from tests.control.admin_port import post
+from tests.keeper.rig import attached
 from tests.recovery.rig import (
     USAGE,
     ask,
@@ -26,7 +27,9 @@ from tests.support import wire
 from tests.support.client import fetch
 from tests.support.engine import ANSWER
 from tests.support.process import TailraceProcess
-from tests.support.streams import MODEL
+from tests.support.streams import CHAT, MODEL
+from tests.support.waiting import until
+from tests.worker.managed_rig import managed
 
 KEY = [("Authorization", "Bearer k")]
 MARK = [("X-Tailrace-Recovery", "someone; continue")]
@@ -207,6 +210,66 @@ async def test_a_url_that_says_nothing_is_given_up_at_the_timeout(start, engine,
     assert "RECOVER_TIMEOUT" in (await tailrace.request_line())["recovery_reason"]
 
 
+@pytest.mark.parametrize("silence", ["to everything", "after its head", "on a plain request"])
+async def test_a_frozen_or_full_url_gives_way_to_our_own_worker(start, engine, other_engine, silence):
+    async def answer(call):
+        if call.target == CHAT and silence == "after its head":
+            call.send(wire.STREAM_HEAD, wire.chunk(b": busy\n\n"))
+        elif call.target != CHAT and silence != "to everything":
+            await other_engine.serve(call)
+
+    other_engine.worker.script = answer
+    tailrace = await start(RECOVER="true", RECOVER_URL=other_engine.worker.url, RECOVER_TIMEOUT=8)
+    is_plain = silence == "on a plain request"
+    cuts = [
+        await begin(tailrace, engine, ask(stream=not is_plain), None if is_plain else 6) for _ in range(24)
+    ]
+    engine.die()
+    for _, call in cuts:
+        call.reset()
+    await until(lambda: other_engine.worker.calls, "the URL to be tried")
+    await tailrace.wait_metric("tailrace_requests_inflight", 0)
+    engine.come_back()
+
+    for count, (reader, _) in enumerate(cuts, 1):
+        response = await (reader.read_response() if is_plain else reader.read_to_end())
+        text = response.json()["choices"][0]["message"]["content"] if is_plain else hear(response).text
+        assert (text, (await tailrace.request_line(count))["recovery_via"]) == (ANSWER, "worker")
+    assert all(call.closed or call.is_answered for call in other_engine.worker.calls)
+
+
+async def test_a_second_attempt_wakes_an_idle_peer(start, engine, socket_dir):
+    with managed(socket_dir, RECOVER="true", IDLE_STOP="200ms") as idle_peer:
+        await asyncio.to_thread(idle_peer.wait_log, event="worker_state", state="idle")
+        tailrace = await start(RECOVER="true", RECOVER_URL=idle_peer.url)
+        client, call = await begin(tailrace, engine, ask(stream=False))
+        engine.die()
+        call.reset()
+        assert (await client.read_response()).status == 200
+    assert (await tailrace.request_line())["recovery_via"] == "url"
+
+
+async def test_with_recover_off_the_mark_is_a_header_like_any_other(start, engine, worker):
+    tailrace = await start(ROUTES="*")
+    request = ask(headers=MARK, tailrace_continue_from=BEGINNING)
+    response = await tailrace.fetch(request)
+
+    assert (hear(response).text, response.header("X-Tailrace-Recovery")) == (ANSWER, None)
+    [call] = worker.calls
+    assert (call.body, call.header("X-Tailrace-Recovery")) == (request.partition(b"\r\n\r\n")[2], MARK[0][1])
+    assert (await tailrace.fetch(wire.post("/tokenize", b'{"prompt": "a"}', MARK))).status == 200
+
+
+async def test_a_peer_with_recover_off_continues_nothing(start, engine, other_engine):
+    async with attached(other_engine.worker) as peer:
+        tailrace = await start(RECOVER="true", RECOVER_URL=peer.process.url)
+        response, call = await begin(tailrace, engine, ask(), 6)
+        crash(engine, call)
+        assert "RECOVER off" in (await tailrace.wait_log(event="recover_url_unfit"))["message"]
+        engine.come_back()
+        assert hear(await response.read_to_end()).text == ANSWER
+
+
 async def test_the_mark_opens_the_tokenizer_to_no_client(tailrace, engine, worker):
     worker.probes["/v1/models"] = wire.response(status="401 Unauthorized")
     assert (await fetch(tailrace.address, wire.post("/tokenize", headers=MARK))).status == 404
@@ -215,7 +278,7 @@ async def test_the_mark_opens_the_tokenizer_to_no_client(tailrace, engine, worke
 
 
 async def test_a_peer_that_gives_its_worker_up_during_the_proof_turns_the_request_down(start, engine):
-    tailrace = await start(WORKER_STALL_TIMEOUT="500ms")
+    tailrace = await start(RECOVER="true", WORKER_STALL_TIMEOUT="500ms")
     proof = asyncio.create_task(hold_proof(engine))
     client = await tailrace.send(ask(headers=MARK, tailrace_continue_from=BEGINNING))
     question = await proof
@@ -226,7 +289,7 @@ async def test_a_peer_that_gives_its_worker_up_during_the_proof_turns_the_reques
 
 
 async def test_a_peers_request_in_the_queue_is_not_held_for_a_lost_worker(start, engine, worker):
-    tailrace = await start(MAX_INFLIGHT=1, HOLD_TIMEOUT=60)
+    tailrace = await start(RECOVER="true", MAX_INFLIGHT=1, HOLD_TIMEOUT=60)
     await begin(tailrace, engine, ask())
     client = await tailrace.send(ask(headers=[("X-Tailrace-Recovery", "someone")]))
     await tailrace.wait_metric("tailrace_requests_queued", 1)

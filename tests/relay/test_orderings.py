@@ -2,18 +2,17 @@
 
 import asyncio
 import itertools
+from unittest import mock
 
 import pytest
 
-from proxy.exchange import CLIENT_CLOSED, OPERATOR, Exchange
+from proxy.exchange import CLIENT_CLOSED, NOT_ACCEPTED, OPERATOR, Exchange
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget
 from proxy.observe.observer import Policy
-from proxy.relay.extras import Extras
-from proxy.relay.recovery.peer import Peers
-from proxy.relay.relay import Relay
-from proxy.relay.response_options import ResponseOptions
-from proxy.relay.worker_request import WorkerRequest
+from proxy.relay.body import WorkerRequest
+from proxy.relay.response import ResponseOptions
+from proxy.relay.serve import Relay, Reporters
 from proxy.settings import load_settings
 from proxy.worker.launch import Launch
 from proxy.worker.lifecycle import Failure
@@ -39,8 +38,6 @@ class Client:
     def start(self, head): ...
 
     def write(self, payload): ...
-
-    write_chunk = write
 
     def end(self, trailers):
         self.endings.append("whole")
@@ -72,7 +69,7 @@ class WorkerSocket(asyncio.Transport):
 
     def ignore(self, *_): ...
 
-    write = set_write_buffer_limits = pause_reading = resume_reading = ignore
+    writelines = set_write_buffer_limits = pause_reading = resume_reading = ignore
 
 
 class Scene:
@@ -83,10 +80,8 @@ class Scene:
         self.admission, self.budget, self.reports = Admission(settings), BodyBudget(settings), []
         options = ResponseOptions.of(settings, Policy(), lambda: 0)
         self.workers = Workers(Launch.of(settings, {}, None), settings.health_path, options.lost_s)
-        extras = Extras(Peers(str, self.workers, options.lost_s))
-        self.relay = Relay(
-            self._connect, self.workers, options, self.admission, self.budget, self.reports.append, extras
-        )
+        reporters = Reporters(self.reports.append)
+        self.relay = Relay(settings, self.workers, self.admission, self.budget, options, reporters, str)
         self.client, self.socket = Client(), WorkerSocket()
         self._accepts = asyncio.Event()
         self.request = self.attempt = None
@@ -96,17 +91,20 @@ class Scene:
         request.body.add(streams.request_body())
         return WorkerRequest("POST", streams.CHAT.encode(), [], True, True, True)
 
-    async def _connect(self, address, attempt):
+    async def connect(self, address, attempt):
         self.attempt = attempt
         await self._accepts.wait()
+        if self.socket.closed:
+            return NOT_ACCEPTED
         self.socket.set_protocol(attempt)
-        attempt.connection_made(self.socket)
+        return attempt.connection_made(self.socket)
 
     async def reach(self, stage):
         self.admission.set_ready(True)
         exchange = Exchange("id", 0, route=streams.CHAT)
         self.task = asyncio.create_task(self.relay.serve(exchange, self.client, self._receive, {}))
-        await until(lambda: self.attempt, "the attempt")
+        with mock.patch("proxy.relay.pool.connect", self.connect):
+            await until(lambda: self.attempt, "the attempt")
         if stage == "connecting":
             return
         self._accepts.set()
@@ -127,18 +125,21 @@ class Scene:
         self.request.sweep(FAR_FUTURE)
 
     async def hang(self):
-        await self.relay.end_all(self.workers.serving.id, Failure("hung", ""))
+        await self.relay.live.end_all(self.workers.serving.id, Failure("hung", ""))
 
     async def exit(self):
         self.socket.closed = True
         self.attempt.connection_lost(ConnectionResetError())
+        if not self._accepts.is_set():
+            self._accepts.set()
+            await asyncio.wait([self.task])
 
 
 CAUSES = ("disconnect", "cancel", "deadline", "hang", "exit")
 CLOSED, CANCELLED, COMPLETED = "cancelled client_closed", "cancelled operator", "completed None"
 # In the order of CAUSES. None is for a cause that does nothing there, so the next one decides.
 TABLE = {
-    "connecting": (CLOSED, CANCELLED, *["rejected not_ready"] * 3),
+    "connecting": (CLOSED, CANCELLED, None, *["rejected not_ready"] * 2),
     "waiting": (
         *(CLOSED, CANCELLED, "timed_out worker_silent"),
         *("timed_out worker_hung", "failed upstream_closed"),
@@ -165,8 +166,13 @@ async def test_the_first_cause_decides_and_the_request_is_reported_once(stage):
         expected = next(filter(None, map(results.get, order)), COMPLETED)
         assert [f"{done.outcome} {done.reason}" for done in scene.reports] == [expected], order
         assert scene.client.endings == ["whole" if expected == COMPLETED else expected.split()[1]], order
+        scene.relay.live.close()
         assert scene.socket.closed or stage == "connecting", order
-        assert (len(scene.relay), scene.admission.slots.inflight, scene.budget.held_bytes) == (0, 0, 0), order
+        assert (len(scene.relay.live), scene.admission.slots.inflight, scene.budget.held_bytes) == (
+            0,
+            0,
+            0,
+        ), order
 
 
 async def test_an_answer_that_a_stalled_client_never_took_is_not_completed():
@@ -190,6 +196,8 @@ async def test_a_cancelled_task_finishes_its_request_and_stays_cancelled():
 async def test_a_stream_whose_client_has_paused_goes_back_to_bounded_reads():
     scene = Scene()
     await scene.reach("relaying")
+    for _ in range(50):
+        deliver(scene.attempt, wire.chunk(EVENTS[1]))
     assert not isinstance(scene.socket.protocol, asyncio.BufferedProtocol)
     scene.request.set_client_reading(False)
     scene.request.set_client_reading(True)

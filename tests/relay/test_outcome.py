@@ -1,7 +1,4 @@
-"""The phase table and the outcome function, without a socket or a clock."""
-
-import itertools
-from typing import get_args
+"""The outcome function, without a socket or a clock."""
 
 import pytest
 
@@ -9,10 +6,6 @@ from proxy import exchange as causes
 from proxy.exchange import refusal
 from proxy.observe.observer import Verdict
 from proxy.relay.outcome import decide
-from proxy.relay.phases import ADMITTED, AT_WORKER, MOVES, UNSEEN, IllegalMoveError, Phase
-from proxy.relay.request import Request
-
-PHASES = get_args(Phase)
 
 
 def verdict(outcome, reason=None, cut_short=False):
@@ -65,24 +58,3 @@ def test_a_request_that_the_worker_may_have_seen_cannot_be_refused():
 def test_a_request_cannot_end_for_no_reason():
     with pytest.raises(ValueError, match="must have an ending"):
         decide("waiting", None, None)
-
-
-@pytest.mark.parametrize(("start", "goal"), list(itertools.product(PHASES, PHASES)))
-async def test_only_the_listed_moves_are_made(start, goal):
-    request = Request(None, None, None)
-    request.phase = start
-    if goal in MOVES[start]:
-        request.move(goal)
-        assert request.phase == goal
-    else:
-        with pytest.raises(IllegalMoveError):
-            request.move(goal)
-
-
-def test_only_a_request_that_is_unseen_or_sent_again_moves_back_and_every_phase_can_finish():
-    for phase in PHASES[:-1]:
-        assert "finished" in MOVES[phase]
-        back = {goal for goal in MOVES[phase] if PHASES.index(goal) <= PHASES.index(phase)}
-        again = {"recovering": AT_WORKER, "waiting": {"connecting"}}
-        assert back <= ({"queued"} if phase in UNSEEN else again.get(phase, set()))
-    assert AT_WORKER <= ADMITTED - UNSEEN

@@ -10,9 +10,9 @@ import pytest
 from proxy.gate.routes import Screen
 from proxy.http.sink import HttpSink
 from proxy.observe.observer import Observer
+from proxy.relay.body import WorkerRequest
 from proxy.relay.feed import Feed
-from proxy.relay.response_reader import ResponseReader
-from proxy.relay.worker_request import WorkerRequest
+from proxy.relay.framing import ResponseReader
 from proxy.report.metrics import Metrics
 from proxy.runtime.loop_lag import LoopLag
 from proxy.runtime.ticker import Ticker

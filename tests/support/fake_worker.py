@@ -1,6 +1,7 @@
 """A worker on raw sockets that sends exactly what a test tells it to."""
 
 import asyncio
+import contextlib
 import json
 import socket
 from pathlib import Path
@@ -20,7 +21,10 @@ def flood_event(number):
 
 
 class Call(asyncio.Protocol, wire.HasHeaders):
-    """One connection to the worker. `raw` is every byte received; h11 only finds the request in it."""
+    """One request to the worker. `raw` is every byte received; h11 only finds the request in it.
+
+    A connection that is used again belongs to the next Call from then on, and counts as closed for this one.
+    """
 
     def __init__(self, worker):
         self.raw = bytearray()
@@ -32,6 +36,8 @@ class Call(asyncio.Protocol, wire.HasHeaders):
         self._request_size = None
         self._announced = False
         self._blocked = False
+        self._sent = []
+        self.is_reused = False
 
     def connection_made(self, transport):
         self.transport = transport
@@ -41,10 +47,35 @@ class Call(asyncio.Protocol, wire.HasHeaders):
         self._worker.connections.append(self)
 
     def data_received(self, data):
+        if self.is_answered:
+            self._hand_on(data)
+            return
         self.raw += data
         if self._request_size is None:
             self._parser.receive_data(data)
             self._parse()
+
+    def _hand_on(self, data):
+        following = Call(self._worker)
+        following.is_reused = True
+        self.transport.set_protocol(following)
+        following.connection_made(self.transport)
+        self.connection_lost(None)
+        following.data_received(data)
+
+    @property
+    def is_answered(self):
+        """Whether the whole request has come, and a whole answer has been sent."""
+        if self._request_size is None or not self._sent:
+            return False
+        reader = h11.Connection(h11.CLIENT, max_incomplete_event_size=2**24)
+        reader.send(h11.Request(method=self.method, target="/", headers=[("Host", "h")]))
+        reader.receive_data(b"".join(self._sent))
+        with contextlib.suppress(h11.RemoteProtocolError):
+            while isinstance(event := reader.next_event(), h11.Event):
+                if isinstance(event, h11.EndOfMessage):
+                    return True
+        return False
 
     def _parse(self):
         while (event := self._parser.next_event()) is not h11.NEED_DATA:
@@ -90,7 +121,8 @@ class Call(asyncio.Protocol, wire.HasHeaders):
         return bytes(self.raw[self._request_size :])
 
     def send(self, *pieces):
-        if not self.transport.is_closing():
+        if not (self.closed or self.transport.is_closing()):
+            self._sent += pieces
             self.transport.write(b"".join(pieces))
 
     async def send_apart(self, pieces):
@@ -112,7 +144,8 @@ class Call(asyncio.Protocol, wire.HasHeaders):
 
     def close(self):
         """A FIN, after all that was sent."""
-        self.transport.close()
+        if not self.closed:
+            self.transport.close()
 
     def reset(self):
         wire.reset_on_close(self.transport.get_extra_info("socket"))
@@ -172,7 +205,11 @@ class FakeWorker:
             self._port = self._server.sockets[0].getsockname()[1]
 
     def stop_listening(self):
+        """As real servers do, it also closes the connections that are between two requests."""
         self._server.close()
+        for call in self.connections:
+            if not call.closed and call.is_answered:
+                call.close()
         if self._path:
             Path(self._path).unlink(missing_ok=True)
 

@@ -139,7 +139,9 @@ class Tailrace:
 
         async def idle():
             held.update({sample.name: sample.value for sample in await self.samples(HELD)})
-            held["worker connections"] = sum(not call.closed for call in self.worker.calls)
+            held["worker connections"] = sum(
+                not (call.closed or call.is_answered) for call in self.worker.calls
+            )
             return not any(held[name] for name in (*HELD, "worker connections"))
 
         await until(idle, lambda: f"leaked slots to be freed: {held}", timeout)

@@ -1,42 +1,45 @@
 """Records what the relay makes of a worker's bytes, and what h11 alone makes of them."""
 
+import asyncio
 from dataclasses import dataclass, field
 
 import h11
 
 from proxy.relay.attempt import Attempt
-from proxy.relay.chunks import frame
-from proxy.relay.response_head import Head
-from proxy.relay.response_reader import ResponseReader
+from proxy.relay.framing import Head
 
 CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
 @dataclass
 class Recorder:
+    """It stands in for an attempt's response, and for that one's sink and feed."""
+
     heads: list = field(default_factory=list)
     body: bytes = b""
     ending: list | str | None = None
     """The trailers, or "break"."""
-    written: bytes = field(default=b"", compare=False)
-    """The chunks that a client would get."""
+    payloads: list = field(default_factory=list, compare=False)
+    """Those that took the fast path."""
+    times: list = field(default_factory=list, compare=False)
+    outlet: object = field(default=None, compare=False)
+    judges_later = could_end_here = True
+    feed = sink = property(lambda self: self)
 
-    def on_read(self, parts):
-        self.heads += parts.heads
-        for payload in parts.payloads:
-            self.body += payload
-            self.written += frame(payload)
-        if parts.broken:
-            self.ending = "break"
-        elif parts.trailers is not None:
-            self.ending = list(parts.trailers)
+    @property
+    def is_whole(self):
+        return isinstance(self.ending, list)
 
-    def on_chunk(self, chunk, payload):
-        self.written += chunk
+    def deliver(self, received):
+        self.heads += received.heads
+        self.write(b"".join(received.payloads))
+        if received.trailers is not None:
+            self.ending = list(received.trailers)
+
+    def write(self, payload):
         self.body += payload
 
-    def on_fault(self, error):
-        raise error
+    def observe_batch(self): ...
 
 
 def by_h11(data, method="POST", upgrade=False):
@@ -71,15 +74,21 @@ def deliver(attempt, data):
     attempt.buffer_updated(len(data))
 
 
-def by_attempt(reads, method="POST", upgrade=False):
-    recorded = Recorder()
-    attempt = Attempt(recorded, ResponseReader(method, upgrade))
-    attempt.send_chunks_to(recorded.on_chunk)
-    for data in filter(None, reads):
-        if recorded.ending is None:
+def by_attempt(reads, method="POST", upgrade=False, *, recorded=None, stages=None, after_read=None):
+    recorded = recorded or Recorder()
+
+    async def relay():
+        attempt = Attempt(method, websocket=upgrade)
+        attempt.stages = stages
+        relaying = asyncio.create_task(attempt.relay(recorded))
+        await asyncio.sleep(0)
+        for data in filter(None, reads):
             deliver(attempt, data)
-    if recorded.ending is None:
+            if after_read:
+                after_read()
         attempt.eof_received()
-    relayed = by_h11(CHUNKED_HEAD + recorded.written + b"0\r\n\r\n")
-    assert (relayed.body, relayed.ending) == (recorded.body, []), "the client got other bytes"
+        if await relaying == "lost":
+            recorded.ending = "break"
+
+    asyncio.run(relay())
     return recorded

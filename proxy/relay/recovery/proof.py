@@ -4,7 +4,6 @@ A server that does not know `continue_final_message` starts a second answer, and
 the message, wrap it or trim it. So the prompt is rendered with and without the text, and the two compared.
 """
 
-import asyncio
 import copy
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -12,10 +11,10 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from proxy.exchange import WORKER_LOST, EndedError
-from proxy.relay.fields import Fields
-from proxy.relay.recovery.original import Original, UnsupportedError, before_last_marks
-from proxy.relay.whole_reply import WholeReply
-from proxy.relay.worker_request import WorkerRequest
+from proxy.observe.document import Fields
+from proxy.relay.attempt import fetch_whole
+from proxy.relay.body import WorkerRequest
+from proxy.relay.recovery.continuation import Continuation, UnsupportedError, before_last_marks
 from proxy.runtime.address import Address
 from proxy.runtime.deadline import Deadline
 from proxy.worker.launch import Model
@@ -28,10 +27,10 @@ _MERGING_TOKENS = 16
 _MERGING_CHARACTERS = 64
 _QUESTION_TIMEOUT_S = 30
 # Each proof holds copies of a body that no budget counts.
-_PROOFS_AT_ONCE = 8
+PROOFS_AT_ONCE = 8
 
 
-class Seam(NamedTuple):
+class Join(NamedTuple):
     """Where the second attempt takes over."""
 
     prompt_tokens: int = 0
@@ -87,7 +86,7 @@ class Questions:
         head = request.head(self._request_id, len(body))
         try:
             async with Deadline(_QUESTION_TIMEOUT_S, self._lost_s):
-                reply = await WholeReply(head, body).fetch(self._address, self._lost_s)
+                reply = await fetch_whole(self._address, head, body, self._lost_s)
         except TimeoutError:
             reply = None
         if reply is None:
@@ -123,39 +122,34 @@ class Questions:
             raise UnsupportedError(f"The worker's {path} does not answer as vLLM's does.") from None
 
 
-class Prover:
-    def __init__(self) -> None:
-        self._places = asyncio.Semaphore(_PROOFS_AT_ONCE)
-
-    async def prove(self, original: Original, text: str, worker: Questions) -> tuple[Seam, bytes]:
-        """Returns the body that asks for the rest. Raises UnsupportedError without a proof."""
-        async with self._places:
-            seam, fields = await _find_seam(original, text, worker)
-            kept = text[: len(text) - seam.trimmed_characters]
-            # The model would hardly ever make the second half of a token by itself.
-            if kept != text and await _splits_a_token(original, kept, text, worker):
-                kept = before_last_marks(kept)
-                seam, fields = await _find_seam(original, kept, worker)
-                seam = seam._replace(trimmed_characters=seam.trimmed_characters + len(text) - len(kept))
-            return seam, original.for_the_rest(fields, seam.generated_tokens)
+async def prove(continuation: Continuation, text: str, worker: Questions) -> tuple[Join, Fields]:
+    """Returns the body that asks for the rest. Raises UnsupportedError without a proof."""
+    join, fields = await _find_join(continuation, text, worker)
+    kept = text[: len(text) - join.trimmed_characters]
+    # The model would hardly ever make the second half of a token by itself.
+    if kept != text and await _splits_a_token(continuation, kept, text, worker):
+        kept = before_last_marks(kept)
+        join, fields = await _find_join(continuation, kept, worker)
+        join = join._replace(trimmed_characters=join.trimmed_characters + len(text) - len(kept))
+    return join, continuation.for_the_rest(fields, join.generated_tokens)
 
 
-async def _splits_a_token(original: Original, start: str, text: str, worker: Questions) -> bool:
-    model, at = original.fields.get("model"), max(0, len(start) - _MERGING_CHARACTERS)
+async def _splits_a_token(continuation: Continuation, start: str, text: str, worker: Questions) -> bool:
+    model, at = continuation.fields.get("model"), max(0, len(start) - _MERGING_CHARACTERS)
     tokens = await worker.tokenize_text(model, text[at:])
     return not tokens.startswith(await worker.tokenize_text(model, start[at:]))
 
 
-async def _find_seam(original: Original, text: str, worker: Questions) -> tuple[Seam, Fields]:
-    model = original.fields.get("model")
-    if token_ids := original.prompt_token_ids:
+async def _find_join(continuation: Continuation, text: str, worker: Questions) -> tuple[Join, Fields]:
+    model = continuation.fields.get("model")
+    if token_ids := continuation.prompt_token_ids:
         before = _listed(msgspec.json.encode(token_ids))
         after = before + await worker.tokenize_text(model, text)
-        fields = original.with_token_ids(_as_json(after))
+        fields = continuation.with_token_ids(_as_json(after))
     else:
-        before = await worker.tokenize(original.to_tokenize(original.fields))
-        fields = original.with_text(text) if text else original.fields
-        after = await worker.tokenize(original.to_tokenize(fields))
+        before = await worker.tokenize(continuation.to_tokenize(continuation.fields))
+        fields = continuation.with_text(text) if text else continuation.fields
+        after = await worker.tokenize(continuation.to_tokenize(fields))
     earlier, *last = before.rsplit(b",", _MERGING_TOKENS + 1)
     start = len(earlier) + 1 if len(last) > _MERGING_TOKENS else 0
     prompt_end = await worker.detokenize(model, before[start:])
@@ -165,4 +159,4 @@ async def _find_seam(original: Original, text: str, worker: Questions) -> tuple[
         raise UnsupportedError("The worker's chat template does not leave the text open and whole.")
     trimmed = len(prompt_end) + len(text) - len(rendered_end)
     prompt_tokens = before.count(b",")
-    return Seam(prompt_tokens, max(0, after.count(b",") - prompt_tokens), trimmed), fields
+    return Join(prompt_tokens, max(0, after.count(b",") - prompt_tokens), trimmed), fields

@@ -1,16 +1,15 @@
-"""What the client has had of a stream, as far as a second attempt must know. No I/O."""
+"""The stage on a first attempt: what the client has had of a stream, up to the first sign of a failure."""
 
-from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from proxy.gate.bodies import Kept
 from proxy.observe import repeat
 from proxy.observe.asked import Dialect
-from proxy.observe.decoding import NULL
-from proxy.observe.sse import DONE
-from proxy.relay.events import blocks_of, fields_of
+from proxy.observe.decoding import NULL, Loose, Shape, decode_or_none
+from proxy.observe.reader import Envelope
+from proxy.relay.events import Event
 
 TEXT_DIALECTS = ("chat", "completions")
 OTHER_DIALECT = "Only chat and completions streams can go on from their text."
@@ -40,8 +39,45 @@ class Identity(msgspec.Struct):
     model: str | None = None
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+class _LastChoice(Shape):
+    finish_reason: str | None = None
+
+
+class _Report(Envelope):
+    choices: list[_LastChoice] | None = None
+    status: Loose = None
+    stop_reason: Loose = None
+
+    @property
+    def was_aborted(self) -> bool:
+        """The last two are how a plain Responses or Messages answer shows it."""
+        return (
+            any(choice.finish_reason in ("abort", "error") for choice in self.choices or ())
+            or (self.object == "response" and self.status == "cancelled")
+            or (self.type == "message" and not self.stop_reason)
+        )
+
+
+_REPORT = msgspec.json.Decoder(_Report)
 _decode_chunks = msgspec.json.Decoder(list[_Chunk]).decode
+
+
+def reports_failure(document: bytes) -> bool:
+    """Of an event's data, or a plain answer."""
+    report = decode_or_none(_REPORT, document)
+    return report is not None and (
+        report.error != NULL
+        or report.object == "error"
+        or report.type in ("error", "response.failed")
+        or report.was_aborted
+    )
+
+
+def _is_failure(event: Event) -> bool:
+    # `find` takes half the time of `in`, and this runs for every event.
+    data = event.data
+    may_be = data is not None and (data.find(b"error") >= 0 or data.find(b"abort") >= 0)
+    return event.is_error or (may_be and reports_failure(data or b""))
 
 
 class Transcript:
@@ -50,7 +86,10 @@ class Transcript:
     def __init__(self, dialect: Dialect | None, kept: Kept) -> None:
         self.dialect = dialect
         self._kept = kept
-        self._unread: list[bytes] = []
+        self.end: Literal["lost"] | None = None
+        self._is_watching = True
+        self._withheld: list[Event] = []
+        self._unread: list[Event] = []
         self._unread_bytes = 0
         self._has_running_usage = False
         self.text = bytearray()
@@ -66,49 +105,65 @@ class Transcript:
         """More than a role has come. With stop strings, the first tokens come with no text."""
         return self._chunk_count > self.has_role
 
-    def add(self, events: bytes) -> None:
-        self._unread.append(events)
-        self._unread_bytes += len(events)
+    def take(self, events: list[Event]) -> list[Event]:
+        """A dying engine's error is withheld, with all that follows, in case a second attempt can go on."""
+        if not self._is_watching:
+            events, self._withheld = self._withheld + events, []
+            return events
+        for count, event in enumerate(events):
+            if self.end or _is_failure(event):
+                self.end = "lost"
+                self._withheld += events[count:]
+                return events[:count]
+            self._unread.append(event)
+            self._unread_bytes += len(event.raw)
         # The first two teach it the form of the rest, and without that a whole batch would go the slow way.
         if self._unread_bytes >= _BATCH_BYTES or (self._chunk_count < 2 and not self.obstacle):
             self.catch_up()
+        return events
+
+    def release(self, now: float) -> list[Event]:
+        return []
+
+    def stop_watching(self) -> None:
+        """The next `take` gives what was withheld."""
+        self._is_watching, self.end = False, None
 
     def catch_up(self) -> None:
-        reads, known = self._unread, self._repeat
+        events, known = self._unread, self._repeat
         self._unread, self._unread_bytes = [], 0
-        if self.obstacle or not reads:
+        if self.obstacle or not events:
             return
-        if known and known.run_length(reads) == len(reads) and (text := known.text_of_all(reads)):
-            self._chunk_count += len(reads)
+        raws = [event.raw for event in events]
+        if known and known.run_length(raws) == len(raws) and (text := known.text_of_all(raws)):
+            self._chunk_count += len(raws)
             self._keep(text)
             return
         try:
-            last_text = self._read(self._chunks_in(b"".join(reads)))
+            last_text = self._read(self._chunks_in(events))
         except _UNREADABLE:
             self.give_up("An event could not be read.")
             return
-        is_lone_event = reads[-1].startswith(b"data: {") and reads[-1].count(b"\n") == 2
-        can_repeat = is_lone_event and not (self.obstacle or self.is_finished)
-        self._repeat = (repeat.learn(reads[-1], (last_text, None)) or known) if can_repeat else None
+        can_repeat = events[-1].data is not None and not (self.obstacle or self.is_finished)
+        self._repeat = (repeat.learn(raws[-1], (last_text, None)) or known) if can_repeat else None
 
     def give_up(self, obstacle: str) -> None:
         self.obstacle, self.text = self.obstacle or obstacle, bytearray()
 
-    def _chunks_in(self, events: bytes) -> list[_Chunk]:
-        if self.identity and events.startswith(b"data: "):
-            # No JSON string holds a line feed, so this is a list only if each event is one line of data.
-            with suppress(*_UNREADABLE):
-                return _decode_chunks(b"[%b]" % events[6:].replace(b"\n\ndata: ", b"\n,"))
-        chunks = []
-        for fields in filter(None, map(fields_of, blocks_of(events))):
-            self.has_events = True
-            if self.dialect not in TEXT_DIALECTS:
-                self.give_up(OTHER_DIALECT)
-                return []
-            if (data := fields.get(b"data", b"")).strip() != DONE:
-                chunks.append(_decode_chunk(data))
-                if chunks[-1].choices and not self.identity:
-                    self.identity = msgspec.json.decode(data, type=Identity)
+    def _chunks_in(self, events: list[Event]) -> list[_Chunk]:
+        events = [event for event in events if not event.is_comment]
+        self.has_events |= bool(events)
+        if events and self.dialect not in TEXT_DIALECTS:
+            self.give_up(OTHER_DIALECT)
+        elif any(event.is_piece for event in events):
+            self.give_up("Half an event has been sent, since it was too large to hold.")
+        if self.obstacle:
+            return []
+        documents = [event.data or b"?" for event in events if not event.is_done]
+        chunks = _decode_chunks(b"[%b]" % b",".join(documents))
+        for document, chunk in zip(documents, chunks, strict=True):
+            if chunk.choices and not self.identity:
+                self.identity = msgspec.json.decode(document, type=Identity)
         return chunks
 
     def _read(self, chunks: list[_Chunk]) -> str:

@@ -1,6 +1,8 @@
-"""Takes the usage out of a stream's events, and adds it up. No I/O."""
+"""The stage that takes the usage out of a stream's events, and adds it up. No I/O."""
 
+import math
 import re
+from time import monotonic
 
 import msgspec
 from msgspec import Raw
@@ -8,10 +10,12 @@ from msgspec import Raw
 from proxy.observe.asked import Asked
 from proxy.observe.budget import MAX_ENTRIES
 from proxy.observe.decoding import NULL, Shape, decode_or_none
+from proxy.observe.document import read_fields
 from proxy.observe.reader import Envelope, TokenDetails, tokens_in
-from proxy.relay.counting.asking import Change
-from proxy.relay.events import blocks_of, fields_of
+from proxy.relay.events import Event
 
+# The usage chunk or the end follows the last event at once, unless the worker is very busy or hangs.
+_HOLD_S = 0.5
 # As vLLM writes it, just after the choices. The details are objects one level down.
 _USUAL_START = b'],"usage":{'
 _USUAL = re.compile(rb'\],"usage":(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})')
@@ -63,34 +67,37 @@ def _around_usage(block: bytes, usage: bytes) -> tuple[bytes, bytes]:
 class Meter:
     """vLLM's running usage is that of one choice. Only its last chunk has the sums."""
 
-    def __init__(self, asked: Asked, change: Change) -> None:
-        self._change = change
+    end = None
+
+    def __init__(self, asked: Asked, *, hides_running_usage: bool, hides_last_chunk: bool) -> None:
+        self._hides_running_usage, self._hides_last_chunk = hides_running_usage, hides_last_chunk
         self._choices, self._per_prompt = asked.choices or 0, asked.n
         self._is_simple = asked.choices == 1
         self._running: dict[int, bytes] = {}
         self._last: bytes | None = None
         self._finished: set[int] = set()
         self._held: tuple[bytes, bytes] | None = None
-        self._unchanged: bytes | None = None
-        """The held event with its usage, while that may be the only one that a client who asked gets."""
-
-    @property
-    def is_holding(self) -> bool:
         """The answer's last event waits for the usage chunk, which has taken some of its fields."""
-        return self._held is not None
+        self._held_at = 0.0
+        self._with_usage: Event | None = None
+        """That event as it came, while its usage may be the only one that a client who asked gets."""
 
-    def take(self, events: bytes) -> bytes:
-        at = events.rfind(_USUAL_START)
-        is_usual = at > 0 and self._is_simple and not self._held and events.find(b"\n") == len(events) - 2
-        usage = _USUAL.match(events, at) if is_usual and _UNFINISHED in events else None
-        if usage and usage[1] not in _BLANKS:
-            self._running[0] = usage[1]
-            return events[: at + 1] + events[usage.end() :] if self._change.hides_running_usage else events
-        return b"".join(map(self._take_block, blocks_of(events)))
+    def take(self, events: list[Event]) -> list[Event]:
+        if len(events) == 1 and self._is_simple and not (self._held or self._with_usage):
+            raw = events[0].raw
+            at = raw.rfind(_USUAL_START)
+            usage = _USUAL.match(raw, at) if at > 0 and events[0].data and raw.find(_UNFINISHED) > 0 else None
+            if usage and usage[1] not in _BLANKS:
+                self._running[0] = usage[1]
+                return [Event(raw[: at + 1] + raw[usage.end() :])] if self._hides_running_usage else events
+        return [Event(raw) for event in events if (raw := self._take_one(event))]
 
-    def release(self, moved: bytes = b"") -> bytes:
-        held, unchanged, self._held, self._unchanged = self._held, self._unchanged, None, None
-        return unchanged or (moved.join(held) if held else b"")
+    def release(self, now: float) -> list[Event]:
+        if now - self._held_at < _HOLD_S:
+            return []
+        # Until the end the usage stays behind, or a usage chunk that is only late would repeat it.
+        rest = self._flush() if now == math.inf else self._let_go()
+        return [Event(rest)] if rest else []
 
     def totals(self) -> tuple[int, int] | None:
         """The prompt's tokens and the generated ones, as far as the worker had told them."""
@@ -108,46 +115,53 @@ class Meter:
         details = usage.prompt_tokens_details if usage else None
         return tokens_in(details.cached_tokens) if details else None
 
-    def _take_block(self, block: bytes) -> bytes:
-        chunk = decode_or_none(_CHUNK, fields_of(block).get(b"data", b""))
-        if chunk is None or chunk.error != NULL:
-            return self.release() + block
-        usage, change = bytes(chunk.usage), self._change
-        if not chunk.choices:
-            if usage == b"null":
-                return self.release() + block
-            self._last, self._unchanged = usage, None
-            if change.hides_last_chunk:
-                return self.release(self._moved_from(chunk))
-            return self.release() + block
-        return self._take_choices(block, chunk, chunk.choices)
+    def _let_go(self, moved: bytes = b"") -> bytes:
+        held, self._held = self._held, None
+        return moved.join(held) if held else b""
 
-    def _take_choices(self, block: bytes, chunk: _Chunk, choices: list[_Choice]) -> bytes:
-        usage, change = bytes(chunk.usage), self._change
+    def _flush(self) -> bytes:
+        """No usage chunk has followed the last event."""
+        last, self._with_usage, held = self._with_usage, None, self._let_go()
+        if last is None or held:
+            return last.raw if last else held
+        fields = read_fields(last.data or b"") or {}
+        return Event.of(msgspec.json.encode(fields | {"choices": []})).raw
+
+    def _take_one(self, event: Event) -> bytes:
+        chunk = decode_or_none(_CHUNK, event.data) if event.data else None
+        if chunk is None or chunk.error != NULL or (not chunk.choices and chunk.usage == NULL):
+            return event.raw if event.is_comment else self._flush() + event.raw
+        if chunk.choices:
+            return self._take_choices(event, chunk, chunk.choices)
+        self._last, self._with_usage = bytes(chunk.usage), None
+        return self._let_go(self._moved_from(chunk)) if self._hides_last_chunk else self._let_go() + event.raw
+
+    def _take_choices(self, event: Event, chunk: _Chunk, choices: list[_Choice]) -> bytes:
+        raw, usage = event.raw, bytes(chunk.usage)
         is_blank, is_first = usage in _BLANKS, not self._running
         if not is_blank and len(self._running) < MAX_ENTRIES:
             self._running[choices[0].index] = usage
         for choice in choices:
             if choice.finish_reason and len(self._finished) < MAX_ENTRIES:
                 self._finished.add(choice.index)
-        earlier = self.release()
+        earlier = self._flush()
         # llama.cpp ends each choice of a completion with its usage and timings, asked or not.
         if not is_blank and chunk.timings != NULL and choices[0].finish_reason:
-            return earlier + block
+            return earlier + raw
         # A client that asked for the last chunk would have got the blanks too.
-        hides = change.hides_last_chunk if is_blank else change.hides_running_usage
+        hides = self._hides_last_chunk if is_blank else self._hides_running_usage
         if hides and chunk.usage is not NULL:
-            parts = _around_usage(block, usage)
+            halves = _around_usage(raw, usage)
         else:
-            end = block.rfind(b"}")
-            parts = block[:end], block[end:]
-        has_place = parts[1] and not parts[0].endswith(b"{")
+            end = raw.rfind(b"}")
+            halves = raw[:end], raw[end:]
+        has_place = halves[1] and not halves[0].endswith(b"{")
         # Only what follows shows whether this is a running usage, or the one that the client asked for.
-        may_be_sum = hides and is_first and not change.hides_last_chunk
-        if (change.hides_last_chunk or may_be_sum) and len(self._finished) == self._choices and has_place:
-            self._held, self._unchanged = parts, block if may_be_sum else None
+        may_be_sum = hides and is_first and not self._hides_last_chunk
+        if (self._hides_last_chunk or may_be_sum) and len(self._finished) == self._choices and has_place:
+            self._held, self._held_at, self._with_usage = halves, monotonic(), event if may_be_sum else None
             return earlier
-        return earlier + b"".join(parts)
+        return earlier + b"".join(halves)
 
     def _moved_from(self, chunk: _Chunk) -> bytes:
         held = b"".join(self._held or ())

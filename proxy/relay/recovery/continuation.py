@@ -10,7 +10,8 @@ from msgspec import Raw
 from proxy.gate.routes import KNOWN_ROUTES
 from proxy.observe.asked import Asked, read_flag, read_number
 from proxy.observe.decoding import NULL
-from proxy.relay.fields import Fields, read_fields
+from proxy.observe.document import Fields, read_fields
+from proxy.relay.body import JsonBody, as_raw
 from proxy.relay.recovery.transcript import OTHER_DIALECT, TEXT_DIALECTS
 
 T = TypeVar("T")
@@ -71,17 +72,11 @@ def before_last_marks(text: str) -> str:
     return text[:end]
 
 
-def _raw(value: object) -> Raw:
-    return Raw(msgspec.json.encode(value))
+class Continuation:
+    """Asks for the rest of an answer, from the fields of its request. Its methods raise UnsupportedError."""
 
-
-class Original:
-    """The fields of a request's body. Its methods raise UnsupportedError."""
-
-    def __init__(self, asked: Asked, body: bytes | bytearray) -> None:
-        # What was too large to read for the observer would hold the loop up here too.
-        fields = read_fields(body) if asked.readable else None
-        if fields is None:
+    def __init__(self, asked: Asked, body: JsonBody) -> None:
+        if (fields := body.fields()) is None:
             raise UnsupportedError("The request's body could not be read.")
         self.fields: Fields = fields
         self._asked = asked
@@ -173,14 +168,14 @@ class Original:
     def with_text(self, text: str) -> Fields:
         """The request, with this text as the start of its answer."""
         if not self.is_chat:
-            return self.fields | {"prompt": _raw(f"{self._prompt()}{text}")}
+            return self.fields | {"prompt": as_raw(f"{self._prompt()}{text}")}
         messages: list[Raw] = self.read("messages", list[Raw])
         last: dict[str, Any] = {"role": "assistant", "content": ""}
         if self.flag("continue_final_message") and messages:
             last = _read_message(messages.pop())
         last["content"] += text
         ours = {"messages": [*messages, last], "continue_final_message": True, "add_generation_prompt": False}
-        return self.fields | {name: _raw(value) for name, value in ours.items()}
+        return self.fields | {name: as_raw(value) for name, value in ours.items()}
 
     def with_token_ids(self, token_ids: Raw) -> Fields:
         return self.fields | {"prompt": token_ids}
@@ -189,10 +184,10 @@ class Original:
         other = "prompt" if self.is_chat else "messages"
         kept = {name: fields[name] for name in _RENDERING if name in fields and name != other}
         if "prompt" in kept and fields is self.fields:
-            kept["prompt"] = _raw(self._prompt())  # it takes no list, even of one
+            kept["prompt"] = as_raw(self._prompt())  # it takes no list, even of one
         return msgspec.json.encode({name: value for name, value in kept.items() if value != NULL})
 
-    def for_the_rest(self, fields: Fields, generated_tokens: int) -> bytes:
+    def for_the_rest(self, fields: Fields, generated_tokens: int) -> Fields:
         """The second attempt's body. With no token left it asks for one, which the client does not get."""
         limits = {}
         if (max_tokens := self.max_tokens(generated_tokens)) is not None:
@@ -200,7 +195,7 @@ class Original:
             limits = dict.fromkeys(named or ["max_tokens"], max(1, max_tokens - generated_tokens))
         if min_tokens := self.number("min_tokens"):
             limits["min_tokens"] = max(0, min_tokens - generated_tokens)
-        return msgspec.json.encode(fields | limits)
+        return fields | {name: as_raw(limit) for name, limit in limits.items()}
 
     def _prompt(self) -> str | list[int]:
         prompt: str | list[int | str | list[int]] = self.read("prompt", str | list[int | str | list[int]])

@@ -1,1 +1,0 @@
-"""COUNT_TOKENS: asks the worker for usage on every stream, and hides it from clients that did not ask."""

@@ -1,0 +1,236 @@
+"""The live requests, as the supervisor reads and ends them, and as an operator sees and picks them."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from proxy.exchange import OPERATOR, RESTART_CUT, WORKER_HUNG, WORKER_LOST, Ending, Exchange
+from proxy.gate.admission import Admission
+from proxy.relay.pool import Pool
+from proxy.relay.request import Request
+from proxy.runtime.tasks import Changes, within
+from proxy.worker.evidence import RequestKind
+from proxy.worker.lifecycle import Failure
+from proxy.worker.table import Worker
+
+FINAL_BYTES_WAIT_S = 0.25
+_ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": RESTART_CUT}
+MAX_LISTED = 500
+_MAX_FOUND = 50
+
+
+class Listing(msgspec.Struct):
+    live: int
+    callers: list[tuple[str | None, int]]
+    """Those with the most requests."""
+    requests: list[dict[str, Any]]
+    """The oldest."""
+    queued: dict[str, int] = {}
+    """By caller."""
+
+    def join(self, others: list["Listing"]) -> "Listing":
+        parts, callers, queued = [*others, self], Counter[str | None](), Counter[str]()
+        for part in parts:
+            callers.update(dict(part.callers))
+            queued.update(part.queued)
+        requests = sorted((row for part in parts for row in part.requests), key=lambda row: -row["age_s"])
+        return Listing(
+            sum(part.live for part in parts),
+            callers.most_common(MAX_LISTED),
+            requests[:MAX_LISTED],
+            dict(queued.most_common(MAX_LISTED)),
+        )
+
+
+class Found(msgspec.Struct):
+    """A live request's record so far, and its row in the listing."""
+
+    exchange: Exchange
+    row: dict[str, Any]
+
+
+class Selection(msgspec.Struct):
+    """The live requests that fit all that is given. Clients choose their ids, so several may share one."""
+
+    request_id: str | None = None
+    client: str | None = None
+    key: str | None = None
+
+    def fits(self, exchange: Exchange) -> bool:
+        return (
+            exchange.reported
+            and self.request_id in (None, exchange.request_id)
+            and self.client in (None, exchange.caller)
+            and (self.key is None or self.key == _key(exchange))
+        )
+
+
+class LiveRequests:
+    """Those of this relay, oldest first, and the idle connections that finished ones have left."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._all: dict[Request, None] = {}
+        self._finishes = Changes()
+        self._used_at = float("-inf")
+        self._pool = Pool(None)
+
+    def add(self, request: Request) -> None:
+        self._all[request] = None
+
+    def remove(self, request: Request) -> None:
+        del self._all[request]
+        if request.exchange.queue_s is not None:
+            self._used_at = monotonic()
+        self._finishes.announce()
+
+    def pool_for(self, worker: Worker) -> Pool:
+        if self._pool.worker_id != worker.id:
+            self._pool.close()
+            self._pool = Pool(worker.id)
+        return self._pool
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(list(self._all))
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    # For the supervisor and the drain.
+
+    def awaiting_first_token(self) -> int:
+        return sum(request.awaits_first_token for request in self._all)
+
+    def any_admitted(self) -> bool:
+        """A restart does not wait for those that have left the worker. They may be waiting for it."""
+        is_restarting = self._admission.is_restarting
+        return any(request.admitted and not (is_restarting and request.is_away) for request in self._all)
+
+    def is_waiting(self, worker_id: int) -> bool:
+        return any(request.waits_on_worker for request in self._at(worker_id))
+
+    def silences(self, worker_id: int) -> dict[RequestKind, float]:
+        since: dict[RequestKind, float] = {}
+        for request in self._at(worker_id):
+            if request.waits_on_worker and request.response:
+                kind: RequestKind = "stream" if request.is_stream else "plain"
+                since[kind] = min(request.response.heard_at, since.get(kind, float("inf")))
+        return since
+
+    def used_at(self) -> float:
+        is_in_use = any(request.exchange.reported for request in self._all)
+        return monotonic() if is_in_use else self._used_at
+
+    def on_healthy(self, asked_at: float) -> None:
+        self._admission.trust(asked_at)
+
+    async def end_all(self, worker_id: int, failure: Failure) -> None:
+        if self._pool.worker_id == worker_id:
+            self._pool.close()
+        if failure.reason == "exit":
+            # What it wrote as it died, such as vLLM's error events, may still be in the sockets.
+            await within(FINAL_BYTES_WAIT_S, self._finishes.until(lambda: not self.is_waiting(worker_id)))
+        for request in self._at(worker_id):
+            if request.attempt:
+                request.attempt.lose(_ENDING_BY_FAILURE.get(failure.reason, WORKER_LOST))
+
+    def clear_for_restart(self) -> None:
+        for request in self:
+            if not request.admitted or request.is_away:
+                continue
+            if request.attempt and request.phase != "flushing":
+                request.attempt.lose(RESTART_CUT)
+            else:
+                request.end(RESTART_CUT)
+
+    def end_admitted(self, ending: Ending) -> None:
+        for request in self:
+            if request.admitted:
+                request.end(ending)
+
+    def turn_peers_away(self) -> None:
+        """For when the worker is out of service. The senders of these have other places to try."""
+        for request in () if self._admission.on_demand else self:
+            if (
+                request.step == "queued"
+                and request.for_worker
+                and request.for_worker.recovery_mark is not None
+            ):
+                request.end(self._admission.not_ready)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _at(self, worker_id: int) -> Iterator[Request]:
+        for request in self:
+            if request.attempt and request.attempt.worker and request.attempt.worker.id == worker_id:
+                yield request
+
+    # For an operator.
+
+    def listing(self, client: str | None) -> Listing:
+        live, now = [request for request in self._all if request.exchange.reported], monotonic()
+        callers = Counter(_caller(request.exchange) for request in live)
+        queued = Counter(request.exchange.caller for request in live if request.step == "queued")
+        listed = live if client is None else [one for one in live if _caller(one.exchange) == client]
+        rows = [_describe(request, now) for request in listed[:MAX_LISTED]]
+        return Listing(len(live), callers.most_common(MAX_LISTED), rows, dict(queued.most_common(MAX_LISTED)))
+
+    def find(self, wanted: str) -> list[Found]:
+        def has_id(request: Request) -> bool:
+            feed = request.response and request.response.feed
+            return request.exchange.reported and wanted in (
+                request.exchange.request_id,
+                feed and feed.response_id,
+            )
+
+        return [_so_far(request, monotonic()) for request in list(filter(has_id, self))[:_MAX_FOUND]]
+
+    def cancel(self, selection: Selection) -> int:
+        selected = [request for request in self if selection.fits(request.exchange)]
+        for request in selected:
+            request.end(OPERATOR)
+        return len(selected)
+
+
+def _caller(exchange: Exchange) -> str | None:
+    return exchange.caller or None
+
+
+def _key(exchange: Exchange) -> str:
+    """No other request has it, in this relay or in any other."""
+    return f"{os.getpid()}-{exchange.started_at * 1e9:.0f}"
+
+
+def _describe(request: Request, now: float) -> dict[str, Any]:
+    exchange, response = request.exchange, request.response
+    stream = response.feed.observer.stream if response and response.feed else None
+    events = stream.splitter.events if stream else None
+    return {
+        "key": _key(exchange),
+        "request_id": exchange.request_id,
+        "client": _caller(exchange),
+        "protocol": exchange.protocol,
+        "path": exchange.path,
+        "model": exchange.model,
+        "age_s": round(now - exchange.started_at, 3),
+        "waiting_for": request.waiting_for,
+        "bytes_out": response.bytes_out if response else 0,
+        "events": events,
+        "silent_s": round(max(0, now - response.heard_at), 3) if response and events else None,
+    }
+
+
+def _so_far(request: Request, now: float) -> Found:
+    exchange, row = request.exchange, _describe(request, now)
+    copy = msgspec.structs.replace(
+        exchange, duration_s=now - exchange.started_at, bytes_in=request.body.received_bytes
+    )
+    if request.response and (feed := request.response.feed):
+        copy.response_id, copy.ttft_s = feed.response_id, feed.ttft_s
+        copy.events, copy.bytes_out = row["events"], row["bytes_out"]
+    return Found(copy, row)

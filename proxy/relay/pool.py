@@ -1,0 +1,104 @@
+"""Connections to a worker: opening one, and keeping one for the next request."""
+
+import asyncio
+import errno
+import os
+from collections import deque
+from time import monotonic
+
+from proxy.exchange import NOT_ACCEPTED, Ending, refusal
+from proxy.runtime.address import Address, UnixAddress
+
+# vLLM closes an idle connection after 5 s, and a request that crossed that close would be lost.
+REUSE_S = 1
+# Some servers close much sooner without saying so. None is reused until one has lasted this long unused.
+TRIAL_S = 2 * REUSE_S
+_OUT_OF_ROOM = {errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
+
+
+async def connect(address: Address, protocol: asyncio.BaseProtocol) -> Ending | None:
+    """Returns why there is no connection. The caller bounds the wait."""
+    loop = asyncio.get_running_loop()
+    try:
+        if isinstance(address, UnixAddress):
+            await loop.create_unix_connection(lambda: protocol, str(address.path))
+        else:
+            await loop.create_connection(lambda: protocol, address.host, address.port)
+    except OSError as error:
+        if error.errno not in _OUT_OF_ROOM:
+            return NOT_ACCEPTED
+        message = (
+            f"No more connections to the worker can be opened ({errno.errorcode[error.errno]}). "
+            "Retry shortly, or raise the limit on open files."
+        )
+        return refusal(503, "overloaded", message).ending
+    return None
+
+
+class _Idle(asyncio.BufferedProtocol):
+    """A connection between two requests. Whatever the worker does on it now is its end."""
+
+    __slots__ = ("since", "transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.transport, self.since = transport, monotonic()
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        return bytearray(1)
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.transport.abort()
+
+    def is_open(self) -> bool:
+        """It asks the kernel, since the loop may not have heard of a close yet."""
+        try:
+            if not self.transport.is_closing():
+                os.read(self.transport.get_extra_info("socket").fileno(), 1)
+        except OSError as error:
+            return error.errno == errno.EAGAIN
+        return False
+
+
+class Pool:
+    """One worker's idle connections. There are never more of them than there were requests at once."""
+
+    def __init__(self, worker_id: int | None) -> None:
+        self.worker_id = worker_id
+        self._idle: deque[_Idle] = deque()
+        self._is_closed = self._has_passed_trial = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def take(self) -> asyncio.Transport | None:
+        """The newest, so that those which a burst left over grow old."""
+        if not (self._has_passed_trial and self._idle and monotonic() - self._idle[-1].since < REUSE_S):
+            return None
+        if not self._idle[-1].is_open():
+            self.close()  # a worker that closes by itself could next do so under a request
+            return None
+        return self._idle.pop().transport
+
+    def put(self, transport: asyncio.Transport) -> None:
+        if self._is_closed or (self._idle and not self._has_passed_trial):
+            transport.abort()
+            return
+        transport.set_protocol(idle := _Idle(transport))
+        self._idle.append(idle)
+        if self._timer is None:
+            wait_s = REUSE_S if self._has_passed_trial else TRIAL_S
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self._close_old)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._timer:
+            self._timer.cancel()
+        while self._idle:
+            self._idle.pop().transport.abort()
+
+    def _close_old(self) -> None:
+        if not (self._has_passed_trial or self._idle[0].is_open()):
+            self.close()
+        self._has_passed_trial = True
+        while self._idle and monotonic() - self._idle[0].since >= REUSE_S:
+            self._idle.popleft().transport.abort()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(REUSE_S / 4, self._close_old) if self._idle else None

@@ -1,0 +1,377 @@
+"""The one way that every request takes: receive, queue, a loop of attempts, and one verdict."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import NamedTuple, Protocol
+
+import structlog
+
+from proxy.exchange import (
+    CLIENT_CLOSED,
+    NOT_ACCEPTED,
+    OWN_FAULT,
+    UNFINISHED,
+    WORKER_LOST,
+    WORKER_SILENT,
+    EndedError,
+    Ending,
+    Exchange,
+)
+from proxy.gate.admission import Admission
+from proxy.gate.bodies import Body, BodyBudget
+from proxy.gate.routes import ENGINE_ROUTES
+from proxy.observe.document import Fields
+from proxy.relay.attempt import Attempt, End
+from proxy.relay.body import Pieces, WorkerRequest, set_priority
+from proxy.relay.counting import Counting, UsageOptions, lacks_count, without_length
+from proxy.relay.events import Stage, Stages
+from proxy.relay.framing import Received
+from proxy.relay.headers import Headers
+from proxy.relay.live import FINAL_BYTES_WAIT_S, LiveRequests
+from proxy.relay.outcome import UNSEEN, cut_by, decide
+from proxy.relay.prefill import Handoff
+from proxy.relay.recovery.peers import Peers, PeersRequest
+from proxy.relay.recovery.recovery import Recovery, RecoveryOptions
+from proxy.relay.request import Plan, Request, Tunnel
+from proxy.relay.response import Response, ResponseOptions, Sink
+from proxy.runtime.address import TcpAddress
+from proxy.settings import Settings
+from proxy.worker.table import Workers
+
+log = structlog.get_logger()
+
+Receive = Callable[[Request], Awaitable[WorkerRequest]]
+"""A front end's part: it screens the request and fills `request.body`."""
+
+
+class Recorder(Protocol):
+    """It may put a sink of its own in front of the request's."""
+
+    def begin(self, request: Request, for_worker: WorkerRequest) -> None:
+        """The request is whole, and as the client sent it."""
+
+    def conclude(self, request: Request) -> None:
+        """The outcome is decided, and not yet reported."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reporters:
+    """Who is told of each request. Those that a setting turns on are None while it is off."""
+
+    report: Callable[[Exchange], None]
+    begin_span: Callable[[Exchange, Mapping[str, str]], Headers] | None = None
+    recorder: Recorder | None = None
+
+
+class _Features(NamedTuple):
+    """Those of one request."""
+
+    peer: PeersRequest | None = None
+    counting: Counting | None = None
+    recovery: Recovery | None = None
+
+
+_NO_FEATURES = _Features()
+
+
+class Relay:
+    """Serves requests for the front ends."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        workers: Workers,
+        admission: Admission,
+        budget: BodyBudget,
+        options: ResponseOptions,
+        reporters: Reporters,
+        own_name: Callable[[], str],
+    ) -> None:
+        self._workers, self._admission, self._budget, self._options = workers, admission, budget, options
+        self._reporters = reporters
+        self._tunnel_patience_s = settings.client_stall_timeout_s
+        self.live = LiveRequests(admission)
+        # Each of these is off, and costs nothing, until its setting turns it on.
+        self._tells_priority = settings.clients.has_priorities
+        self._handoff = Handoff(settings, budget, options.lost_s) if settings.prefill_allow else None
+        self._usage_options = UsageOptions() if settings.count_tokens else None
+        self.peers = Peers(own_name, options.lost_s) if settings.recover else None
+        self._recovery = self.peers and RecoveryOptions(
+            settings.recover_url,
+            settings.recover_timeout_s,
+            admission,
+            budget,
+            workers,
+            self.peers,
+            options.lost_s,
+        )
+
+    async def serve(
+        self, exchange: Exchange, sink: Sink, receive: Receive, incoming: Mapping[str, str]
+    ) -> None:
+        request, reporters = Request(exchange, sink, Body(self._budget)), self._reporters
+        self.live.add(request)
+        self._options.activity.started += exchange.reported
+        try:
+            traced = reporters.begin_span and exchange.reported and reporters.begin_span(exchange, incoming)
+            for_worker = request.for_worker = await receive(request)
+            if reporters.recorder and exchange.reported:
+                reporters.recorder.begin(request, for_worker)
+            if traced:
+                for_worker.replace_headers(traced, b"traceparent", b"tracestate")
+            exchange.received_at, request.step = monotonic(), "queued"
+            prefiller = await self._handoff.screen(request, for_worker) if self._handoff else None
+            if self._recovery and request.read() and for_worker.asked.stream:
+                await self._recovery.learn_weights(for_worker)
+            # The slot comes first, so that no KV blocks are held for a request that then queues.
+            await self._admit(request, for_worker)
+            await self._answer(request, for_worker, prefiller)
+            await request.sink.flushed()
+        except EndedError as ended:
+            request.end(ended.ending)
+        except asyncio.CancelledError:
+            request.end(CLIENT_CLOSED)
+            if not request.absorb_cancellation():
+                raise
+        except Exception as error:  # noqa: BLE001  # it is logged
+            request.end_by_fault(error)
+        finally:
+            self._finish(request)
+
+    # The queue.
+
+    async def _admit(self, request: Request, for_worker: WorkerRequest) -> None:
+        exchange, admission, began_at = request.exchange, self._admission, monotonic()
+        if not exchange.reported:
+            admission.check_worker()
+            return
+        # A peer has other places to try, so its request waits only for a worker that it wakes.
+        if for_worker.recovery_mark is not None and not admission.on_demand:
+            admission.check_trusted()
+        try:
+            holds_slot = admission.enter_at_once(exchange.caller, needs_slot=for_worker.needs_slot)
+            if holds_slot is None:
+                request.read()  # so that the status page has its model
+                await admission.enter_queue(exchange.caller)
+            request.holds_slot, exchange.was_admitted = holds_slot is not False, True
+        finally:
+            exchange.queue_s = monotonic() - began_at
+
+    async def _wait_again(self, request: Request, for_worker: WorkerRequest, otherwise: Ending) -> None:
+        """For a request that was let in, and that the worker then never saw."""
+        exchange, began_at = request.exchange, monotonic()
+        is_own = exchange.reported and for_worker.recovery_mark is None
+        # The prefill worker would not keep a hand-off's blocks for as long as a model loads.
+        if (
+            not (self._admission.holds and is_own)
+            or exchange.prefill == "handed_off"
+            or otherwise.side == "tailrace"
+        ):
+            raise EndedError(otherwise)
+        request.step = "queued"
+        self._workers.serving.evidence.trouble.set()
+        had_slot, request.holds_slot = request.holds_slot, False
+        try:
+            await self._admission.reenter(
+                exchange.caller, exchange.received_at or began_at, had_slot=had_slot
+            )
+            request.holds_slot = True
+        finally:
+            exchange.queue_s = (exchange.queue_s or 0) + monotonic() - began_at
+
+    # The loop.
+
+    async def _answer(
+        self, request: Request, for_worker: WorkerRequest, prefiller: TcpAddress | None
+    ) -> None:
+        """Returns once the response is whole. Only this decides what follows an attempt."""
+        response = request.response = Response(request.exchange, request.sink, for_worker, self._options)
+        features = await self._turn_features_on(request, for_worker, response)
+        handed_over: Fields = {}
+        if self._handoff and prefiller:
+            request.step = "prefill"
+            prefilled = await self._handoff.run(prefiller, request, for_worker)
+            if isinstance(prefilled, Received):
+                request.step = "at_worker"
+                response.deliver(prefilled)
+                return
+            handed_over = prefilled
+            if not self._admission.worker_is_ready:
+                await self._wait_again(request, for_worker, self._admission.not_ready)
+
+        counting, recovery, plan = features.counting, features.recovery, None
+        while True:
+            plan = plan or self._plan_for_our_worker(request, for_worker, handed_over)
+            attempt = request.attempt = Attempt(
+                for_worker.method, plan.worker, websocket=for_worker.websocket
+            )
+            end = await self._make(attempt, plan, request, response, features)
+            plan = None
+            if end == "whole":
+                return
+            if end == "lost":
+                lost = attempt
+            if recovery and (end == "lost" or recovery.is_under_way):
+                if (plan := await recovery.next_plan(attempt, end)) is None:
+                    break
+            elif end == "unreached":
+                await self._wait_again(request, for_worker, attempt.ending or NOT_ACCEPTED)
+            elif end == "refused" and counting:
+                attempt.close()
+                counting.stop_asking(request.read())
+            else:
+                break
+
+        # No other attempt follows, so the client gets what the lost one has left.
+        request.attempt, request.step, lost.holds_doubts = lost, "at_worker", False
+        if await lost.relay(response) != "whole":
+            raise EndedError(lost.ending or WORKER_LOST)
+
+    async def _turn_features_on(
+        self, request: Request, for_worker: WorkerRequest, response: Response
+    ) -> _Features:
+        exchange, worker = request.exchange, self._workers.serving
+        peer = counting = recovery = None
+        if self.peers and for_worker.recovery_mark is not None:
+            peer = await self.peers.prepare(request, for_worker, worker)
+            self._admission.check_trusted()  # the worker may have been given up during the proof
+        if self._tells_priority and for_worker.generates:
+            priority = self._admission.priority_of(exchange.caller)
+            set_priority(for_worker, request.read(), exchange.route, priority, worker.listing)
+        if self._usage_options and (body := request.read()):
+            counting = Counting(self._usage_options, for_worker.asked, response)
+            if counting.ask(body, worker):
+                for_worker.replace_headers((), b"accept-encoding")  # we must read this answer
+            else:
+                counting = None
+        if self._recovery and exchange.reported and not peer and not for_worker.websocket:
+            recovery = Recovery(request, for_worker, response, self._recovery)
+        if not (peer or counting or recovery):
+            return _NO_FEATURES
+        request.features = tuple(filter(None, (counting, peer, recovery)))
+        return _Features(peer, counting, recovery)
+
+    def _plan_for_our_worker(self, request: Request, for_worker: WorkerRequest, handed_over: Fields) -> Plan:
+        worker, request.step = self._workers.serving, "connecting"
+        body: Pieces = request.json.encode(handed_over) if request.json else [request.body.data]
+        return Plan(worker.address, worker, for_worker, body)
+
+    async def _make(
+        self, attempt: Attempt, plan: Plan, request: Request, response: Response, features: _Features
+    ) -> End:
+        worker, for_worker = plan.worker, plan.for_worker
+        is_connected = worker and attempt.reuse(self.live.pool_for(worker))
+        if not (is_connected or await attempt.connect(plan.address, self._options.lost_s)):
+            return "unreached"
+        waited_s = features.recovery.note_sending(attempt) if features.recovery else None
+        response.begin_attempt(worker.evidence if worker else None, waited_s)
+        request.step = "at_worker"
+        is_taken = attempt.send(
+            for_worker.head(request.exchange.request_id, sum(map(len, plan.body))), *plan.body
+        )
+        plan.body.clear()
+        if response.is_paused:
+            attempt.set_reading(False)
+        # Only now, so that the worker is already at work while we read what was asked.
+        if not for_worker.is_read:
+            request.read()
+        if not (features.counting and features.counting.has_added_options):
+            request.release_body(is_taken)
+            attempt.on_worker_reading = None if is_taken else request.release_body
+        if (features is not _NO_FEATURES or for_worker.websocket) and (
+            end := await self._look_at_head(attempt, request, features)
+        ):
+            return end
+        return await attempt.relay(response)
+
+    async def _look_at_head(self, attempt: Attempt, request: Request, features: _Features) -> End | None:
+        """Sets up the stages that the answer needs, or says how the attempt has ended unrelayed."""
+        counting, recovery, stages = features.counting, features.recovery, list[Stage]()
+        if not (recovery and recovery.is_under_way):
+            await attempt.hold_until(lambda: attempt.head)
+            if counting and await counting.was_refused(attempt):
+                return "refused"
+            request.release_body()
+        if recovery and (end := await recovery.look_at(attempt, stages)):
+            return end
+        if (head := attempt.head) is None:
+            return "lost"
+        if counting and head.has_readable_events:
+            # After recovery's, so that it sees two attempts as one answer.
+            stages.append(counting.meter)
+            attempt.held.heads = tuple(map(without_length, attempt.held.heads))
+        if features.peer:
+            attempt.held.heads = (features.peer.with_join(attempt.held.heads[-1]),)
+        if head.status == 101:
+            request.tunnel = Tunnel(request.exchange, attempt, self._tunnel_patience_s)
+            attempt.on_worker_reading = request.sink.set_reading
+            request.sink.open_tunnel(request.tunnel.send)
+        attempt.stages = Stages(stages) if stages else None
+        return None
+
+    # The finish.
+
+    def _finish(self, request: Request) -> None:
+        exchange, recorder, blames_worker = request.exchange, self._reporters.recorder, False
+        try:
+            self._conclude(request)
+            blames_worker = self._note_evidence(request)
+        except Exception:
+            log.exception("internal_error", request_id=exchange.request_id)
+            exchange.outcome, exchange.reason, _ = decide(request.phase, OWN_FAULT, None)
+            request.sink.fail(OWN_FAULT, between_events=False)
+        finally:
+            request.finish()
+            if request.holds_slot:
+                self._admission.release(exchange.caller, doubting=blames_worker)
+            exchange.bytes_in += request.body.received_bytes
+            request.release_body()
+            exchange.duration_s = monotonic() - exchange.started_at
+            self.live.remove(request)
+            if exchange.reported:
+                if recorder:
+                    try:
+                        recorder.conclude(request)
+                    except Exception:  # the request must still have its line
+                        log.exception("internal_error", request_id=exchange.request_id)
+                self._reporters.report(exchange)
+
+    def _conclude(self, request: Request) -> None:
+        """Decides the outcome, and tells the client if it lacks a whole answer."""
+        exchange, response, ending, phase = request.exchange, request.response, request.ending, request.phase
+        if request.for_worker and not request.for_worker.is_read:
+            request.read()
+        verdict = cut = None
+        if response:
+            cut = cut_by(phase, ending, client_paused=response.is_paused, tunnel=bool(request.tunnel))
+            # UNFINISHED only repeats what the observer has found.
+            verdict = response.verdict(None if ending is UNFINISHED else cut)
+        exchange.outcome, exchange.reason, error = decide(phase, ending, verdict)
+        if error and not (response and response.end_if_whole(cut)):
+            exchange.message = error.message
+            request.sink.fail(error, between_events=bool(response and response.between_events))
+        for feature in request.features:
+            feature.conclude(exchange)
+        exchange.is_uncounted = phase not in UNSEEN and lacks_count(exchange)
+
+    def _note_evidence(self, request: Request) -> bool:
+        """Returns whether the request's end casts doubt on the worker."""
+        exchange, ending, response = request.exchange, request.ending, request.response
+        worker = request.attempt.worker if request.attempt and request.step != "queued" else None
+        # A worker that was lost has been blamed already, and the next one may have had no part in this.
+        if not (worker and response) or request.is_away or (exchange.recovery and not exchange.recovery_via):
+            return False
+        if exchange.outcome == "completed":
+            # Routes such as /tokenize are answered without the engine, and so is anything but a POST.
+            from_engine = exchange.finish_reasons or (exchange.route in ENGINE_ROUTES and exchange.bytes_out)
+            if from_engine and exchange.method == "POST" and exchange.status == 200:
+                now = worker.evidence.output_at = monotonic()
+                self._admission.trust(now - FINAL_BYTES_WAIT_S)
+        elif ending is WORKER_SILENT or (ending and ending.side != "worker" and request.waits_on_worker):
+            worker.evidence.note_abandoned(response.heard_at, monotonic())
+        elif exchange.reason not in ("worker_4xx", OWN_FAULT.reason):
+            worker.evidence.trouble.set()
+            return exchange.reason != "worker_overloaded" and (ending is None or ending.side == "worker")
+        return False
