@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 from time import monotonic
 
 import msgspec
@@ -35,13 +36,12 @@ from proxy.settings import Configuration
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.commands import Commands
 from proxy.worker.gpus import Gpus
-from proxy.worker.kinds import Runner
 from proxy.worker.launch import Launch, Launches
 from proxy.worker.lifecycle import Lifecycle
-from proxy.worker.managed import ManagedWorker
+from proxy.worker.managed import Host, ManagedWorker
 from proxy.worker.output import OutputLog
-from proxy.worker.supervisor import Supervisor, Surroundings
-from proxy.worker.table import Workers
+from proxy.worker.supervisor import Supervisor
+from proxy.worker.table import SavedWorker, Worker, Workers
 
 
 class Learned(msgspec.Struct):
@@ -82,8 +82,7 @@ class Parts:
         self.learned = Learned(capture_dir=str(settings.capture_dir) if settings.capture_dir else None)
         self.metrics = Metrics(self.learned.models, lambda: log.dropped, settings.clients.labels)
         self.lag = LoopLag(min(TICK_S, settings.sweep_period_s), self.metrics.loop_lag.pending.append)
-        self.launches = Launches(Launch.of(settings, configuration.environ, welcome.folder))
-        self.workers = Workers(self.launches.current, settings.health_path, self.lag.lost_s)
+        self._build_workers(Launch.of(settings, configuration.environ, welcome.folder), welcome.folder)
         self.captures = Captures(
             settings,
             address_of(welcome.ports.main[0]),
@@ -91,7 +90,16 @@ class Parts:
             lambda: self.launches.current.key,
         )
         self._build_relay()
-        self._build_supervisor(welcome)
+        self.supervisor = Supervisor(
+            settings,
+            workers=self.workers,
+            launches=self.launches,
+            life=self.life,
+            gpus=self.gpus,
+            traffic=self.requests,
+            changes=self.changes,
+            model_names=self.learned.models,
+        )
         self.history = History(welcome.shared_file, self.activity, lambda: self.life.history)
         self.lookup = Lookup(self.requests, self.history, self.captures)
         self.drain = Drain(settings, self.admission, self.requests, self.changes)
@@ -123,32 +131,21 @@ class Parts:
             self.relay.live, self.workers, self.admission.slots, self._link.channel, self.state, self.changes
         )
 
-    def _build_supervisor(self, welcome: Welcome) -> None:
-        settings, launches, keeper = self._settings, self.launches, self._link.channel
+    def _build_workers(self, wanted: Launch, folder: Path | None) -> None:
+        settings, keeper, lost_s = self._settings, self._link.channel, self.lag.lost_s
         self.life = Lifecycle(self._on_worker_change)
-        self.gpus = Gpus(settings.gpus, launches.current.gpu_plan)
-        self.output = OutputLog(keeper)
-        commands = Commands(keeper, launches.current.environ)
-        worker: Runner
-        if welcome.folder:
-            worker = ManagedWorker(
-                settings, launches, commands, self.output, welcome.folder, self.gpus, self.hurry
-            )
-        else:
-            worker = AttachedWorker(settings, launches, commands, self.workers, self.life)
-        surroundings = Surroundings(
-            worker,
-            self.life,
-            launches,
-            commands,
-            self.workers,
-            self.gpus,
-            self.requests,
-            self.learned.models,
-            self.lag.lost_s,
-            self.changes,
-        )
-        self.supervisor = Supervisor(settings, surroundings)
+        self.gpus = Gpus(settings.gpus, wanted.gpu_plan)
+        commands = Commands(keeper, wanted.environ)
+        host = folder and Host(folder, self.gpus, self.hurry, lambda: [worker.id for worker in self.workers])
+
+        def make(saved: SavedWorker) -> Worker:
+            if host:
+                return ManagedWorker(saved, settings, commands, lost_s, host)
+            return AttachedWorker(saved, settings, commands, lost_s, self.life)
+
+        self.workers: Workers = Workers(make, wanted, self.changes.announce)
+        self.launches = Launches(wanted, lambda: self.workers.serving.launch)
+        self.output = OutputLog(keeper, self.workers.output_of)
 
     def _build_succession(self, on_signals: Callable[[int], None]) -> None:
         # In the order of restoring. The lifecycle opens the gate, so it comes last.
@@ -158,7 +155,6 @@ class Parts:
             "launches": self.launches,
             "workers": self.workers,
             "gpus": self.gpus,
-            "worker": self.supervisor.worker,
             "supervisor": self.supervisor,
             "drain": self.drain,
             "life": self.life,
@@ -169,7 +165,6 @@ class Parts:
             requests=self.requests,
             admission=self.admission,
             budget=self.budget,
-            supervisor=self.supervisor,
             metrics=self.metrics,
             history=self.history,
             changes=self.changes,

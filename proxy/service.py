@@ -190,7 +190,7 @@ class Service:
                 address=str(address_of(ports.main[0])),
                 admin_address=str(address_of(ports.admin[0])),
                 grpc_address=grpc_address and str(grpc_address),
-                worker_address=str(parts.launches.address),
+                worker_address=str(parts.workers.serving.address),
             )
         if remark := parts.launches.remark():
             remarks.append(remark)

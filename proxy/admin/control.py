@@ -99,9 +99,9 @@ class Control:
             | shown.launches.describe()
             | {
                 "attached": self._settings.attached,
-                "pid": self._supervisor.worker.pid,
+                "pid": self._supervisor.worker.saved.pid,
                 "hung": life.hung,
-                "restart_problem": self._supervisor.worker.restart_problem,
+                "restart_problem": self._supervisor.worker.saved.restart_problem,
                 "restarts": dict(life.restarts),
                 "failed_starts": life.failed_starts,
                 "history": [_describe_change(change) for change in reversed(life.history)],
@@ -174,7 +174,7 @@ class Control:
             )
             if not life.serving:
                 raise ConflictError(life.current.evidence)
-            if problem := self._supervisor.worker.restart_problem:
+            if problem := self._supervisor.worker.saved.restart_problem:
                 raise ConflictError(problem)
             if fallback := self._shown.launches.fallback:
                 raise ConflictError(

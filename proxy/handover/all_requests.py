@@ -16,8 +16,8 @@ from proxy.report.metrics import Counts
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
 from proxy.worker.evidence import EvidenceReport, RequestKind
+from proxy.worker.health import Suspicion
 from proxy.worker.lifecycle import Failure
-from proxy.worker.suspicion import Suspicion
 from proxy.worker.table import Workers
 
 _ANSWERS_S = 2  # the keeper waits for an old relay for half of this
@@ -41,7 +41,7 @@ class Report(msgspec.Struct):
     """Both by the worker's id."""
     counts: Counts | None = None
     recent: Recent | None = None
-    suspicion: Suspicion | None = None
+    suspicions: dict[int, Suspicion] = {}
     """Only in its first report as an old relay. It changes too often to be in the saved state."""
 
 

@@ -104,5 +104,6 @@ async def stop_orphaned_worker(welcome: Welcome, timeout_s: float) -> None:
     if welcome.folder and welcome.mark:
         record = Record.read(welcome.folder)
         record.marks.add(welcome.mark)
-        if await asyncio.to_thread(lambda: ProcessTree(record, None).stop_all(timeout_s)):
+        tree = await asyncio.to_thread(ProcessTree, record, None)
+        if await tree.stop_all(timeout_s):
             await asyncio.to_thread(shutil.rmtree, welcome.folder, ignore_errors=True)

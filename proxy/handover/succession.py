@@ -25,7 +25,6 @@ from proxy.report.metrics import Metrics
 from proxy.runtime.channel import Channel, Message
 from proxy.runtime.tasks import Changes
 from proxy.worker.lifecycle import Failure
-from proxy.worker.supervisor import Supervisor
 
 log = structlog.get_logger()
 
@@ -45,7 +44,6 @@ class Succession:
         requests: AllRequests,
         admission: Admission,
         budget: BodyBudget,
-        supervisor: Supervisor,
         metrics: Metrics,
         history: History,
         changes: Changes,
@@ -56,7 +54,6 @@ class Succession:
         self._state = state
         self._requests = requests
         self._budget = budget
-        self._supervisor = supervisor
         self._metrics = metrics
         self._history = history
         self._changes = changes
@@ -126,8 +123,7 @@ class Succession:
             self._metrics.add(report.counts)
         if report.recent:
             self._history.add(report.recent)
-        if report.suspicion:
-            self._supervisor.suspicion = report.suspicion
+        self._requests.workers.take_suspicions(report.suspicions)
         self._old_claims.hear_from(message["relay"])
         self._requests.note(message["relay"], report)
         self._count_old_bodies()
@@ -146,7 +142,7 @@ class Succession:
         self._requests.old = {}
         self._own_claims.begin(others=self._old_claims.end())
         state, report = self._state.end_saving(), self._make_report()
-        report.suspicion = self._supervisor.suspicion
+        report.suspicions = self._requests.workers.suspicions()
         return {"state": state, "report": msgspec.to_builtins(report)}
 
     def _mirror(self, message: Message) -> None:

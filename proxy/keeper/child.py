@@ -5,6 +5,7 @@ import os
 import subprocess
 import threading
 from contextlib import suppress
+from time import monotonic
 from typing import Any, ClassVar
 
 from proxy.runtime.threads import ThreadChanges
@@ -39,6 +40,8 @@ class Child:
                 cls.reap(dead.si_pid)
 
     def __init__(self, command: list[str], **options: Any) -> None:
+        self.began_at = monotonic()
+        self.ended_at: float | None = None
         with self._reaping:
             self._process = subprocess.Popen(command, **options)
             self.pid = self._process.pid
@@ -60,6 +63,7 @@ class Child:
             status = self._process.poll()
             if status is not None and self._awaited.get(self.pid) is self:
                 del self._awaited[self.pid]
+                self.ended_at = monotonic()
         return status
 
     async def exited(self) -> int:

@@ -61,7 +61,7 @@ class Keeper:
             async with asyncio.TaskGroup() as tasks:
                 self._relays = Relays(self._spawn, tasks, self._changes, shared_file)
                 self._starter = Starter(self._relays, stack, self._changes, self._news)
-                ending = await first(self._keep(), self._keep_time(), self._tend_holdings())
+                ending = await first(self._keep(), self._keep_time(), self._tend())
             self._notifier.say(ending.message or "Stopped.")
             return ending
 
@@ -186,14 +186,14 @@ class Keeper:
     def _news(self) -> Message:
         return {"signals": self._signals, "counts": self._counts}
 
-    async def _tend_holdings(self) -> NoReturn:
-        await self._changes.until(lambda: self._starter.holdings)
-        holdings = self._starter.holdings
-        assert holdings
-        reloads = serve_reloads(holdings.reloads, holdings.ports.admin, self._ask_for_reload)
-        await (
-            first(reloads, holdings.processes.watch_shared_memory()) if holdings.processes.tree else reloads
-        )
+    async def _tend(self) -> NoReturn:
+        """Takes reloads and watches /dev/shm, once the first relay has said where."""
+        await self._changes.until(lambda: self._starter.processes)
+        listeners, processes = self._starter.listeners, self._starter.processes
+        assert listeners
+        assert processes
+        reloads = serve_reloads(listeners.reloads, listeners.ports.admin, self._ask_for_reload)
+        await (first(reloads, processes.watch_shared_memory()) if processes.tree else reloads)
 
     async def _ask_for_reload(self, request: Message) -> Message:
         self._reloads.append((request, answer := asyncio.get_running_loop().create_future()))
@@ -228,10 +228,10 @@ class Keeper:
                     relay.kill(f"was frozen for {freeze_s:g} s, and was killed")
 
     async def _close(self) -> None:
-        relays, holdings = self._relays, self._starter.holdings
+        relays, starter = self._relays, self._starter
         stopped_worker = bool(relays.leader and relays.leader.ending)
-        if holdings:
-            holdings.close_ports()
+        if starter.listeners:
+            starter.listeners.close_ports()
         for _, answer in self._reloads:
             if not answer.done():
                 answer.set_result(asdict(_STOPPING))
@@ -240,8 +240,8 @@ class Keeper:
         if not await within(_LEAVING_S, self._changes.until(lambda: not relays.all)):
             for relay in relays.all:
                 relay.kill("did not exit")
-        if holdings:
-            await holdings.processes.close(None if stopped_worker else holdings.stop_timeout_s)
+        if starter.processes:
+            await starter.processes.close(None if stopped_worker else starter.stop_timeout_s)
 
 
 def keep(program: Program) -> Ending:

@@ -4,8 +4,9 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from proxy.keeper.reloads import listen_for_reloads
 from proxy.keeper.systemd import passed_sockets
-from proxy.runtime.address import Address, TcpAddress, UnixAddress, listen
+from proxy.runtime.address import Address, TcpAddress, UnixAddress, address_of, listen, parse_address
 from proxy.runtime.values import PREFIX, SettingsError
 
 
@@ -20,7 +21,35 @@ class Ports:
     """systemd holds the main port, so connections queue there while no tailrace accepts them."""
 
 
-def open_ports(
+class Listeners:
+    """Opened where the first relay's `hello` asks, since only a relay reads settings. They outlive it."""
+
+    def __init__(self, stack: ExitStack, addresses: dict[str, str | None]) -> None:
+        self._addresses = addresses
+        self._open = stack.enter_context(ExitStack())
+        given = {name: parse_address(address) for name, address in addresses.items() if address}
+        ports = self.ports = _open_ports(
+            self._open, given["LISTEN"], given["ADMIN_LISTEN"], given.get("GRPC_LISTEN")
+        )
+        self._bound = {
+            "LISTEN": str(address_of(ports.main[0])),
+            "ADMIN_LISTEN": str(address_of(ports.admin[0])),
+        }
+        self.reloads = stack.enter_context(listen_for_reloads(ports.admin[0]))
+
+    def objections_to(self, addresses: dict[str, str | None]) -> list[str]:
+        return [
+            f"{PREFIX}{name} cannot change from {self._addresses.get(name) or 'unset'} "
+            f"to {address or 'unset'} in a reload. Restart tailrace for that."
+            for name, address in addresses.items()
+            if address not in {self._addresses.get(name), self._bound.get(name, "")}
+        ]
+
+    def close_ports(self) -> None:
+        self._open.close()
+
+
+def _open_ports(
     stack: ExitStack, main_address: Address, admin_address: Address, grpc_address: Address | None
 ) -> Ports:
     main, admin = passed_sockets()

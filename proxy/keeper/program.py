@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-PROTOCOL = 1
-"""Raised only by a change that an older keeper cannot serve. docs/architecture.md lists the messages."""
+PROTOCOL = 2
+"""Raised only by a change that an older keeper cannot serve. docs/architecture.md lists the messages.
+
+`hello`, its refusal and `ending` must never change, since they are how two releases find that they differ.
+"""
 MAX_OLD_RELAYS = 8
 NOT_UP, BAD_SETTING = 1, 2
 RELOAD_RESULTS = {0: "ok", NOT_UP: "failed", BAD_SETTING: "rejected"}

@@ -1,4 +1,4 @@
-"""This instance's private folder: the worker's socket, and a record of its processes.
+"""This instance's private folder: the workers' sockets, and a record of their processes.
 
 A live tailrace holds a lock on its folder. The kernel drops that lock however tailrace dies, so a folder
 that can be locked is a dead instance's, and what it records is ours to clear.
@@ -23,16 +23,18 @@ from proxy.runtime.values import SettingsError
 
 _RECORD = "processes.json"
 
+Identity = tuple[int, int]
+"""A pid with its start time, since a pid alone may be a stranger's by now."""
+
 
 @dataclass
 class Record:
-    """What the next tailrace needs to find this one's worker processes, and their shared memory."""
+    """How the next tailrace finds the processes and shared memory of all our workers, to clear them."""
 
     boot_id: str
     marks: set[str] = field(default_factory=set)
     """Values of the variable that a worker's processes inherit."""
-    processes: set[tuple[int, int]] = field(default_factory=set)
-    """Pids with their start times, since a pid alone may be a stranger's by now."""
+    processes: set[Identity] = field(default_factory=set)
     files: set[File] = field(default_factory=set)
 
     @classmethod
@@ -138,9 +140,11 @@ def _locked(folder: Path, flags: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _inherit(shared: Path, folder: RunFolder) -> None:
+def _inherit(shared: Path, folder: RunFolder, *, takes_records: bool) -> None:
     for other in shared.iterdir():
         with suppress(OSError), _locked(other, fcntl.LOCK_NB):
+            if not takes_records and (other / _RECORD).exists():
+                continue
             if (left := Record.read(other)).boot_id == folder.inherited.boot_id:
                 folder.inherited.marks |= left.marks
                 folder.inherited.processes |= left.processes
@@ -151,7 +155,8 @@ def _inherit(shared: Path, folder: RunFolder) -> None:
 
 
 @contextmanager
-def run_folder() -> Iterator[RunFolder]:
+def run_folder(*, takes_records: bool) -> Iterator[RunFolder]:
+    """An instance that runs no worker would stop none, so it leaves dead instances' records to others."""
     shared = _shared_folder()
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     with ExitStack() as held:
@@ -159,5 +164,5 @@ def run_folder() -> Iterator[RunFolder]:
         with _locked(shared, 0):
             folder = RunFolder(Path(tempfile.mkdtemp(prefix="", dir=shared)), Record(boot_id))
             held.enter_context(closing(folder))
-            _inherit(shared, folder)
+            _inherit(shared, folder, takes_records=takes_records)
         yield folder

@@ -2,17 +2,19 @@
 
 import asyncio
 import errno
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from time import monotonic
 
-from proxy.keeper.holdings import Holdings
+from proxy.keeper.ports import Listeners
+from proxy.keeper.processes import Processes
 from proxy.keeper.program import BAD_SETTING, NOT_UP, PROTOCOL, Program
 from proxy.keeper.relay import Ending, GoneError, RelayProcess
 from proxy.keeper.relays import Relays
 from proxy.runtime.channel import Message
 from proxy.runtime.tasks import Changes, within
-from proxy.runtime.values import SettingsError
+from proxy.runtime.values import PREFIX, SettingsError
 
 _START_S = 60
 _HAND_OVER_S = 20
@@ -30,7 +32,10 @@ class Starter:
         self._stack = stack
         self._changes = changes
         self._news = news
-        self.holdings: Holdings | None = None
+        self.listeners: Listeners | None = None
+        self.processes: Processes | None = None
+        self.stop_timeout_s = 0.0
+        """That of the last relay which led, for when none is left to stop the workers."""
 
     async def bring_up(self, program: Program, obstacle: Callable[[], Ending | None]) -> Ending | None:
         """Returns why the new relay does not serve. It gives up as soon as there is an obstacle."""
@@ -66,25 +71,49 @@ class Starter:
             refusal = "This release cannot work with the keeper that is running. Restart tailrace to use it."
             return {"refusal": refusal, "status": NOT_UP}
         try:
-            if self.holdings:
-                self.holdings.check(hello)
-            else:
-                self.holdings = Holdings(self._stack, hello, self._relays.note)
+            listeners, processes = self._open_for(hello)
         except SettingsError as error:
             return {"refusal": str(error), "status": BAD_SETTING}
-        relay.hello, output = hello, self.holdings.processes.output
+        relay.hello, ports = hello, listeners.ports
         relay.channel.handlers |= {
-            "output": lambda message: output.read(message["start"], wait=message["wait"]),
-            "logged": lambda message: output.note_logged(message["count"]),
+            "output": lambda message: processes.output.read(message["start"], wait=message["wait"]),
+            "logged": lambda message: processes.output.note_logged(message["count"]),
         }
-        relay.channel.send_descriptors([self._relays.shared_file, *self.holdings.descriptors()])
+        sockets = (*ports.main, *ports.admin, *ports.grpc)
+        relay.channel.send_descriptors(
+            [self._relays.shared_file, *(listening.fileno() for listening in sockets)]
+        )
         self._changes.announce()
-        return self.holdings.describe() | {"state": self._relays.state}
+        return {
+            "main_ports": len(ports.main),
+            "admin_ports": len(ports.admin),
+            "activated": ports.activated,
+            "folder": processes.folder and os.fspath(processes.folder.path),
+            "mark": processes.tree and processes.tree.mark,
+            "state": self._relays.state,
+        }
+
+    def _open_for(self, hello: Message) -> tuple[Listeners, Processes]:
+        """Refuses the settings of a later relay that would need other ports, or another kind of worker."""
+        if not (self.listeners and self.processes):
+            self.listeners = Listeners(self._stack, hello["addresses"])
+            self.processes = Processes(self._stack, self._relays.note, managed=hello["managed"])
+            self.stop_timeout_s = hello["stop_timeout_s"]
+        problems = self.listeners.objections_to(hello["addresses"])
+        if hello["managed"] != (was_managed := self.processes.tree is not None):
+            change = "a managed worker to an attached" if was_managed else "an attached worker to a managed"
+            problems.append(
+                f"A reload cannot change from {change} one. "
+                f"Put {PREFIX}WORKER_URL and {PREFIX}WORKER_COMMAND back, or restart tailrace."
+            )
+        if problems:
+            raise SettingsError("\n".join(problems))
+        return self.listeners, self.processes
 
     async def _hand_over(self, relay: RelayProcess) -> bool:
-        assert self.holdings
+        assert self.processes
         with suppress(GoneError, TimeoutError):
             async with asyncio.timeout(_HAND_OVER_S):
-                await self._relays.hand_over(relay, self.holdings.processes.orders(), **self._news())
-            self.holdings.stop_timeout_s = relay.hello["stop_timeout_s"]
+                await self._relays.hand_over(relay, self.processes.orders(), **self._news())
+            self.stop_timeout_s = relay.hello["stop_timeout_s"]
         return relay.serving_since is not None

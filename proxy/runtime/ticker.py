@@ -38,12 +38,12 @@ class FaultLog:
             log.error("internal_error", job=job, exc_info=error)
 
 
-async def retrying(watch: Callable[[], Awaitable[T]]) -> T:
+async def retrying(watch: Callable[..., Awaitable[T]], *arguments: object) -> T:
     """The result of a job that keeps its own time. After an exception, it is started again."""
     faults = FaultLog()
     while True:
         try:
-            return await watch()
+            return await watch(*arguments)
         except Exception as error:  # noqa: BLE001  # it is logged
             faults.note(_name(watch), error)
         await asyncio.sleep(_RETRY_S)

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TypeVar
 
+import msgspec
+
 from proxy.runtime.tasks import first
 from proxy.settings import Settings
-from proxy.worker.evidence import LostTime, RequestKind, Traffic
-from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Canary, Series, is_healthy
-from proxy.worker.suspicion import Suspicion, Waits
-from proxy.worker.table import Worker
+from proxy.worker.evidence import Evidence, LostTime, RequestKind, Traffic
+from proxy.worker.lifecycle import Doubts, Failure
+from proxy.worker.probes import Canary, Probes, Series, is_healthy
 
 T = TypeVar("T")
 
@@ -23,6 +23,40 @@ LIVELOCK_TIMEOUTS = 5
 # Of the stall timeout. A lone request that is taken back sooner may never have reached the engine.
 _SHORTEST_WAIT = 0.2
 _LONGEST_PROBE = 0.7  # of the stall timeout that it is given
+
+
+class Waits(msgspec.Struct, frozen=True):
+    """How long the worker has kept requests waiting since it last showed life. Overlaps count once."""
+
+    life_at: float
+    total_s: float = 0
+    counted_until: float = 0
+    spell: tuple[float, float] = (0, 0)
+    """The latest stretch of waits with no break between them."""
+
+    def plus(self, since: float, until: float, shortest_s: float) -> "Waits":
+        """A spell counts once it has lasted for `shortest_s`."""
+        since = max(since, self.life_at)
+        if until <= since:
+            return self
+        if since <= self.spell[1] and until >= self.spell[0]:
+            since, until = min(since, self.spell[0]), max(until, self.spell[1])
+        if until - since < shortest_s or until < self.counted_until:
+            return msgspec.structs.replace(self, spell=(since, until))
+        # A long wait can reach back over spells that were counted, and the gaps between them.
+        total_s = max(self.total_s + until - max(since, self.counted_until), until - since)
+        return Waits(self.life_at, total_s, until, (since, until))
+
+
+class Silence(msgspec.Struct):
+    """What points to a hang so far. Times are from `time.monotonic`."""
+
+    since: float | None = None
+    """Since when the worker has owed output."""
+    unanswered_since: dict[str, float] = msgspec.field(default_factory=dict)
+    """For each kind of canary that is out."""
+    abandoned: Waits = msgspec.field(default_factory=lambda: Waits(monotonic()))
+    rank_failing_since: float | None = None
 
 
 class StallClock:
@@ -55,34 +89,36 @@ class StallClock:
             self.since = min(self.since + seconds, now)
 
 
-class HangWatch:
-    """Watches for a hang, from the moment one worker is ready until it fails."""
+class HangCheck:
+    """The part of `Health` that looks for a hang, from the moment a worker is ready until it fails."""
 
     def __init__(
         self,
         settings: Settings,
-        worker: Worker,
-        life: Lifecycle,
+        worker_id: int,
+        probes: Probes,
+        evidence: Evidence,
         traffic: Traffic,
+        doubts: Doubts,
         lost_s: LostTime,
-        held: Suspicion,
+        held: Silence,
     ) -> None:
         self._stall_s = settings.worker_stall_timeout_s
         self._idle_s = settings.idle_timeout_s
-        self._worker = worker
-        self._probes = worker.probes
-        self._life = life
+        self._worker_id = worker_id
+        self._probes = probes
+        self._evidence = evidence
         self._traffic = traffic
+        self._doubts = doubts
         self._lost_s = lost_s
         self._excused_s = lost_s()
         self._held = held
-        self._clock = StallClock(monotonic(), held.silent_since)
+        self._clock = StallClock(monotonic(), held.since)
         self._series: Series | None = None
         self._counted_at = monotonic()
         self._series_at = self._canary_at = float("-inf")
         self._waiting: set[RequestKind] = set()
         """Who waits in this silence, or did last before giving up."""
-        self.failed_canary: Canary | None = None
 
     async def until_hung(self) -> Failure:
         return await first(self._judge(), self._judge_ranks(), self._keep_time())
@@ -100,16 +136,16 @@ class HangWatch:
             if silent_s < self._stall_s:
                 for kind in ("canary", "token"):
                     self._held.unanswered_since.pop(kind, None)
-                self._life.trust("stall", "The worker makes progress, or is idle.")
+                self._doubts.trust("stall", "The worker makes progress, or is idle.")
 
     def _waited_s(self) -> float:
         """Adds the waits up, since clients give up before a single one is long enough.
 
         A wait that still goes on is not kept, since the worker may yet answer it with an error.
         """
-        now, held, evidence = monotonic(), self._held, self._worker.evidence
+        now, held, evidence = monotonic(), self._held, self._evidence
         since, shortest_s = (
-            min(self._traffic.silences(self._worker.id).values(), default=now),
+            min(self._traffic.silences(self._worker_id).values(), default=now),
             self._stall_s * _SHORTEST_WAIT,
         )
         was_held_up, self._counted_at = now - self._counted_at > self._stall_s, now
@@ -119,7 +155,7 @@ class HangWatch:
         return held.abandoned.plus(since, now, shortest_s).total_s
 
     def _silent_since(self, then: float) -> set[RequestKind]:
-        return {kind for kind, since in self._traffic.silences(self._worker.id).items() if since <= then}
+        return {kind for kind, since in self._traffic.silences(self._worker_id).items() if since <= then}
 
     def _note_life(self, at: float) -> None:
         if at > self._held.abandoned.life_at:
@@ -129,14 +165,14 @@ class HangWatch:
         await asyncio.sleep(min(1, self._stall_s / 25))
 
     def _silent_s(self) -> float:
-        now, lost_s, traffic = monotonic(), self._lost_s(), self._traffic
+        now, lost_s = monotonic(), self._lost_s()
         self._clock.excuse(lost_s - self._excused_s, now)
         self._excused_s = lost_s
-        self._clock.note_progress(self._worker.evidence.output_at)
+        self._clock.note_progress(self._evidence.output_at)
         self._clock.note_demand(
-            now if traffic.is_waiting(self._worker.id) else self._worker.evidence.abandoned_at
+            now if self._traffic.is_waiting(self._worker_id) else self._evidence.abandoned_at
         )
-        self._held.silent_since = self._clock.since
+        self._held.since = self._clock.since
         return self._clock.silent_s(now)
 
     async def _ask(self, kind: str, probe: Callable[[float], Awaitable[T]]) -> T:
@@ -165,7 +201,7 @@ class HangWatch:
             await self._tick()
             asked_at = monotonic()
             silent = self._silent_since(asked_at - stall_s)
-            gave_up = self._worker.evidence.abandoned_at > asked_at - stall_s
+            gave_up = self._evidence.abandoned_at > asked_at - stall_s
             # A worker that is silent as a whole is for `_judge`.
             if not (silent or gave_up or held.rank_failing_since) or self._silent_s() >= stall_s:
                 held.rank_failing_since = None
@@ -178,9 +214,8 @@ class HangWatch:
                 held.rank_failing_since = asked_at
             # One step of a healthy engine may take as long as the stall timeout.
             elif (failing_s := monotonic() - held.rank_failing_since) >= stall_s:
-                self.failed_canary = canary
-                return Failure(
-                    "hung", f"Requests went without output; for {failing_s:.1f} s, {canary.evidence}."
+                return _hung(
+                    canary, f"Requests went without output; for {failing_s:.1f} s, {canary.evidence}."
                 )
             await asyncio.sleep(asked_at + stall_s / 2 - monotonic())
 
@@ -219,7 +254,7 @@ class HangWatch:
             else "it shows no series"
         )
         if clock.wanted_within(stall_s / 2, self._canary_at):
-            self._life.doubt(
+            self._doubts.doubt(
                 "stall", f"Requests have had no output for {self._silent_s():.1f} s, and {series}."
             )
         canary = await self._ask("canary", self._probes.canary)
@@ -237,17 +272,15 @@ class HangWatch:
                 clock.note_progress(monotonic())
                 self._note_life(monotonic())
         if self._has_waited_out(canary):
-            self.failed_canary = canary
             waited = f"Requests have waited {self._waited_s():.1f} s with no output"
-            return Failure("hung", f"{waited}; {series}; {canary.evidence}, which proves nothing.")
+            return _hung(canary, f"{waited}; {series}; {canary.evidence}, which proves nothing.")
         silent_s = self._silent_s()
         wanted = clock.wanted_within(stall_s, monotonic())
         if canary.result != "failed":
             if canary.result == "asleep" or (canary.result == "passed" and canary.generated) or not wanted:
                 clock.note_progress(monotonic())
         elif wanted and silent_s >= self._patience_s(canary):
-            self.failed_canary = canary
-            return Failure("hung", f"No output for {silent_s:.1f} s; {series}; {canary.evidence}.")
+            return _hung(canary, f"No output for {silent_s:.1f} s; {series}; {canary.evidence}.")
         return None
 
     def _has_waited_out(self, canary: Canary) -> bool:
@@ -259,3 +292,9 @@ class HangWatch:
         if cannot_tell and self._waiting == {"plain"}:
             return max(self._stall_s, self._idle_s)
         return self._stall_s
+
+
+def _hung(canary: Canary, evidence: str) -> Failure:
+    if canary.proves_nothing:
+        return Failure("hung", evidence, cleared_by="any_change")
+    return Failure("hung", evidence, cleared_by="token" if canary.generated else "canary")

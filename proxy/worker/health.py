@@ -1,106 +1,169 @@
-"""Watches the worker's health route, and keeps its list of models fresh."""
+"""The one judge of a worker's health: at its start, in service, for a failed request, and after a hang."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
-from proxy.runtime.tasks import within
-from proxy.settings import Settings
-from proxy.worker.evidence import Traffic
-from proxy.worker.kinds import Runner
-from proxy.worker.lifecycle import Failure, Lifecycle
-from proxy.worker.probes import Miss, Reply, describe, is_healthy, says_absent, says_loading
-from proxy.worker.suspicion import Streak, Suspicion
-from proxy.worker.table import Worker
+import msgspec
+import structlog
+
+from proxy.runtime.tasks import first, within
+from proxy.runtime.ticker import retrying
+from proxy.settings import PREFIX, Settings
+from proxy.worker.evidence import Evidence, LostTime, Traffic
+from proxy.worker.hang import HangCheck, Silence
+from proxy.worker.lifecycle import Doubts, Failure
+from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy, says_absent, says_loading
+
+log = structlog.get_logger()
 
 _PERIOD_S = 1
 _MIN_PERIOD_S = 0.1
 _MAX_TIMEOUT_S = 10
 _ERROR_PATIENCE_S = 10
 _FAILURES = 3
-_MODELS_PERIOD_S = 30
+_LOOK_TIMEOUT_S = 2
+_MIN_LOOK_PERIOD_S = 0.05
+_SECOND_LOOK_S = 0.5
+_POLL_S = 0.25
+_SLOW_POLL_S = 2
+_TRIAL_S = 300  # enough for any liveness probe to have acted on /workerz
 
 
-class HealthWatch:
-    """Probes the health route, first until the worker answers and then until it fails."""
+class Streak(msgspec.Struct):
+    """Health probes that have failed in a row."""
+
+    count: int = 0
+    since: float = 0
+    ways: set[str] = msgspec.field(default_factory=set)
+
+    def add(self, way: str, asked_at: float) -> None:
+        self.since = self.since if self.count else asked_at
+        self.count += 1
+        self.ways.add(way)
+
+
+class Suspicion(msgspec.Struct):
+    """What is held against a worker so far. The next relay gets it, or reloads would hide a hang."""
+
+    silence: Silence = msgspec.field(default_factory=Silence)
+    failing: Streak = msgspec.field(default_factory=Streak)
+    erring: Streak = msgspec.field(default_factory=Streak)
+    """The end of `failing` that has no silence in it. Errors get less patience."""
+
+
+class Health:
+    """It weighs one worker's probes and the evidence of its requests. It gives verdicts, and acts on none."""
 
     def __init__(
-        self,
-        settings: Settings,
-        runner: Runner,
-        worker: Worker,
-        life: Lifecycle,
-        traffic: Traffic,
-        models: set[str],
+        self, worker_id: int, probes: Probes, evidence: Evidence, settings: Settings, lost_s: LostTime
     ) -> None:
-        self._runner = runner
-        self._worker = worker
-        self._start_s = settings.start_timeout_s
+        self._worker_id = worker_id
+        self._probes = probes
+        self._evidence = evidence
+        self._settings = settings
+        self._lost_s = lost_s
         self._stall_s = settings.worker_stall_timeout_s
         self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
         self._error_patience_s = min(_ERROR_PATIENCE_S, self._stall_s)
-        self._probes = worker.probes
-        self._life = life
-        self._traffic = traffic
-        self._models = models
-        self._models_are_inherited = True
+        self._poll_s = min(_POLL_S, self._stall_s / 4)
+        self._turn = asyncio.Lock()
+        self._looked_at = float("-inf")
+        self._last_look: Reply | Miss = Miss.UNKNOWN
+        self.suspicion = Suspicion()
+
+    def _clears(self, reply: Reply | Miss, busy_since: float) -> bool:
+        """A busy worker may be slow to answer, and what it generates says more than that does."""
+        is_busy = reply is Miss.SILENT and self._evidence.output_at > busy_since
+        return is_healthy(reply) or is_busy or reply is Miss.UNKNOWN
+
+    # At the start.
 
     async def until_healthy(self) -> Failure | None:
-        wait_s = 0.02
+        """Only an attached worker fails here, since nothing else will give up on a start that is not ours."""
+        wait_s, start_s, is_attached = 0.02, self._settings.start_timeout_s, self._settings.attached
         heard_at = judged_at = monotonic()
-        patience_s = self._runner.start_silence_timeout_s
-        while not is_healthy(reply := await self._probes.health(min(_MAX_TIMEOUT_S, self._start_s))):
+        while not is_healthy(reply := await self._probes.health(min(_MAX_TIMEOUT_S, start_s))):
             heard_at = heard_at if reply is Miss.SILENT else monotonic()
-            if patience_s is not None and monotonic() - heard_at > patience_s:
+            # A worker that froze before we attached looks like one that is loading, but not for ever.
+            if is_attached and monotonic() - heard_at > start_s:
                 return Failure("hung", f"The worker has given no answer for {monotonic() - heard_at:.1f} s.")
-            if patience_s is None or isinstance(reply, Miss):
+            if not is_attached or isinstance(reply, Miss):
                 judged_at = monotonic()
             elif monotonic() - judged_at > self._error_patience_s:
-                # Nothing else will give up on a start that is not ours.
                 if await self._is_broken_at_start(reply):
                     return Failure(
                         "unhealthy", f"The worker {describe(reply)} at its health route.", stuck=True
                     )
                 judged_at = monotonic()
             await asyncio.sleep(wait_s)
-            wait_s = min(wait_s * 1.5, 0.25)
+            wait_s = min(wait_s * 1.5, _POLL_S)
         return None
 
-    async def read_models(self) -> None:
-        self._models_are_inherited = False
-        if isinstance(listed := await self._worker.models_for(None), list):
-            self._probes.model = listed[0]
-            self._models.clear()
-            self._models.update(listed)
+    async def try_canary(self) -> None:
+        canary = await self._probes.canary(self._stall_s)
+        if canary.result == "refused":
+            log.warning(
+                "canary_refused",
+                message=f"A hang will take {PREFIX}IDLE_TIMEOUT to notice: {canary.evidence}. "
+                f"If the worker needs a key, set {PREFIX}WORKER_API_KEY.",
+            )
 
-    async def until_failed(self, held: Suspicion) -> Failure:
-        # A relay that takes over a ready worker has no list of its own yet.
-        models_read_at = float("-inf") if self._models_are_inherited else monotonic()
+    async def _is_broken_at_start(self, reply: Reply) -> bool:
+        """Many workers answer a bare 503 while they load, so here it takes a 500 or the engine's own word."""
+        if reply.status != 503:
+            return reply.status == 500
+        canary = await self._probes.health_generate(self._timeout_s)
+        return bool(canary and canary.gave_cause)
+
+    # In service.
+
+    async def until_failed(self, traffic: Traffic, doubts: Doubts) -> Failure:
+        hang = HangCheck(
+            self._settings,
+            self._worker_id,
+            self._probes,
+            self._evidence,
+            traffic,
+            doubts,
+            self._lost_s,
+            self.suspicion.silence,
+        )
+        return await first(retrying(hang.until_hung), retrying(self._until_unhealthy, traffic, doubts))
+
+    async def _until_unhealthy(self, traffic: Traffic, doubts: Doubts) -> Failure:
+        held = self.suspicion
         while True:
             await self._rest()
             asked_at = monotonic()
             reply = await self._probes.health(self._timeout_s)
-            # A busy worker may be slow to answer, and what it generates says more than that does.
-            busy = reply is Miss.SILENT and self._worker.evidence.output_at > asked_at - self._timeout_s
-            if is_healthy(reply) or busy or reply is Miss.UNKNOWN:
+            if self._clears(reply, busy_since=asked_at - self._timeout_s):
                 held.failing, held.erring = Streak(), Streak()
-                self._life.trust("health", "The health probe no longer fails.")
-                self._traffic.on_healthy(asked_at)
+                doubts.trust("health", "The health probe no longer fails.")
+                traffic.on_healthy(asked_at)
+                continue
+            held.failing.add(describe(reply), asked_at)
+            if reply is Miss.SILENT:
+                held.erring = Streak()
             else:
-                held.failing.add(describe(reply), asked_at)
-                if reply is Miss.SILENT:
-                    held.erring = Streak()
-                else:
-                    held.erring.add(describe(reply), asked_at)
-                if failure := await self._judge(reply, held):
-                    return failure
-            if not held.failing.count and asked_at - models_read_at > _MODELS_PERIOD_S:
-                models_read_at = asked_at
-                await self.read_models()
+                held.erring.add(describe(reply), asked_at)
+            if failure := await self._judge(reply):
+                return failure
+            doubts.doubt("health", f"The worker {describe(reply)} at its health route.")
 
-    async def _judge(self, reply: Reply | Miss, held: Suspicion) -> Failure | None:
-        if self._runner.refusal_means_exit and reply is Miss.REFUSED:
+    async def _rest(self) -> None:
+        period_s = min(_PERIOD_S, self._stall_s / 4)
+        # However many requests fail, they cannot turn into a flood of probes.
+        await asyncio.sleep(min(_MIN_PERIOD_S, period_s))
+        await within(period_s - _MIN_PERIOD_S, self._evidence.trouble.wait())
+        self._evidence.trouble.clear()
+
+    async def _judge(self, reply: Reply | Miss) -> Failure | None:
+        # Nothing else would show an attached worker's exit.
+        if self._settings.attached and reply is Miss.REFUSED:
             return Failure("exit", "The worker refuses connections.")
-        evidence = f"The worker {describe(reply)} at its health route"
+        held, evidence = self.suspicion, f"The worker {describe(reply)} at its health route"
         for streak, patience_s in (held.erring, self._error_patience_s), (held.failing, self._stall_s):
             if streak.count >= _FAILURES and (failing_s := monotonic() - streak.since) >= patience_s:
                 how = "" if len(streak.ways) == 1 else "failed there in one way or another "
@@ -108,7 +171,6 @@ class HealthWatch:
                 if reply is Miss.SILENT:
                     return Failure("hung", evidence)
                 return Failure("unhealthy", evidence, stuck=await self._is_stuck(reply))
-        self._life.doubt("health", f"{evidence}.")
         return None
 
     async def _is_stuck(self, reply: Reply | Miss) -> bool:
@@ -118,20 +180,91 @@ class HealthWatch:
         if reply.status != 503:
             return True
         canary = await self._probes.canary(self._timeout_s)
-        is_quiet = monotonic() - self._worker.evidence.output_at > self._error_patience_s
+        is_quiet = monotonic() - self._evidence.output_at > self._error_patience_s
         return canary.gave_cause or (canary.result in ("failed", "unclear") and is_quiet)
 
-    async def _is_broken_at_start(self, reply: Reply | Miss) -> bool:
-        """Many workers answer a bare 503 while they load, so here it takes a 500 or the engine's own word."""
-        if isinstance(reply, Miss) or reply.status != 503:
-            return isinstance(reply, Reply) and reply.status == 500
-        canary = await self._probes.health_generate(self._timeout_s)
-        return bool(canary and canary.gave_cause)
+    # For a request, which cannot wait the seconds that a failing worker is given in service.
 
-    async def _rest(self) -> None:
-        period_s = min(_PERIOD_S, self._stall_s / 4)
-        # However many requests fail, they cannot turn into a flood of probes.
-        await asyncio.sleep(min(_MIN_PERIOD_S, period_s))
-        trouble = self._worker.evidence.trouble
-        await within(period_s - _MIN_PERIOD_S, trouble.wait())
-        trouble.clear()
+    async def is_lost(self, is_given_up: Callable[[], bool], *, looks_twice: bool) -> bool:
+        """A silent worker is waited for."""
+        began_at = monotonic()
+        while not is_given_up():
+            reply = await self._look()
+            if self._clears(reply, busy_since=began_at):
+                if not looks_twice:
+                    return is_given_up()
+                looks_twice = False
+                await asyncio.sleep(_SECOND_LOOK_S)
+            elif reply is not Miss.SILENT:
+                break
+        return True
+
+    async def is_healthy(self) -> bool:
+        return is_healthy(await self._look())
+
+    async def _look(self) -> Reply | Miss:
+        """However many requests ask, they share the next probe."""
+        wanted_at = monotonic()
+        async with self._turn:
+            if self._looked_at < wanted_at:
+                await asyncio.sleep(max(0, self._looked_at + _MIN_LOOK_PERIOD_S - monotonic()))
+                asked_at = monotonic()
+                self._last_look = await self._probes.health(_LOOK_TIMEOUT_S)
+                self._looked_at = asked_at
+            return self._last_look
+
+    # After a hang, for a worker that we cannot stop.
+
+    async def until_recovered(
+        self, failure: Failure, failed_at: float, was_restarted: Callable[[], bool]
+    ) -> None:
+        """Returns when the hung worker has gone, or works again."""
+        if failure.stuck:
+            cleared = self._until_reply(_is_not_stuck)
+        elif failure.cleared_by == "any_change":
+            cleared = self._until_stirring(failed_at + _TRIAL_S, was_restarted)
+        else:
+            cleared = self._until_answering(needs_a_token=failure.cleared_by == "token")
+        await first(self._until_reply(lambda reply: reply is Miss.REFUSED), cleared)
+
+    async def _until_reply(self, is_wanted: Callable[[Reply | Miss], bool]) -> None:
+        while not is_wanted(await self._probes.health(1)):  # noqa: ASYNC110  # a worker announces nothing
+            await asyncio.sleep(self._poll_s)
+
+    async def _until_answering(self, *, needs_a_token: bool) -> None:
+        """Its health route stayed green all along, so only the canary that it failed can clear it."""
+        ask = self._probes.generate if needs_a_token else self._probes.canary
+        while True:
+            canary = await ask(self._stall_s)
+            if canary.result not in ("failed", "unclear") or (
+                not canary.gave_cause and await self._is_loading()
+            ):
+                return
+            await asyncio.sleep(self._poll_s)
+
+    async def _until_stirring(self, trial_at: float, was_restarted: Callable[[], bool]) -> None:
+        """A worker that refuses the canary does so hung or not, so any sign of change has to do.
+
+        Without one, requests may try it again at `trial_at`.
+        """
+        before = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(trial_at - monotonic()):
+                while not was_restarted():
+                    series = await self._probes.series(self._stall_s / 10)
+                    before = before or series
+                    if (series and series != before) or await self._is_loading():
+                        return
+                    # A reload may have brought the key.
+                    if (await self._probes.canary(self._stall_s)).result == "passed":
+                        return
+                    await asyncio.sleep(min(_SLOW_POLL_S, self._stall_s / 4))
+
+    async def _is_loading(self) -> bool:
+        """A successor may answer 503 while it loads, and a port forwarder accepts and then closes."""
+        reply = await self._probes.health(1)
+        return says_absent(reply) or (isinstance(reply, Reply) and reply.status == 503)
+
+
+def _is_not_stuck(reply: Reply | Miss) -> bool:
+    return is_healthy(reply) or says_loading(reply) or says_absent(reply)

@@ -2,12 +2,13 @@
 
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import time
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from proxy.keeper.program import changed_variables
 from proxy.runtime.address import Address, TcpAddress, UnixAddress, parse_address
@@ -24,8 +25,8 @@ class Launch(msgspec.Struct, frozen=True):
     model: str | None
     environ: dict[str, str]
     address: str
-    port_is_ours: bool
-    """Whether tailrace chose the port."""
+    address_is_ours: bool
+    """Whether tailrace chose the socket or the port, and so may choose another."""
     key: str | None
     gpu_plan: GpuPlan
 
@@ -42,7 +43,7 @@ class Launch(msgspec.Struct, frozen=True):
             # Through a pipe, Python would buffer its output, and lose the last lines in a crash.
             {"PYTHONUNBUFFERED": "1", **inherited},
             str(address or _free_port()),
-            address is None,
+            settings.worker_url is None,
             _api_key(settings, environ),
             GpuPlan.of(settings),
         )
@@ -54,10 +55,26 @@ class Launch(msgspec.Struct, frozen=True):
     def fill(self, command: tuple[str, ...]) -> list[str]:
         return fill_in(command, self.model, parse_address(self.address))
 
+    def at_another_address(self, worker_id: int) -> Self:
+        """For a worker that runs beside another. An address that the operator named stays."""
+        if not self.address_is_ours:
+            return self
+        if isinstance(address := parse_address(self.address), UnixAddress):
+            return replace(self, address=str(UnixAddress(address.path.with_name(f"{worker_id}.sock"))))
+        return replace(self, address=str(_free_port()))
+
+    def at_address_of(self, other: "Launch") -> Self:
+        """Only where tailrace chose both addresses, and they are of one kind."""
+        is_same_kind = type(parse_address(self.address)) is type(parse_address(other.address))
+        may_move = self.address_is_ours and other.address_is_ours and is_same_kind
+        return replace(self, address=other.address) if may_move else self
+
     def starts_the_same_as(self, other: "Launch | None") -> bool:
+        if other is None:
+            return False
+        other = other.at_address_of(self)
         return (
-            other is not None
-            and (self.command, self.address) == (other.command, other.address)
+            (self.command, self.address) == (other.command, other.address)
             and self.fill(self.ready_template) == other.fill(other.ready_template)
             and all(name.startswith(PREFIX) for name in changed_variables(self.environ, other.environ))
         )
@@ -82,51 +99,47 @@ class Model(msgspec.Struct):
 
 
 class SavedLaunches(msgspec.Struct):
-    current: Launch
-    """That of the running worker, or of the last."""
     last_ready: Launch | None = None
     fallback: Fallback | None = None
 
 
 class Launches:
-    """Which command runs and which runs next. After a reload, those can differ."""
+    """Which command runs next. After a reload, that can differ from the serving worker's."""
 
-    def __init__(self, wanted: Launch) -> None:
+    def __init__(self, wanted: Launch, current: Callable[[], Launch]) -> None:
         self._wanted = wanted
-        self.restore(SavedLaunches(wanted))
+        self._current = current
+        self._saved = SavedLaunches()
 
     @property
     def current(self) -> Launch:
-        return self._saved.current
+        return self._current()
 
     @property
-    def any_has_served(self) -> bool:
-        return self._saved.last_ready is not None
+    def last_ready(self) -> Launch | None:
+        return self._saved.last_ready
 
     def save(self) -> SavedLaunches:
         return self._saved
 
     def restore(self, saved: SavedLaunches) -> None:
         self._saved = saved
-        self.address: Address = parse_address(saved.current.address)
 
-    def apply_settings(self) -> None:
-        """What can change without a new start does so now, such as an attached worker's address."""
+    def apply_settings(self) -> Launch:
+        """Returns the current launch with what can change at once, such as an attached worker's address."""
         saved = self._saved
-        # A port that we chose is kept, or the same command would pass for a changed one.
-        for known in (saved.last_ready, saved.current, saved.fallback and saved.fallback.failed):
-            if known and known.port_is_ours and self._wanted.port_is_ours:
-                self._wanted = msgspec.structs.replace(self._wanted, address=known.address)
+        # Each relay finds another free port, and the worker should stay where it has been.
+        self._wanted = self._wanted.at_address_of(saved.last_ready or self.current).at_address_of(
+            self.current
+        )
         if saved.fallback and not self._wanted.starts_the_same_as(saved.fallback.failed):
             saved.fallback = None
-        if not self._wanted.template or self._wanted.starts_the_same_as(saved.current):
-            self.use(self._wanted)
+        is_for_now = not self._wanted.template or self._wanted.starts_the_same_as(self.current)
+        return self._wanted if is_for_now else self.current
 
-    def advance(self) -> bool:
-        """Chooses the launch for a new start. Returns whether it differs from the last."""
-        last = self.current
-        self.use(self._next())
-        return not self.current.starts_the_same_as(last)
+    @property
+    def next(self) -> Launch:
+        return (self._saved.fallback and self._saved.last_ready) or self._wanted
 
     def note_ready(self) -> None:
         self._saved.last_ready = self.current
@@ -148,7 +161,7 @@ class Launches:
         self._saved.fallback = None
 
     def is_outdated(self) -> bool:
-        return not self._next().starts_the_same_as(self.current)
+        return not self.next.starts_the_same_as(self.current)
 
     def remark(self) -> str | None:
         """For the operator who has just reloaded."""
@@ -165,7 +178,7 @@ class Launches:
         fallback = self._saved.fallback
         return {
             "command": show_command(self.current.command) or None,
-            "next_command": show_command(self._next().command) if self.is_outdated() else None,
+            "next_command": show_command(self.next.command) if self.is_outdated() else None,
             "fallback": fallback
             and {
                 "failed_command": show_command(fallback.failed.command),
@@ -173,13 +186,6 @@ class Launches:
                 "evidence": fallback.evidence,
             },
         }
-
-    def _next(self) -> Launch:
-        return (self._saved.fallback and self._saved.last_ready) or self._wanted
-
-    def use(self, launch: Launch) -> None:
-        self._saved.current = launch
-        self.restore(self._saved)
 
 
 def _free_port() -> TcpAddress:

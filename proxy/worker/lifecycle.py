@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, Protocol, get_args
 
 import msgspec
 import structlog
@@ -78,6 +78,16 @@ class Failure:
     """The worker's own words. They can hold a prompt, so only the log and guarded routes show them."""
     stuck: bool = False
     """It lives on and will not recover by itself, like a hung one."""
+    cleared_by: Literal["canary", "token", "any_change"] = "canary"
+    """What would show that a hung worker works again."""
+
+
+class Doubts(Protocol):
+    """Hears what is held against a worker before there is a verdict."""
+
+    def doubt(self, watcher: str, evidence: str) -> None: ...
+
+    def trust(self, watcher: str, evidence: str) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)

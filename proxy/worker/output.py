@@ -1,6 +1,7 @@
-"""Logs what the worker and the hooks print, and keeps what may explain a failure."""
+"""Logs what the workers and the hooks print, and keeps what may explain a failure."""
 
 from collections import deque
+from collections.abc import Callable
 from logging import DEBUG, ERROR, INFO, WARNING
 from time import monotonic
 from typing import NoReturn
@@ -17,7 +18,6 @@ from proxy.worker.levels import Levels
 
 log = structlog.get_logger()
 
-_KEPT_RUNS = 3  # an orphan of an earlier run may still print
 _KEPT_LINES = 2000  # each of vLLM's processes prints a long traceback after the line that names the cause
 _KEPT_CHARACTERS = 1000
 _LAST_OUTPUT_S = 0.1  # enough to empty the pipe, which an orphan may hold open
@@ -60,7 +60,7 @@ class _RateLimitedLog:
 
 
 class Transcript:
-    """The last lines of one run of the worker, and the errors in its output."""
+    """The last lines of one worker, and the errors in its output."""
 
     def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
@@ -93,19 +93,12 @@ class Transcript:
 class OutputLog:
     """Takes lines from the keeper. Those that an earlier relay logged are read again, but not logged."""
 
-    def __init__(self, keeper: Channel) -> None:
+    def __init__(self, keeper: Channel, transcript_of: Callable[[int], Transcript | None]) -> None:
+        """`transcript_of` takes a worker's id. An orphan may still print when its worker has none."""
         self._keeper = keeper
+        self._transcript_of = transcript_of
         self._next = 0
         self._logs: dict[str, _RateLimitedLog] = {}
-        self._transcripts: dict[str, Transcript] = {}
-
-    def transcript(self, run: str) -> Transcript:
-        transcript = self._transcripts[run] = (
-            self._transcripts.pop(run) if run in self._transcripts else Transcript()
-        )
-        if len(self._transcripts) > _KEPT_RUNS:
-            del self._transcripts[next(iter(self._transcripts))]
-        return transcript
 
     async def follow(self) -> NoReturn:
         try:
@@ -131,7 +124,7 @@ class OutputLog:
     def _take(self, passage: Passage, *, is_new: bool) -> None:
         if (limited := self._logs.get(passage.name)) is None:
             limited = self._logs[passage.name] = _RateLimitedLog(f"{passage.name}_output")
-        transcript = self.transcript(passage.run) if passage.name == WORKER else None
+        transcript = self._transcript_of(passage.worker) if passage.name == WORKER else None
         for line in passage.lines:
             in_flood = is_new and not limited.write(line)
             if transcript:

@@ -1,12 +1,11 @@
-"""The one loop that starts, watches and stops the worker.
+"""The one loop that starts, watches and stops the serving worker, and decides what comes after it.
 
-It has one step for each state of the lifecycle. A step keeps what it has done in `Progress` and can be run
-again from its beginning, so the next relay takes over at any moment.
+It has one step for each state of the lifecycle. A step keeps what it has done in `Progress` or on the worker,
+and can be run again from its beginning, so the next relay takes over at any moment.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from time import monotonic
 from typing import NoReturn
 
@@ -17,25 +16,17 @@ from proxy.runtime.tasks import Changes, first, forever, within
 from proxy.runtime.ticker import retrying
 from proxy.runtime.values import show_command
 from proxy.settings import PREFIX, Settings
-from proxy.worker.commands import Commands
-from proxy.worker.evidence import LostTime, Traffic
+from proxy.worker.evidence import Traffic
 from proxy.worker.gpus import Gpus
-from proxy.worker.hang import HangWatch
-from proxy.worker.health import HealthWatch
-from proxy.worker.kinds import Runner
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import SWITCHES, Backoff, Failure, Lifecycle, Move, State
-from proxy.worker.probes import Canary
-from proxy.worker.suspicion import Suspicion
-from proxy.worker.table import Workers
+from proxy.worker.table import Worker, Workers
 
 log = structlog.get_logger()
 
 _HEALTHY_SPELL_S = 60
-_FIRST_CANARY_S = 2
 _SWITCH_WAIT_S = 5
 _TIMER_STEP_S = 0.001
-_MAX_UNENDED = 16
 _OPERATOR = Failure("operator", "An operator asked for a restart.")
 _UNUSED = Failure("idle", f"No request came within {PREFIX}IDLE_STOP.")
 
@@ -45,58 +36,49 @@ class CannotStartError(Exception):
 
 
 class Progress(msgspec.Struct):
-    """Times are from `time.monotonic`."""
+    """What outlasts one worker. Times are from `time.monotonic`."""
 
-    run: int = 0
-    began_at: float | None = None
-    ready_at: float | None = None
-    failure: Failure | None = None
-    failed_at: float = 0
-    failed_canary: Canary | None = None
+    worker_id: int = 0
+    """The serving worker's, for a relay that cannot read the table."""
     failed_start: Failure | None = None
-    """The last run's failure with its diagnosis, if that run never became ready."""
+    """The last worker's failure with its diagnosis, if that worker never became ready."""
     failed_restart: str | None = None
-    """What the worker said of the restart command when the last run ended."""
+    """What the last worker said of the restart command."""
     restart_wanted: bool = False
     resume_wanted: bool = False
     next_start_at: float = 0
     backoff: Backoff = msgspec.field(default_factory=Backoff)
     given_up: str | None = None
     leaving: bool = False
-    unended: list[int] = []
-    """Earlier workers at this address that were left to finish. They may be the same process as this one."""
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What the supervisor reads and acts through."""
-
-    worker: Runner
-    life: Lifecycle
-    launches: Launches
-    commands: Commands
-    workers: Workers
-    gpus: Gpus
-    traffic: Traffic
-    models: set[str]
-    lost_s: LostTime
-    changes: Changes
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, parts: Surroundings) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        workers: Workers,
+        launches: Launches,
+        life: Lifecycle,
+        gpus: Gpus,
+        traffic: Traffic,
+        changes: Changes,
+        model_names: set[str],
+    ) -> None:
+        """It keeps `model_names` at the last that a serving worker listed."""
+        self._model_names = model_names
         self._settings = settings
-        self._parts = parts
-        self.worker, self._life, self._gpus = parts.worker, parts.life, parts.gpus
+        self._workers = workers
+        self._launches = launches
+        self._life = life
+        self._gpus = gpus
+        self._traffic = traffic
+        self._changes = changes
         self._progress = Progress()
-        self.suspicion = Suspicion()
-        self._watch_health()
 
-    def _watch_health(self) -> None:
-        parts = self._parts
-        self._health = HealthWatch(
-            self._settings, parts.worker, parts.workers.serving, parts.life, parts.traffic, parts.models
-        )
+    @property
+    def worker(self) -> Worker:
+        return self._workers.serving
 
     def save(self) -> Progress:
         return self._progress
@@ -106,49 +88,46 @@ class Supervisor:
 
     def apply_settings(self) -> None:
         """For a relay that has just taken over. An attached worker at another address is another worker."""
-        launches, progress = self._parts.launches, self._progress
-        before = launches.address
-        launches.apply_settings()
-        if launches.address != before and progress.run and not progress.leaving:
-            self._progress, self._life.failed_starts = Progress(progress.run), 0
+        launch = self._launches.apply_settings()
+        if launch.address == self.worker.launch.address:
+            self.worker.saved.launch = launch
+        elif self.worker.id and not self._progress.leaving:
+            self._progress, self._life.failed_starts = Progress(), 0
             self._begin_run("new_address", "switch")
-        self._parts.workers.serving.launch = launches.current
-        self._watch_health()
 
     def find_worker_again(self) -> None:
         """For a relay that could not read all of the saved state. What is left of it names the worker.
 
-        One that is in service is probed as if it had just been started. Any other, and one whose command is
-        unknown, is left to the next start, which stops the processes that are in its way.
+        One that is in service is probed as if it had just been started. Any other is left to the next start,
+        which stops the processes that are in its way.
         """
-        launches, workers = self._parts.launches, self._parts.workers
-        known, run = workers.serving, max(self._progress.run, workers.serving.id)
-        is_given_up = known.is_given_up or self._progress.failure
-        self._progress = Progress(run, unended=self._progress.unended)
-        if known.id:
-            launches.use(known.launch)
-        if is_given_up or not (known.id or (run and launches.any_has_served)):
+        workers, worker_id, served = self._workers, self._progress.worker_id, self._launches.last_ready
+        if worker_id and not workers.last_id:
+            workers.last_id = worker_id
+            if self._life.serving and served:
+                workers.last_id -= 1
+                workers.replace(served)
+        self._progress = Progress(self.worker.id)
+        if self.worker.is_given_up or not self.worker.id:
             self._begin_run("state_lost", "switch")
             return
-        if not known.id:
-            workers.replace(run, launches.current)
-        self.worker.begin_run(str(run))
+        self.worker.saved.began_at = self.worker.saved.ready_at = None
         self._life.move(
             "switch", "The saved state was not whole, so the worker is probed again.", "state_lost"
         )
 
     def restart(self) -> None:
         """The worker is out of service when this returns."""
-        self._parts.launches.try_again()
+        self._launches.try_again()
         if self._life.serving:
             self._fail(_OPERATOR)
         else:
             self._progress.restart_wanted = True
-            self._parts.changes.announce()
+            self._changes.announce()
 
     def resume(self) -> None:
         self._progress.resume_wanted = True
-        self._parts.changes.announce()
+        self._changes.announce()
 
     async def run(self) -> NoReturn:
         """Runs until cancelled, or until a first worker cannot start. It leaves the worker as it is."""
@@ -162,7 +141,7 @@ class Supervisor:
             "backoff": self._back_off,
             "idle": self._wait_for_demand,
         }
-        if self._progress.run:
+        if self.worker.id:
             await self._gpus.refresh()
         while not self._progress.given_up:
             if self._progress.leaving:
@@ -174,29 +153,30 @@ class Supervisor:
         self._progress.leaving = True
         if self._life.state == "stopped":
             return
-        self._parts.workers.serving.is_given_up = True
+        for worker in self._workers:
+            worker.saved.is_given_up = True
         self._life.move("shut_down", "tailrace is stopping.")
-        if obstacle := await self.worker.stop(None, None):
-            log.error("worker_left_behind", message=obstacle)
+        # The serving one goes last, and takes with it what might have been any worker's.
+        for worker in sorted(self._workers, key=lambda worker: worker is self.worker):
+            if obstacle := await worker.leave():
+                log.error("worker_left_behind", message=obstacle)
+            elif worker is not self.worker:
+                self._workers.remove(worker)
         self._life.move("halt", "tailrace has let go of the worker.")
 
     async def _begin_first_run(self) -> None:
         self._begin_run()
 
     def _begin_run(self, reason: str | None = None, move: Move = "start") -> None:
-        progress, launches = self._progress, self._parts.launches
-        progress.run += 1
-        progress.began_at = progress.ready_at = progress.failure = progress.failed_canary = None
-        progress.restart_wanted = False
-        self.suspicion = Suspicion()
+        launches = self._launches
         # A first command that has been corrected gets attempts of its own.
-        if launches.advance() and not launches.any_has_served:
+        if launches.is_outdated() and not launches.last_ready:
             self._life.failed_starts = 0
-        self._parts.workers.replace(progress.run, launches.current)
-        self._watch_health()
-        self._gpus.follow(launches.current.gpu_plan)
-        self.worker.begin_run(str(progress.run))
-        self._move_after_setback(move, self.worker.starting_evidence, reason)
+        self._workers.replace(launches.next)
+        self._progress.worker_id, self._progress.restart_wanted = self.worker.id, False
+        self._gpus.follow(self.worker.launch.gpu_plan)
+        evidence = "Waiting for the attached worker." if self._settings.attached else "Starting the worker."
+        self._move_after_setback(move, evidence, reason)
 
     def _move_after_setback(self, move: Move, evidence: str, reason: str | None = None) -> None:
         """Keeps a failed start or restart in view, since the state that first told of it may last no time."""
@@ -209,18 +189,22 @@ class Supervisor:
     async def _start(self) -> None:
         await self._gpus.refresh()
         loss = self._gpus.loss()
-        failure = Failure("gpu_lost", loss) if loss else await self.worker.launch()
+        failure = Failure("gpu_lost", loss) if loss else await self.worker.spawn()
         failure = failure or await first(
-            self._until_lost(), self._until_restart_wanted(), self._prepare(), self._limit_wait()
+            self._until_gpu_lost(),
+            self._until_restart_wanted(),
+            self.worker.until_ready(),
+            self._limit_wait(),
         )
         # A restart can come just after that race is decided. It would cut the requests that we let in.
         if failure or self._progress.restart_wanted:
             self._fail(failure or _OPERATOR)
             return
-        progress = self._progress
-        progress.ready_at = monotonic()
-        self._parts.launches.note_ready()
-        took_s = progress.ready_at - (progress.began_at or 0)
+        progress, saved = self._progress, self.worker.saved
+        saved.ready_at = monotonic()
+        self._launches.note_ready()
+        self._note_models()
+        took_s = saved.ready_at - (saved.began_at or 0)
         evidence = f"The worker was ready after {took_s:.1f} s."
         if progress.failed_restart:
             evidence = f"{progress.failed_restart} The worker answers all the same."
@@ -233,75 +217,41 @@ class Supervisor:
             self._life.end_wait()
         await forever()
 
-    async def _prepare(self) -> Failure | None:
-        progress, limit_s = self._progress, self.worker.start_timeout_s
-        began_at = progress.began_at = progress.began_at or monotonic()
-        try:
-            async with asyncio.timeout(limit_s and began_at + limit_s - monotonic()):
-                failure = await self._health.until_healthy() or await self.worker.check_identity()
-                if failure := failure or await self._run_ready_command():
-                    return failure
-                await self._health.read_models()
-                await within(_FIRST_CANARY_S, self._try_canary())
-        except TimeoutError:
-            return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
-        return None
-
-    async def _run_ready_command(self) -> Failure | None:
-        launch = self._parts.launches.current
-        if not (command := launch.fill(launch.ready_template)):
-            return None
-        problem = await self._parts.commands.run_hook(
-            "READY_COMMAND", str(self._progress.run), command, self._settings.start_timeout_s
-        )
-        return Failure("start_failed", problem) if problem else None
-
-    async def _try_canary(self) -> None:
-        canary = await self._parts.workers.serving.probes.canary(self._settings.worker_stall_timeout_s)
-        if canary.result == "refused":
-            log.warning(
-                "canary_refused",
-                message=f"A hang will take {PREFIX}IDLE_TIMEOUT to notice: {canary.evidence}. "
-                f"If the worker needs a key, set {PREFIX}WORKER_API_KEY.",
-            )
-
     async def _watch(self) -> None:
-        parts = self._parts
-        hang = HangWatch(
-            self._settings, parts.workers.serving, parts.life, parts.traffic, parts.lost_s, self.suspicion
-        )
+        worker = self.worker
+        self._progress.worker_id = worker.id
         failure = await first(
-            self._until_lost(),
+            self._until_gpu_lost(),
             self._until_restart_wanted(),
-            self._until_out_of_service(),
+            worker.until_failed(self._traffic, self._life),
+            self._changes.until(lambda: not self._life.serving or self.worker is not worker),
             self._stop_when_unused(),
-            retrying(hang.until_hung),
-            retrying(self._until_unhealthy),
+            retrying(self._keep_models_fresh),
         )
-        if failure and parts.life.serving:
-            self._progress.failed_canary = hang.failed_canary
+        if failure and self._life.serving and self.worker is worker:
             self._fail(failure)
 
-    async def _until_unhealthy(self) -> Failure:
-        return await self._health.until_failed(self.suspicion)
+    async def _keep_models_fresh(self) -> NoReturn:
+        while True:
+            await self.worker.read_models_when_due()
+            self._note_models()
 
-    async def _until_lost(self) -> Failure | None:
-        async def until_gpu_lost() -> Failure:
-            return Failure("gpu_lost", await self._gpus.until_lost())
+    def _note_models(self) -> None:
+        if names := self.worker.saved.model_names:
+            self._model_names.clear()
+            self._model_names.update(names)
 
-        return await first(self.worker.until_exited(), until_gpu_lost())
+    async def _until_gpu_lost(self) -> Failure | None:
+        return Failure("gpu_lost", await self._gpus.until_lost())
 
     async def _until_restart_wanted(self) -> Failure | None:
-        await self._parts.changes.until(lambda: self._progress.restart_wanted)
+        await self._changes.until(lambda: self._progress.restart_wanted)
         return _OPERATOR
 
-    async def _until_out_of_service(self) -> None:
-        await self._parts.changes.until(lambda: not self._life.serving)
-
     async def _stop_when_unused(self) -> None:
-        if not (limit_s := self._settings.idle_stop_s) or not self.worker.can_idle:
+        if not (limit_s := self._settings.idle_stop_s) or self._settings.attached:
             await forever()
-        ready_at, traffic = self._progress.ready_at or 0, self._parts.traffic
+        ready_at, traffic = self.worker.saved.ready_at or 0, self._traffic
         while (left_s := max(ready_at, traffic.used_at()) + limit_s - monotonic()) > 0:  # noqa: ASYNC110  # a timer
             await asyncio.sleep(max(left_s, _TIMER_STEP_S))
         # At once, or a request could slip in.
@@ -309,29 +259,20 @@ class Supervisor:
             self._fail(_UNUSED)
 
     def _fail(self, failure: Failure) -> None:
-        progress = self._progress
-        if progress.ready_at is None and failure.reason == "exit":
-            failure = Failure("start_failed", failure.evidence, failure.worker_error)
-        progress.failure, progress.failed_at, progress.restart_wanted = failure, monotonic(), False
-        self._parts.workers.serving.is_given_up = True
+        failure, self._progress.restart_wanted = self.worker.give_up(failure), False
         self._life.move("fail", failure.evidence, failure.reason, failure.worker_error)
         if failure.stuck:
             self._life.note_stuck()
 
     async def _stop(self) -> None:
         progress, life = self._progress, self._life
-        failure = progress.failure or _OPERATOR
+        failure = self.worker.saved.failure or _OPERATOR
         if failure.reason == "idle":
             # An old relay may have let one in before it heard.
-            await within(self._settings.drain_timeout_s, self._parts.traffic.until_none_admitted())
-        if self.worker.ends_requests_after(failure):
-            for worker_id in (*progress.unended, progress.run):
-                await self._parts.traffic.end_all(worker_id, failure)
-            progress.unended = []
-        else:
-            progress.unended = [*progress.unended[-_MAX_UNENDED:], progress.run]
-        obstacle = await self.worker.stop(failure, progress.failed_canary)
-        if self.worker.stop_ends_hang:
+            await within(self._settings.drain_timeout_s, self._traffic.until_none_admitted())
+        obstacle = await self.worker.stop(failure, self._traffic)
+        # An attached worker's hang is over only when it works again.
+        if not self._settings.attached:
             life.end_hang()
         await self._gpus.refresh()
         if failure.reason == "start_failed":
@@ -351,7 +292,9 @@ class Supervisor:
         elif failure.reason == "idle":
             life.move("sleep", f"{failure.evidence} The next one starts the worker.", failure.reason)
         else:
-            wait_s = wait_s if self.worker.backs_off_after(failure) else 0
+            # Looking for an attached worker costs nothing, unless it is our own command that fails.
+            if self._settings.attached and failure.reason != "start_failed":
+                wait_s = 0
             progress.next_start_at += wait_s
             sequel = progress.failed_restart or f"The next start is in {wait_s:g} s."
             if life.failed_starts > 1:
@@ -359,11 +302,11 @@ class Supervisor:
             life.move("rest", f"{failure.evidence} {sequel}", failure.reason, failure.worker_error)
 
     def _wait_after(self, failure: Failure) -> float:
-        progress = self._progress
-        served_s = 0 if progress.ready_at is None else progress.failed_at - progress.ready_at
+        progress, saved = self._progress, self.worker.saved
+        served_s = 0 if saved.ready_at is None else saved.failed_at - saved.ready_at
         spell_s = min(_HEALTHY_SPELL_S, self._settings.worker_stall_timeout_s)
         # Another command is not to blame for this one's failures, unless the two fail by turns.
-        has_excuse = self._parts.launches.is_outdated() and not self._is_out_of_attempts()
+        has_excuse = self._launches.is_outdated() and not self._is_out_of_attempts()
         if has_excuse or served_s >= spell_s:
             progress.backoff = Backoff()
         if failure.reason in ("operator", "leftovers", "idle"):
@@ -375,7 +318,7 @@ class Supervisor:
 
     async def _count_failed_start(self, failure: Failure) -> Failure:
         """Returns the failure with its cause and fix, which are our own words and so may be shown to all."""
-        found, launches = await self.worker.diagnose_start(), self._parts.launches
+        found, launches = await self.worker.diagnose_start(), self._launches
         known = {"evidence": failure.evidence}
         if diagnosis := found.diagnosis:
             known |= {"cause": diagnosis.cause, "fix": diagnosis.fix}
@@ -397,7 +340,7 @@ class Supervisor:
         attempts = self._life.failed_starts = self._life.failed_starts + 1
         is_hopeless = self._is_out_of_attempts() or (diagnosis and diagnosis.lasting)
         # What has served can serve again, whatever its error says, and nobody may be there to start it.
-        if is_hopeless and not (launches.any_has_served or launches.is_outdated()):
+        if is_hopeless and not (launches.last_ready or launches.is_outdated()):
             log.error("cannot_start", attempts=attempts, **known, last_lines=found.last_lines)
             self._progress.given_up = f"The worker cannot be started. {account}"
         else:
@@ -419,7 +362,7 @@ class Supervisor:
         return "The cause has cleared."
 
     async def _until_resumed(self) -> str:
-        await self._parts.changes.until(lambda: self._progress.resume_wanted)
+        await self._changes.until(lambda: self._progress.resume_wanted)
         self.worker.overlook_obstacle()
         self._gpus.excuse_losses()
         return "An operator resumed."
@@ -428,7 +371,7 @@ class Supervisor:
         progress = self._progress
         if (wait_s := progress.next_start_at - monotonic()) > 0:
             await within(wait_s, self._until_restart_wanted())
-        failure = progress.failure
+        failure = self.worker.saved.failure
         if failure and failure.reason in self._life.restarts and not progress.failed_restart:
             self._life.restarts[failure.reason] += 1
         self._begin_run()
@@ -436,7 +379,5 @@ class Supervisor:
     async def _wait_for_demand(self) -> None:
         # A reload may have turned the setting off.
         if self._settings.idle_stop_s:
-            await self._parts.changes.until(
-                lambda: self._progress.restart_wanted or self._parts.traffic.is_queued()
-            )
+            await self._changes.until(lambda: self._progress.restart_wanted or self._traffic.is_queued())
         self._begin_run("idle")

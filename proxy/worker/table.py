@@ -1,71 +1,110 @@
-"""The workers, each with an id, and which of them serves."""
+"""A worker, from its start to its stop, and the table that says which of them serves."""
 
 import asyncio
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from time import monotonic
 
 import msgspec
+import structlog
 
+from proxy.keeper.stopping import Stop
 from proxy.runtime.address import Address, parse_address
-from proxy.worker.evidence import Evidence, LostTime
+from proxy.runtime.tasks import first, within
+from proxy.settings import PREFIX, Settings
+from proxy.worker.commands import Commands
+from proxy.worker.diagnosis import Diagnosis, FailedStart
+from proxy.worker.evidence import Evidence, LostTime, Traffic
+from proxy.worker.gpus import GpuClaim
+from proxy.worker.health import Health, Suspicion
 from proxy.worker.launch import Launch, Model
-from proxy.worker.probes import Miss, Probes, Reply, is_healthy, read_listing
+from proxy.worker.lifecycle import Doubts, Failure
+from proxy.worker.output import Transcript
+from proxy.worker.probes import Miss, Probes, read_listing
 
-SECOND_LOOK_S = 0.5
-_LOOK_TIMEOUT_S = 2
-_MIN_LOOK_PERIOD_S = 0.05
+log = structlog.get_logger()
+
+_FIRST_CANARY_S = 2
+_MODELS_PERIOD_S = 30
 
 
 class SavedWorker(msgspec.Struct):
+    """All that the next relay needs to go on with a worker at any moment. Times are from `time.monotonic`."""
+
     id: int
     launch: Launch
-    listing: list[Model] | None
-    is_given_up: bool
+    listing: list[Model] | None = None
+    model_names: list[str] | None = None
+    """As tailrace's own key last showed them."""
+    began_at: float | None = None
+    ready_at: float | None = None
+    is_given_up: bool = False
+    failure: Failure | None = None
+    failed_at: float = 0
+
+    # Of a managed worker.
+    was_spawned: bool = False
+    pid: int | None = None
+    claim: GpuClaim = msgspec.field(default_factory=GpuClaim)
+    answered_at: float = 0
+    exit_status: int | None = None
+    diagnosis: Diagnosis | None = None
+    stop: Stop = msgspec.field(default_factory=Stop)
+
+    # Of an attached worker.
+    restarts: int = 0
+    """How often the restart command has ended."""
+    restarted_at: float | None = None
+    restart_problem: str | None = None
+    """What went wrong the last time that the restart command ran."""
+    unfinished: list[int] = []
+    """Earlier workers at this address whose requests were left to finish. They may be the same process."""
 
 
-class Worker:
+class Worker(ABC):
     """One run of one worker. A new start, or a changed WORKER_URL, is a new Worker.
 
-    A relay has one object for each id, so an attempt may keep it for as long as it likes.
+    A relay has one object for each id, so an attempt may keep it for as long as it likes. Each step keeps
+    what it has done in `saved`, and can be run again from its beginning.
     """
 
-    def __init__(self, worker_id: int, launch: Launch, health_path: str, lost_s: LostTime) -> None:
-        self.id = worker_id
-        self.launch = launch
-        """A reload can replace it with one that starts the same, such as one with another key."""
-        self.address: Address = parse_address(launch.address)
-        self.listing: list[Model] | None = None
-        """What it serves, if that is known."""
+    def __init__(self, saved: SavedWorker, settings: Settings, commands: Commands, lost_s: LostTime) -> None:
+        self.saved = saved
+        self.id = saved.id
+        self.address: Address = parse_address(saved.launch.address)
         self.evidence = Evidence()
-        self.is_given_up = False
+        self.output = Transcript()
+        self.probes = Probes(self.address, lambda: self.launch.key, settings.health_path, lost_s)
+        self.health = Health(self.id, self.probes, self.evidence, settings, lost_s)
+        self._settings = settings
+        self._commands = commands
+        self._models_read_at = float("-inf")
+
+    # What a request may ask.
+
+    @property
+    def launch(self) -> Launch:
+        """A reload can replace it with one that starts the same, such as one with another key."""
+        return self.saved.launch
+
+    @property
+    def listing(self) -> list[Model] | None:
+        """What it serves, if that is known."""
+        return self.saved.listing
+
+    @property
+    def is_given_up(self) -> bool:
         """The supervisor has taken it out of service, for good. An old relay hears of that too."""
-        self.probes = Probes(self.address, lambda: self.launch.key, health_path, lost_s)
-        self._turn = asyncio.Lock()
-        self._looked_at = float("-inf")
-        self._reply: Reply | Miss = Miss.UNKNOWN
+        return self.saved.is_given_up
 
     async def is_lost(self, *, looks_twice: bool) -> bool:
-        """Tells a dying worker from one that has only failed a request, since both send the same error.
-
-        It does not wait for the supervisor, which gives a failing worker seconds. A silent worker is waited
-        for, so the caller bounds this.
-        """
-        began_at = monotonic()
-        while not self.is_given_up:
-            reply = await self._look()
-            is_busy = reply is Miss.SILENT and self.evidence.output_at > began_at
-            if is_healthy(reply) or is_busy or reply is Miss.UNKNOWN:
-                if not looks_twice:
-                    return self.is_given_up
-                looks_twice = False
-                await asyncio.sleep(SECOND_LOOK_S)
-            elif reply is not Miss.SILENT:
-                break
-        return True
+        """Tells a dying worker from one that has only failed a request. The caller bounds the wait."""
+        return await self.health.is_lost(lambda: self.is_given_up, looks_twice=looks_twice)
 
     async def is_healthy(self) -> bool:
         """By a probe that is sent after this call."""
-        return is_healthy(await self._look())
+        return await self.health.is_healthy()
 
     async def models_for(self, authorization: str | None) -> list[str] | int | None:
         """The names as that caller would see them, else the status that it got, if any. It sets `listing`."""
@@ -73,50 +112,171 @@ class Worker:
         if isinstance(reply, Miss):
             return None
         if (listing := read_listing(reply.status, reply.body)) is not None:
-            self.listing = listing
+            self.saved.listing = listing
         return [model.id for model in listing] if listing else reply.status
 
-    async def _look(self) -> Reply | Miss:
-        """However many requests ask, they share the next probe."""
-        wanted_at = monotonic()
-        async with self._turn:
-            if self._looked_at < wanted_at:
-                await asyncio.sleep(max(0, self._looked_at + _MIN_LOOK_PERIOD_S - monotonic()))
-                asked_at = monotonic()
-                self._reply = await self.probes.health(_LOOK_TIMEOUT_S)
-                self._looked_at = asked_at
-            return self._reply
+    # Its life, in order.
+
+    @abstractmethod
+    async def spawn(self) -> Failure | None:
+        """Starts its process, if that is for us to do and has not been done."""
+
+    async def until_ready(self) -> Failure | None:
+        return await first(self._until_exited(), self._prove())
+
+    async def until_failed(self, traffic: Traffic, doubts: Doubts) -> Failure:
+        return await first(self._until_exited(), self.health.until_failed(traffic, doubts))
+
+    def give_up(self, failure: Failure) -> Failure:
+        """Returns the failure as it counts: an exit before the worker was ready is a failed start."""
+        saved = self.saved
+        if saved.ready_at is None and failure.reason == "exit":
+            failure = replace(failure, reason="start_failed")
+        saved.is_given_up, saved.failure, saved.failed_at = True, failure, monotonic()
+        return failure
+
+    @abstractmethod
+    async def stop(self, failure: Failure, traffic: Traffic) -> str | None:
+        """Ends its requests and its processes. Returns what still stands in the way of a new start."""
+
+    @abstractmethod
+    async def leave(self) -> str | None:
+        """For when tailrace exits. Returns what is left behind that should not be."""
+
+    @abstractmethod
+    async def until_unblocked(self) -> None: ...
+
+    @abstractmethod
+    def overlook_obstacle(self) -> None: ...
+
+    @abstractmethod
+    async def diagnose_start(self) -> FailedStart:
+        """Why its start failed, if that shows, with its error and its last lines."""
+
+    @abstractmethod
+    def follow(self, former: "Worker") -> None:
+        """Takes over what outlasts the worker whose place it takes."""
+
+    @property
+    def failed_restart(self) -> str | None:
+        """Says so if the restart command was to end this worker, and failed."""
+        problem = self.saved.restart_problem
+        return f"The restart failed: {problem}" if problem and self.saved.restarts else None
+
+    async def read_models_when_due(self) -> None:
+        """At once in a relay that has just taken over, whose key may be another."""
+        await asyncio.sleep(max(0, self._models_read_at + _MODELS_PERIOD_S - monotonic()))
+        self._models_read_at = monotonic()
+        if isinstance(names := await self.models_for(None), list):
+            self.saved.model_names, self.probes.model = names, names[0]
+
+    @abstractmethod
+    async def _until_exited(self) -> Failure: ...
+
+    @abstractmethod
+    async def _check_identity(self) -> Failure | None:
+        """Something answers at the address. Is it this worker?"""
+
+    async def _prove(self) -> Failure | None:
+        saved, settings = self.saved, self._settings
+        began_at = saved.began_at = saved.began_at or monotonic()
+        # An attached worker's start is for its own supervisor to give up on.
+        left_s = None if settings.attached else began_at + settings.start_timeout_s - monotonic()
+        try:
+            async with asyncio.timeout(left_s):
+                failure = await self.health.until_healthy() or await self._check_identity()
+                if failure := failure or await self._run_ready_command():
+                    return failure
+                await self.read_models_when_due()
+                await within(_FIRST_CANARY_S, self.health.try_canary())
+        except TimeoutError:
+            return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
+        return None
+
+    async def _run_ready_command(self) -> Failure | None:
+        if not (command := self.launch.fill(self.launch.ready_template)):
+            return None
+        problem = await self._commands.run_hook(
+            self.id, "READY_COMMAND", command, self._settings.start_timeout_s
+        )
+        return Failure("start_failed", problem) if problem else None
+
+
+class SavedWorkers(msgspec.Struct):
+    serving: int
+    last_id: int
+    workers: list[SavedWorker]
 
 
 class Workers:
-    """The leading relay's supervisor changes it, and an old relay follows through the saved state."""
+    """The leading relay changes it, and an old relay follows through the saved state."""
 
-    def __init__(self, launch: Launch, health_path: str, lost_s: LostTime) -> None:
-        self._health_path = health_path
-        self._lost_s = lost_s
-        self.serving = Worker(0, launch, health_path, lost_s)
-        """The one that new attempts go to, also while it is starting.
+    def __init__(
+        self, make: Callable[[SavedWorker], Worker], launch: Launch, on_change: Callable[[], None]
+    ) -> None:
+        self._make = make
+        self._on_change = on_change
+        self.last_id = 0
+        self.serving = make(SavedWorker(0, launch))
+        """The one that new attempts go to, also while it is starting. Before the first start, its id is 0.
 
         From its failure until the next start, this is a worker that has been given up. So read it once a
         request has its slot, and again after each wait.
         """
+        self._by_id = {0: self.serving}
 
     def __iter__(self) -> Iterator[Worker]:
-        return iter([self.serving])
+        return iter(list(self._by_id.values()))
 
     def get(self, worker_id: int) -> Worker | None:
-        return self.serving if self.serving.id == worker_id else None
+        return self._by_id.get(worker_id)
 
-    def replace(self, worker_id: int, launch: Launch) -> None:
-        self.serving.is_given_up = True
-        self.serving = Worker(worker_id, launch, self._health_path, self._lost_s)
+    def output_of(self, worker_id: int) -> Transcript | None:
+        return worker.output if (worker := self.get(worker_id)) else None
 
-    def save(self) -> SavedWorker:
-        worker = self.serving
-        return SavedWorker(worker.id, worker.launch, worker.listing, worker.is_given_up)
+    def add(self, launch: Launch) -> Worker:
+        """It gets an address of its own if another worker has the launch's, and we may choose."""
+        self.last_id += 1
+        if any(worker.launch.address == launch.address for worker in self):
+            launch = launch.at_another_address(self.last_id)
+        worker = self._by_id[self.last_id] = self._make(SavedWorker(self.last_id, launch))
+        self._on_change()
+        return worker
 
-    def restore(self, saved: SavedWorker) -> None:
-        if saved.id != self.serving.id:
-            self.replace(saved.id, saved.launch)
-        worker = self.serving
-        worker.launch, worker.listing, worker.is_given_up = saved.launch, saved.listing, saved.is_given_up
+    def promote(self, worker: Worker) -> None:
+        """The former keeps its requests, and stays in the table until it is removed."""
+        self.serving = worker
+        self._on_change()
+
+    def remove(self, worker: Worker) -> None:
+        worker.saved.is_given_up = True
+        del self._by_id[worker.id]
+        self._on_change()
+
+    def replace(self, launch: Launch) -> None:
+        """For a serving worker that has been stopped, or that is no longer ours to watch."""
+        self.remove(former := self.serving)
+        self.promote(self.add(launch))
+        self.serving.follow(former)
+
+    def suspicions(self) -> dict[int, Suspicion]:
+        """They change too often to be saved, so they pass to the next relay only in a reload."""
+        return {worker.id: worker.health.suspicion for worker in self}
+
+    def take_suspicions(self, suspicions: dict[int, Suspicion]) -> None:
+        for worker in self:
+            worker.health.suspicion = suspicions.get(worker.id, worker.health.suspicion)
+
+    def save(self) -> SavedWorkers:
+        return SavedWorkers(self.serving.id, self.last_id, [worker.saved for worker in self])
+
+    def restore(self, saved: SavedWorkers) -> None:
+        known, self._by_id = self._by_id, {}
+        for one in saved.workers:
+            # Each relay makes a worker 0 of its own, perhaps at another address.
+            same = known.pop(one.id, None) if one.id else None
+            worker = self._by_id[one.id] = same or self._make(one)
+            worker.saved = one
+        for gone in known.values():
+            gone.saved.is_given_up = True
+        self.serving, self.last_id = self._by_id[saved.serving], saved.last_id

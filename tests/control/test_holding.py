@@ -110,8 +110,8 @@ async def test_a_429_withholds_no_slot(start, worker):
 
 
 async def test_a_refused_request_is_held_past_the_queue_timeout(start, worker, monkeypatch):
-    # As a managed worker does, it still counts as ready while it refuses.
-    monkeypatch.setattr("proxy.worker.health.HealthWatch._rest", lambda _: asyncio.Event().wait())
     tailrace = await start(HOLD_TIMEOUT="400ms", QUEUE_TIMEOUT="50ms")
+    # As a managed worker does, it still counts as ready while it refuses.
+    monkeypatch.setattr("proxy.worker.probes.Probes.health", lambda *_: asyncio.Event().wait())
     worker.stop_listening()
     await refusal_message(tailrace, await tailrace.fetch(STREAM), 503, "not_ready")

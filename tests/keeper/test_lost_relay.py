@@ -25,15 +25,6 @@ from tests.worker.managed_rig import (
 )
 
 LONG = {"prompt": "Hi", "max_tokens": 9999, "stream": True, "pace": 0.02}
-CRASHES_ON_DEMAND = """
-import os, sys
-if any(word.endswith("relay_process.py") for word in sys.orig_argv):
-    import proxy.worker.supervisor as supervisor
-    async def crash(self):
-        raise KeyError
-    if os.path.exists(os.environ["TMPDIR"] + "/crash"):
-        supervisor.Supervisor._watch = crash
-"""
 
 
 def refuses(address):
@@ -75,12 +66,13 @@ def test_a_worker_that_dies_with_no_relay_up_is_still_explained_and_replaced(soc
 
 
 def test_a_relay_that_keeps_failing_ends_the_service_with_70_and_no_worker_is_left(socket_dir):
-    with managed(socket_dir, prelude=CRASHES_ON_DEMAND) as tailrace:
+    with managed(socket_dir) as tailrace:
         tailrace.wait_ready()
-        (socket_dir / "crash").touch()
+        for failures in range(1, 5):
+            tailrace.settled_relay().kill()
+            tailrace.wait_log(count=failures, event="relay_restarted")
         tailrace.settled_relay().kill()
-        assert tailrace.wait(50) == os.EX_SOFTWARE
-        assert tailrace.wait_log(event="internal_error")["error"] == "KeyError"
+        assert tailrace.wait() == os.EX_SOFTWARE
         assert "5 failures in a row" in tailrace.wait_log(event="not_json")["text"]
         assert (launches(tailrace), tailrace.descendants()) == (1, [])
     assert not list(socket_dir.glob("tailrace-*/*"))

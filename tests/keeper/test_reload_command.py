@@ -108,7 +108,7 @@ def test_mistakes_on_the_command_line_are_named(arguments, code, said, monkeypat
     ("file", "added", "said"),
     [
         ("service.py", "raise SystemExit(3)", "The new relay exited with status 3"),
-        ("keeper/program.py", "PROTOCOL = 0", "cannot work with the keeper"),
+        ("keeper/program.py", "PROTOCOL = 1", "cannot work with the keeper that is running. Restart"),
     ],
     ids=["broken", "another protocol"],
 )

@@ -233,15 +233,14 @@ def test_the_sockets_file_has_the_umasks_mode_and_lasts_as_long_as_the_service(t
 
 
 def test_a_new_relay_that_dies_with_its_server_built_takes_no_connection_with_it(tmp_path, listen):
+    # The relay says `prepared` once its servers are built.
     prelude = (
         "import os\n"
-        "if 'DIE' in os.environ and 'reload' not in open('/proc/self/cmdline').read().split('\\0'):\n"
-        "    from proxy.service import Service\n"
-        "    prepare = Service._prepare\n"
-        "    async def die(*args):\n"
-        "        await prepare(*args)\n"
-        "        os._exit(9)\n"
-        "    Service._prepare = die\n"
+        "if 'DIE' in os.environ:\n"
+        "    from proxy.runtime.channel import Channel\n"
+        "    def die(self, operation, /, send=Channel.send, **fields):\n"
+        "        os._exit(9) if operation == 'prepared' else send(self, operation, **fields)\n"
+        "    Channel.send = die\n"
     )
     with running(tmp_path, listen, prelude=prelude) as tailrace:
         result = tailrace.reload("--environment", env={"DIE": "1"})

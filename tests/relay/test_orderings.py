@@ -14,6 +14,7 @@ from proxy.relay.body import WorkerRequest
 from proxy.relay.response import ResponseOptions
 from proxy.relay.serve import Relay, Reporters
 from proxy.settings import load_settings
+from proxy.worker.attached import AttachedWorker
 from proxy.worker.launch import Launch
 from proxy.worker.lifecycle import Failure
 from proxy.worker.table import Workers
@@ -79,7 +80,11 @@ class Scene:
         settings = load_settings({"TAILRACE_WORKER_URL": "127.0.0.1:1"})
         self.admission, self.budget, self.reports = Admission(settings), BodyBudget(settings), []
         options = ResponseOptions.of(settings, Policy(), lambda: 0)
-        self.workers = Workers(Launch.of(settings, {}, None), settings.health_path, options.lost_s)
+        self.workers = Workers(
+            lambda saved: AttachedWorker(saved, settings, None, options.lost_s, None),
+            Launch.of(settings, {}, None),
+            lambda: None,
+        )
         reporters = Reporters(self.reports.append)
         self.relay = Relay(settings, self.workers, self.admission, self.budget, options, reporters, str)
         self.client, self.socket = Client(), WorkerSocket()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from proxy.gate.routes import Screen
+from proxy.handover.all_requests import AllRequests
 from proxy.http.sink import HttpSink
 from proxy.observe.observer import Observer
 from proxy.relay.body import WorkerRequest
@@ -16,8 +17,7 @@ from proxy.relay.framing import ResponseReader
 from proxy.report.metrics import Metrics
 from proxy.runtime.loop_lag import LoopLag
 from proxy.runtime.ticker import Ticker
-from proxy.worker.hang import HangWatch
-from proxy.worker.health import HealthWatch
+from proxy.worker.evidence import Evidence
 from tests.support import streams, wire
 from tests.support.waiting import until
 from tests.worker.managed_rig import managed
@@ -111,7 +111,7 @@ async def test_a_fault_in_a_stream_is_not_blamed_on_the_worker(tailrace, monkeyp
 
 @pytest.mark.parametrize(
     "place",
-    [(Metrics, "fold"), (HealthWatch, "_rest"), (HangWatch, "_silent_s")],
+    [(Metrics, "fold"), (AllRequests, "on_healthy"), (Evidence, "take_abandoned")],
     ids=["ticker", "health", "hang"],
 )
 async def test_a_failing_job_is_logged_with_its_place_and_stops_nothing(start, monkeypatch, place):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.handover.link import KeeperLink
 from proxy.keeper.keeper import Keeper
-from proxy.keeper.program import Program
+from proxy.keeper.program import Program, own_relay_command
 from proxy.report.log import Log
 from proxy.service import Service
 from proxy.settings import Configuration
@@ -53,7 +53,7 @@ class Tailrace:
             self.ending = await keeper.run()
             return self.ending.status
 
-        keeper = Keeper(Program([], environ, []), spawn)
+        keeper = Keeper(Program(own_relay_command(), environ, []), spawn)
         self._keeper, self.is_stopping = keeper, False
         self.task = asyncio.create_task(run(), name="tailrace")
         self.log = log

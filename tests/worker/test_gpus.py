@@ -32,8 +32,9 @@ from tests.worker.stand_in_nvml import pynvml as stand_in
 GIB = 2**30
 SERVE_ONCE_LOADED = f"""until grep -q '"used": {GIB}' "$STAND_IN_NVML"; do sleep 0.02; done; {SERVE}"""
 IMPATIENT = """
-from proxy.worker import gpus, managed
-gpus._PERIOD_S, gpus._PATIENCE_S, managed._KILL_TIMEOUT_S = 0.05, 2, 2
+from proxy.keeper import stopping
+from proxy.worker import gpus
+gpus._PERIOD_S, gpus._PATIENCE_S, stopping.KILL_TIMEOUT_S = 0.05, 2, 2
 """
 
 

@@ -19,8 +19,8 @@ exec {STUB} --uds "$0"
 """
 IMMORTAL = """
 import os
-import proxy.worker.managed
-proxy.worker.managed._KILL_TIMEOUT_S = 0.3
+import proxy.keeper.stopping
+proxy.keeper.stopping.KILL_TIMEOUT_S = 0.3
 kill = os.kill
 os.kill = lambda pid, number: os.path.exists(f"{os.environ['TMPDIR']}/immortal-{pid}") or kill(pid, number)
 """

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from proxy.worker.suspicion import Waits
+from proxy.worker.hang import Waits
 from tests.support import wire
 from tests.support.streams import CHAT, request_body
 from tests.worker.stalls import (
@@ -202,7 +202,7 @@ async def test_another_callers_answers_clear_the_worker(refusing, worker):
     ids=["its counters", "a key", "it loads"],
 )
 async def test_an_attached_worker_stays_out_until_something_changes(refusing, worker, change, monkeypatch):
-    monkeypatch.setattr("proxy.worker.attached._TRIAL_S", 600)
+    monkeypatch.setattr("proxy.worker.health._TRIAL_S", 600)
     tailrace = await refusing()
     await tailrace.begin(PLAIN)
     await tailrace.wait_log(event="worker_state", state="blocked")
@@ -213,7 +213,7 @@ async def test_an_attached_worker_stays_out_until_something_changes(refusing, wo
 
 
 async def test_an_attached_worker_that_shows_no_change_is_given_another_try(refusing, monkeypatch):
-    monkeypatch.setattr("proxy.worker.attached._TRIAL_S", STALL_S)
+    monkeypatch.setattr("proxy.worker.health._TRIAL_S", STALL_S)
     tailrace = await refusing()
     await tailrace.begin(PLAIN)
     await tailrace.wait_log(**BACK)
