@@ -1,4 +1,4 @@
-"""Parses arguments and prints. Each command imports its own parts, so that none loads another's."""
+"""Where the `tailrace` command starts. Each subcommand imports its own code, and no other's."""
 
 import argparse
 import io
@@ -118,11 +118,11 @@ def _print_for_a_person(text: str) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from proxy.keeper.keeper import keep
     from proxy.keeper.program import Program
+    from proxy.keeper_process import keep
 
-    ending = keep(Program.of_this_installation(os.environ, arguments.command))
-    return _refuse(ending.message, ending.status) if ending.message else ending.status
+    end = keep(Program.of_this_installation(os.environ, arguments.command))
+    return _refuse(end.message, end.status) if end.message else end.status
 
 
 def _use_admin_port(arguments: argparse.Namespace) -> int:

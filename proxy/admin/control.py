@@ -15,7 +15,7 @@ from proxy.runtime.tasks import Changes
 from proxy.settings import PREFIX, Configuration
 from proxy.worker.gpus import Gpus
 from proxy.worker.launch import Launches
-from proxy.worker.lifecycle import Change, Lifecycle
+from proxy.worker.lifecycle import Lifecycle, StateChange
 from proxy.worker.supervisor import Supervisor
 
 
@@ -193,5 +193,5 @@ class Control:
             raise ConflictError("tailrace is shutting down.")
 
 
-def _describe_change(change: Change) -> JsonObject:
+def _describe_change(change: StateChange) -> JsonObject:
     return asdict(change) | {"evidence": change.private_evidence}

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from proxy.runtime.errands import Errands
 from proxy.runtime.sockets import hang_up, peer_of
+from proxy.runtime.threads import Errands
 from proxy.settings import PREFIX
 
 # sock_diag(7)

@@ -18,7 +18,7 @@ from proxy.relay.body import WorkerRequest
 from proxy.relay.headers import value_of
 from proxy.relay.request import Request
 from proxy.runtime.address import Address
-from proxy.runtime.errands import Errands
+from proxy.runtime.threads import Errands
 from proxy.settings import PREFIX, Settings, SettingsError
 
 log = structlog.get_logger()

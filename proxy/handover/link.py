@@ -20,7 +20,7 @@ from proxy.settings import Settings
 _BEAT_S = 0.25
 
 
-class RefusedError(Exception):
+class KeeperRefusedError(Exception):
     """This relay must not serve. Its text says why."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -71,7 +71,7 @@ class KeeperLink:
             stop_timeout_s=settings.stop_timeout_s,
         )
         if "refusal" in answer:
-            raise RefusedError(answer["status"], answer["refusal"])
+            raise KeeperRefusedError(answer["status"], answer["refusal"])
         (shared_file, *passed), self.channel.descriptors = self.channel.descriptors, []
         stack.callback(os.close, shared_file)
         listening = [stack.enter_context(socket.socket(fileno=descriptor)) for descriptor in passed]

@@ -68,6 +68,14 @@ def own_relay_command() -> list[str]:
 
 
 @dataclass(frozen=True)
+class Exit:
+    """An exit status, and what to tell the operator."""
+
+    status: int
+    message: str | None = None
+
+
+@dataclass(frozen=True)
 class Program:
     """An installation's relay, with its settings."""
 

@@ -4,12 +4,11 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Protocol
 
 from proxy.keeper.child import Child, describe_exit
-from proxy.keeper.program import Program
+from proxy.keeper.program import Exit, Program
 from proxy.runtime.channel import Channel, Message, RemoteError
 from proxy.runtime.process import STOP_SIGNALS
 from proxy.runtime.tasks import first, within
@@ -42,14 +41,6 @@ def spawn_process(program: Program, link: socket.socket) -> Process:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-@dataclass(frozen=True)
-class Ending:
-    """An exit status, and what to tell the operator."""
-
-    status: int
-    message: str | None = None
-
-
 class GoneError(Exception):
     """The relay ended before it answered."""
 
@@ -78,7 +69,7 @@ class RelayProcess:
         self.serving_since: float | None = None
         self.beat: Message = {}
         self.silent_s = 0.0
-        self.ending: Ending | None = None
+        self.exit: Exit | None = None
         """What it said of its own end. One that ends without a word has crashed."""
         self.fate = ""
         """Completes "The relay ...", once it has gone or has been killed."""
@@ -89,7 +80,7 @@ class RelayProcess:
         """Returns once the process has ended, or has been killed and may yet be stuck in the kernel."""
         try:
             await first(self.channel.run(), self._until_exited())
-            if not await within(_EXIT_S if self.ending else _LAST_MESSAGES_S, self._process.exited()):
+            if not await within(_EXIT_S if self.exit else _LAST_MESSAGES_S, self._process.exited()):
                 self.kill("closed its link to the keeper")
             if await within(_LAST_MESSAGES_S, self._process.exited()):
                 self.fate = self.fate or describe_exit(await self._process.exited())
@@ -138,5 +129,5 @@ class RelayProcess:
         self.on_news()
 
     def _on_ending(self, message: Message) -> None:
-        self.ending, self.silent_s = Ending(message["status"], message.get("message")), 0
+        self.exit, self.silent_s = Exit(message["status"], message.get("message")), 0
         self.on_news()

@@ -135,7 +135,7 @@ class Relays:
         if relay in self.old:
             self.old.remove(relay)
             self.tell_leader("old_gone", relay=relay.pid)
-            if relay.ending:
+            if relay.exit:
                 self.note("info", "old_relay_finished", pid=relay.pid)
             else:
                 message = f"An old relay {relay.fate}, and its open requests were cut."

@@ -9,8 +9,8 @@ from time import monotonic
 
 from proxy.keeper.ports import Listeners
 from proxy.keeper.processes import Processes
-from proxy.keeper.program import BAD_SETTING, NOT_UP, PROTOCOL, Program
-from proxy.keeper.relay import Ending, GoneError, RelayProcess
+from proxy.keeper.program import BAD_SETTING, NOT_UP, PROTOCOL, Exit, Program
+from proxy.keeper.relay import GoneError, RelayProcess
 from proxy.keeper.relays import Relays
 from proxy.runtime.channel import Message
 from proxy.runtime.tasks import Changes, within
@@ -37,14 +37,14 @@ class Starter:
         self.stop_timeout_s = 0.0
         """That of the last relay which led, for when none is left to stop the workers."""
 
-    async def bring_up(self, program: Program, obstacle: Callable[[], Ending | None]) -> Ending | None:
+    async def bring_up(self, program: Program, obstacle: Callable[[], Exit | None]) -> Exit | None:
         """Returns why the new relay does not serve. It gives up as soon as there is an obstacle."""
         if failure := obstacle():
             return failure
         try:
             relay = await self._start(program, obstacle)
         except (OSError, ValueError) as error:
-            return Ending(NOT_UP, f"The new relay cannot be run: {error}.")
+            return Exit(NOT_UP, f"The new relay cannot be run: {error}.")
         relay.channel.handlers["hello"] = lambda hello: self._welcome(relay, hello)
         is_settled = self._changes.until(lambda: relay.is_prepared or relay.gone.is_set() or obstacle())
         if not await within(_START_S, is_settled):
@@ -53,9 +53,9 @@ class Starter:
             return None
         relay.kill("failed as it took over")
         await relay.gone.wait()
-        return relay.ending or failure or Ending(NOT_UP, f"The new relay {relay.fate}. The log may say more.")
+        return relay.exit or failure or Exit(NOT_UP, f"The new relay {relay.fate}. The log may say more.")
 
-    async def _start(self, program: Program, obstacle: Callable[[], Ending | None]) -> RelayProcess:
+    async def _start(self, program: Program, obstacle: Callable[[], Exit | None]) -> RelayProcess:
         """The shortage that killed the last relay may take a moment to pass, and must not end the service."""
         due_at = monotonic() + _SHORTAGE_S
         while True:

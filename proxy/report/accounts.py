@@ -9,7 +9,7 @@ from proxy.report.groups import Group, is_always_grouped
 from proxy.report.history import History
 from proxy.report.log import request_fields
 from proxy.runtime.values import counted, duration, joined
-from proxy.worker.lifecycle import Change
+from proxy.worker.lifecycle import StateChange
 
 _LISTED_FAILURES = 50
 _MAX_CHANGES = 8
@@ -40,7 +40,7 @@ def _explanations(exchange: Exchange) -> dict[str, Explanation]:
     return found | {rule.name: Explanation(rule.meaning, rule.cause, rule.fix) for rule in rules}
 
 
-def _changes_around(changes: Sequence[Change], at: float, exchange: Exchange) -> list[Change]:
+def _changes_around(changes: Sequence[StateChange], at: float, exchange: Exchange) -> list[StateChange]:
     """The worker's state at the request's start, how it came to that, and its changes from then on."""
     began_at = at - (exchange.duration_s or 0)
     before = [change for change in changes if change.at <= began_at]
@@ -55,7 +55,7 @@ def _changes_around(changes: Sequence[Change], at: float, exchange: Exchange) ->
     return shown[-_MAX_CHANGES:]
 
 
-def _worker_then(around: Sequence[Change], exchange: Exchange) -> str | None:
+def _worker_then(around: Sequence[StateChange], exchange: Exchange) -> str | None:
     """The one change that best explains how the request ended, if the worker had a part in that."""
     if exchange.reason not in _WORKERS_DOING and not exchange.recovery:
         return None
@@ -129,7 +129,7 @@ def _so_far(live: JsonObject) -> str:
 
 
 def account_of(
-    at: float, exchange: Exchange, changes: Sequence[Change], live: JsonObject | None = None
+    at: float, exchange: Exchange, changes: Sequence[StateChange], live: JsonObject | None = None
 ) -> JsonObject:
     """`at` is when it ended, or the present for one with a `live` row. The changes are oldest first."""
     around, fields = _changes_around(changes, at, exchange), request_fields(exchange)
@@ -156,7 +156,7 @@ def account_of(
     }
 
 
-def recent_failures(history: History, changes: Sequence[Change]) -> JsonObject:
+def recent_failures(history: History, changes: Sequence[StateChange]) -> JsonObject:
     """The latest that went wrong, and each group by its latest request."""
     rows = [Group(at, at, 1, exchange) for at, exchange in history.latest_failures(_LISTED_FAILURES)]
     rows = sorted([*rows, *history.groups.by_name.values()], key=lambda row: -row.at)

@@ -13,7 +13,7 @@ from proxy.exchange import MAX_LOGGED_CHOICES, Exchange
 from proxy.report.groups import Group, Groups, is_always_grouped
 from proxy.report.ring import Ring
 from proxy.runtime.activity import Activity
-from proxy.worker.lifecycle import Change
+from proxy.worker.lifecycle import StateChange
 
 STEP_S = 5
 STEPS = 180
@@ -26,7 +26,7 @@ _MAX_PENDING = 10_000
 _FILED_AT_ONCE = 250
 _encode = msgspec.json.Encoder().encode
 _RECORD = msgspec.json.Decoder(Finished)
-_CHANGE = msgspec.json.Decoder(Change)
+_CHANGE = msgspec.json.Decoder(StateChange)
 
 
 class Point(Activity):
@@ -108,7 +108,7 @@ class History:
     """Only the leading relay files records. An old one holds its own until `take` hands them over."""
 
     def __init__(
-        self, shared_descriptor: int, activity: Activity, worker_changes: Callable[[], Iterable[Change]]
+        self, shared_descriptor: int, activity: Activity, worker_changes: Callable[[], Iterable[StateChange]]
     ) -> None:
         self._rings: dict[str, Ring] = {}
         start = 0
@@ -116,7 +116,7 @@ class History:
             self._rings[kind] = ring = Ring(shared_descriptor, start, lines)
             start = ring.end
         self._worker_changes = worker_changes
-        self._filed_change: Change | None = None
+        self._filed_change: StateChange | None = None
         self._pending: deque[Finished] = deque(maxlen=_MAX_PENDING)
         self._outcomes = Counter[str]()
         self._first_tokens, self._first_token_s = 0, 0.0
@@ -223,7 +223,7 @@ class History:
         records = _records(chain.from_iterable(self._rings["failures"].pages()))
         return list(islice((record for record in records if not self.groups.covers(*record)), count))
 
-    def worker_changes(self) -> list[Change]:
+    def worker_changes(self) -> list[StateChange]:
         """Oldest first. They go further back than those that the lifecycle has."""
         self.file()
         changes = []

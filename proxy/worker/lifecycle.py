@@ -12,7 +12,7 @@ import structlog
 
 log = structlog.get_logger()
 
-State = Literal["starting", "ready", "suspect", "stopping", "backoff", "blocked", "idle", "stopped"]
+WorkerState = Literal["starting", "ready", "suspect", "stopping", "backoff", "blocked", "idle", "stopped"]
 Move = Literal[
     "start",
     "answer",
@@ -28,9 +28,9 @@ Move = Literal[
     "halt",
 ]
 Reason = Literal["exit", "hung", "unhealthy", "start_failed", "gpu_lost", "operator", "leftovers", "idle"]
-STATES: tuple[State, ...] = get_args(State)
+STATES: tuple[WorkerState, ...] = get_args(WorkerState)
 
-TRANSITIONS: dict[State, dict[Move, State]] = {
+TRANSITIONS: dict[WorkerState, dict[Move, WorkerState]] = {
     "stopped": {"start": "starting", "switch": "starting"},
     "starting": {"answer": "ready", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
     "ready": {"doubt": "suspect", "fail": "stopping", "switch": "starting", "shut_down": "stopping"},
@@ -91,10 +91,10 @@ class Doubts(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class StateChange:
     """One entry in the worker's history: the state that it entered, and why."""
 
-    state: State
+    state: WorkerState
     at: float
     """Seconds since the epoch."""
     reason: str | None
@@ -108,8 +108,8 @@ class Change:
 
 
 class SavedLife(msgspec.Struct):
-    current: Change
-    history: list[Change]
+    current: StateChange
+    history: list[StateChange]
     restarts: dict[str, int]
     doubts: dict[str, str]
     hung: bool
@@ -123,8 +123,8 @@ class Lifecycle:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._doubts: dict[str, str] = {}
-        self.current = Change("stopped", time.time(), None, "The worker has not been started yet.")
-        self.history: deque[Change] = deque(maxlen=_HISTORY)
+        self.current = StateChange("stopped", time.time(), None, "The worker has not been started yet.")
+        self.history: deque[StateChange] = deque(maxlen=_HISTORY)
         self.restarts = Counter[str]({reason: 0 for reason in get_args(Reason) if reason not in _NO_RESTARTS})
         self._hung = False
         self.on_demand = False
@@ -151,7 +151,7 @@ class Lifecycle:
         self._on_change()
 
     @property
-    def state(self) -> State:
+    def state(self) -> WorkerState:
         return self.current.state
 
     @property
@@ -210,7 +210,7 @@ class Lifecycle:
             return
         if state != "suspect":
             self._doubts.clear()
-        self.current = Change(state, time.time(), reason, evidence, worker_error)
+        self.current = StateChange(state, time.time(), reason, evidence, worker_error)
         self.history.append(self.current)
         self._on_change()
         log.log(

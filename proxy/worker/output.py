@@ -13,8 +13,7 @@ from proxy.keeper.processes import WORKER
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
 from proxy.worker.errors import ErrorFinder, WorkerError
-from proxy.worker.json_lines import JsonLines
-from proxy.worker.levels import Levels
+from proxy.worker.lines import JsonLines, Levels
 
 log = structlog.get_logger()
 
@@ -59,7 +58,7 @@ class _RateLimitedLog:
             self._skipped = 0
 
 
-class Transcript:
+class WorkerOutput:
     """The last lines of one worker, and the errors in its output."""
 
     def __init__(self) -> None:
@@ -93,10 +92,10 @@ class Transcript:
 class OutputLog:
     """Takes lines from the keeper. Those that an earlier relay logged are read again, but not logged."""
 
-    def __init__(self, keeper: Channel, transcript_of: Callable[[int], Transcript | None]) -> None:
-        """`transcript_of` takes a worker's id. An orphan may still print when its worker has none."""
+    def __init__(self, keeper: Channel, output_of: Callable[[int], WorkerOutput | None]) -> None:
+        """`output_of` takes a worker's id. An orphan may still print when its worker has none."""
         self._keeper = keeper
-        self._transcript_of = transcript_of
+        self._output_of = output_of
         self._next = 0
         self._logs: dict[str, _RateLimitedLog] = {}
 
@@ -124,12 +123,12 @@ class OutputLog:
     def _take(self, passage: Passage, *, is_new: bool) -> None:
         if (limited := self._logs.get(passage.name)) is None:
             limited = self._logs[passage.name] = _RateLimitedLog(f"{passage.name}_output")
-        transcript = self._transcript_of(passage.worker) if passage.name == WORKER else None
+        output = self._output_of(passage.worker) if passage.name == WORKER else None
         for line in passage.lines:
             in_flood = is_new and not limited.write(line)
-            if transcript:
-                transcript.add(line, passage.at, in_flood=in_flood)
+            if output:
+                output.add(line, passage.at, in_flood=in_flood)
         if not passage.lines:
             limited.report_skipped()
-            if transcript:
-                transcript.end()
+            if output:
+                output.end()

@@ -19,7 +19,7 @@ from proxy.settings import PREFIX, Settings
 from proxy.worker.evidence import Traffic
 from proxy.worker.gpus import Gpus
 from proxy.worker.launch import Launches
-from proxy.worker.lifecycle import SWITCHES, Backoff, Failure, Lifecycle, Move, State
+from proxy.worker.lifecycle import SWITCHES, Backoff, Failure, Lifecycle, Move, WorkerState
 from proxy.worker.table import Worker, Workers
 
 log = structlog.get_logger()
@@ -131,7 +131,7 @@ class Supervisor:
 
     async def run(self) -> NoReturn:
         """Runs until cancelled, or until a first worker cannot start. It leaves the worker as it is."""
-        steps: dict[State, Callable[[], Awaitable[None]]] = {
+        steps: dict[WorkerState, Callable[[], Awaitable[None]]] = {
             "stopped": self._begin_first_run,
             "starting": self._start,
             "ready": self._watch,

@@ -20,7 +20,7 @@ from proxy.worker.gpus import GpuClaim
 from proxy.worker.health import Health, Suspicion
 from proxy.worker.launch import Launch, Model
 from proxy.worker.lifecycle import Doubts, Failure
-from proxy.worker.output import Transcript
+from proxy.worker.output import WorkerOutput
 from proxy.worker.probes import Miss, Probes, read_listing
 
 log = structlog.get_logger()
@@ -74,7 +74,7 @@ class Worker(ABC):
         self.id = saved.id
         self.address: Address = parse_address(saved.launch.address)
         self.evidence = Evidence()
-        self.output = Transcript()
+        self.output = WorkerOutput()
         self.probes = Probes(self.address, lambda: self.launch.key, settings.health_path, lost_s)
         self.health = Health(self.id, self.probes, self.evidence, settings, lost_s)
         self._settings = settings
@@ -231,7 +231,7 @@ class Workers:
     def get(self, worker_id: int) -> Worker | None:
         return self._by_id.get(worker_id)
 
-    def output_of(self, worker_id: int) -> Transcript | None:
+    def output_of(self, worker_id: int) -> WorkerOutput | None:
         return worker.output if (worker := self.get(worker_id)) else None
 
     def add(self, launch: Launch) -> Worker:

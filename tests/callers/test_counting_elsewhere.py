@@ -80,7 +80,7 @@ async def test_counted_and_repeated_requests_leave_no_garbage_for_the_collector(
             await (await client.read_head()).read_body(1)
             client.close()
             await tailrace.request_line(count)
-        await until(lambda: not tailrace.service._parts.http.open, "the connections to close")
+        await until(lambda: not tailrace.service.wiring.http.open, "the connections to close")
         await asyncio.sleep(0)
         gc.collect()
         kinds = {type(left) for left in gc.garbage if type(left).__module__.startswith("proxy.")}

@@ -43,7 +43,7 @@ async def test_worker_that_is_to_be_restarted_as_it_becomes_ready_gets_no_held_r
         failure, loop = await until_ready(starting), asyncio.get_running_loop()
         if starting.id == 1:
             # By then the start has won its race, and the supervisor has not yet heard.
-            loop.call_soon(loop.call_soon, tailrace.service._parts.supervisor.restart)
+            loop.call_soon(loop.call_soon, tailrace.service.wiring.supervisor.restart)
         return failure
 
     monkeypatch.setattr(Worker, "until_ready", until_ready_then_restart)

@@ -13,7 +13,7 @@ from proxy.admin.words import with_words
 from proxy.console.screen import UNLIMITED, screen
 from proxy.console.show import worker_state
 from proxy.console.terminal import Column, ScreenSize, cells, labelled, table
-from proxy.worker.lifecycle import Change
+from proxy.worker.lifecycle import StateChange
 from proxy.worker.nvml import Reading
 from tests.console.rig import HOSTILE, Command, is_plain, on_one_line
 from tests.support import wire
@@ -84,7 +84,7 @@ def test_a_drain_hides_none_of_the_workers_troubles(busy):
 
 def test_a_crashs_error_is_shown_whole_and_once_in_80_columns(busy):
     error = "RuntimeError: CUDA error: an illegal memory access was encountered"
-    crash = Change("stopping", 0, "exit", "The worker exited with status 1.", error)
+    crash = StateChange("stopping", 0, "exit", "The worker exited with status 1.", error)
     history = [asdict(crash) | {"evidence": crash.private_evidence}]
     for present in ("Starting the worker.", f"The next start is in 1 s. Its last error: {error}"):
         busy["worker"] |= {"evidence": present, "history": history}

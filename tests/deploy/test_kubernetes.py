@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from proxy.keeper.keeper import _FREEZE_S
+from proxy.keeper_process import _FREEZE_S
 from proxy.settings import load_settings, warnings_about
 from tests.support.process import ROOT, TailraceProcess
 from tests.support.stub_worker import COMMAND

@@ -46,7 +46,7 @@ async def test_every_ending_of_a_stream_gets_the_relays_verdict(path, tailrace, 
     for count, (name, sent) in enumerate(cases, 1):
         client, call, response = await tailrace.begin_stream(ask(path))
         await deliver(call, response, sent)
-        tailrace.service._parts.relay.end_admitted(getattr(exchange, name))
+        tailrace.service.wiring.relay.live.end_admitted(getattr(exchange, name))
         await response.read_to_end()
 
         line = await tailrace.request_line(count)
@@ -130,7 +130,7 @@ async def test_our_plain_errors_get_the_relays_verdict(start, check):
     for count, case in enumerate([*refused, WORKER_LOST, WORKER_SILENT, TOO_LONG, SHUTDOWN], 1):
         if isinstance(case, Ending):
             client, _ = await tailrace.begin(ask())
-            tailrace.service._parts.relay.end_admitted(case)
+            tailrace.service.wiring.relay.live.end_admitted(case)
         else:
             client = await tailrace.send(case)
         response = await client.read_response()

@@ -15,7 +15,7 @@ import pytest
 
 from proxy.capture import files, folder, recording
 from proxy.capture.captures import Captures
-from proxy.runtime import errands
+from proxy.runtime import threads
 from proxy.settings import SettingsError, load_settings
 from tests.control.admin_port import post
 from tests.history.rig import FLAWED, KEY, WHOLE, ask, capture_of, cut, wait_count
@@ -175,7 +175,7 @@ def test_a_thread_that_the_system_refuses_is_asked_for_again(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    with closing(errands.Errands("writer")) as writer:
+    with closing(threads.Errands("writer")) as writer:
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
             assert writer.submit(int) is None
@@ -240,7 +240,7 @@ async def test_a_full_disk_costs_counted_captures_and_leaves_no_half(start, wher
 async def test_a_disk_that_does_not_answer_holds_no_stream_up(start, where, monkeypatch):
     tailrace, reached, answers = await start(CAPTURE_DIR=where), threading.Event(), threading.Event()
     opened = folder._open_privately
-    monkeypatch.setattr(errands, "MAX_WAITING", 2)
+    monkeypatch.setattr(threads, "MAX_WAITING", 2)
     monkeypatch.setattr(
         folder, "_open_privately", lambda *given: reached.set() or (answers.wait() and opened(*given))
     )

@@ -12,7 +12,7 @@ from proxy.report.accounts import account_of, recent_failures
 from proxy.report.history import STEP_S, STEPS, ChartSeries, History
 from proxy.report.ring import Ring
 from proxy.runtime.activity import Activity
-from proxy.worker.lifecycle import Change
+from proxy.worker.lifecycle import StateChange
 from tests.support.process import ROOT
 
 CUT = {"outcome": "truncated", "reason": "upstream_closed"}
@@ -148,13 +148,13 @@ def test_recovery_is_advised_only_where_it_is_off(recovery):
     assert ("worker's output" in told["fix"], "RECOVER" in told["fix"]) == (True, recovery is None)
 
 
-KILLED = Change("stopping", 105, "exit", "It was ended by signal 9.")
+KILLED = StateChange("stopping", 105, "exit", "It was ended by signal 9.")
 LIFE = [
-    Change("ready", 10, None, "It answers."),
+    StateChange("ready", 10, None, "It answers."),
     KILLED,
-    Change("backoff", 106, "exit", "It waits."),
-    Change("starting", 107, "exit", "It loads."),
-    Change("ready", 160, None, "It answers."),
+    StateChange("backoff", 106, "exit", "It waits."),
+    StateChange("starting", 107, "exit", "It loads."),
+    StateChange("ready", 160, None, "It answers."),
 ]
 
 

@@ -43,7 +43,7 @@ async def obey(service):
     loop.add_signal_handler(signal.SIGUSR1, orders.put_nowait, start_second)
     loop.add_signal_handler(signal.SIGUSR2, orders.put_nowait, stop_doomed)
     while order := await orders.get():
-        await order(service._parts)
+        await order(service.wiring)
 
 
 async def run_and_obey(service, run=Service.run):

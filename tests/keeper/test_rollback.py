@@ -52,7 +52,7 @@ import proxy.worker.lifecycle as lifecycle
 
 def save(self, save=lifecycle.Lifecycle.save):
     saved = save(self)
-    saved.history.append(lifecycle.Change("hibernating", 0, None, "A later release has this state."))
+    saved.history.append(lifecycle.StateChange("hibernating", 0, None, "A later release has this state."))
     return saved
 
 lifecycle.Lifecycle.save = save

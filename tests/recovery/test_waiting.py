@@ -98,7 +98,7 @@ async def test_the_second_attempt_is_not_spent_on_a_worker_that_was_given_up_dur
     engine.come_back()
     question = await hold_proof(engine)
     engine.die()
-    await until(lambda: not tailrace.service._parts.life.serving, "the worker to be given up")
+    await until(lambda: not tailrace.service.wiring.life.serving, "the worker to be given up")
     await engine.serve(question)
 
     await until_waiting(tailrace)

@@ -15,8 +15,7 @@ from proxy.relay.body import WorkerRequest
 from proxy.relay.feed import Feed
 from proxy.relay.framing import ResponseReader
 from proxy.report.metrics import Metrics
-from proxy.runtime.loop_lag import LoopLag
-from proxy.runtime.ticker import Ticker
+from proxy.runtime.ticker import LoopLag, Ticker
 from proxy.worker.evidence import Evidence
 from tests.support import streams, wire
 from tests.support.waiting import until

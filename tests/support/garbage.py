@@ -16,7 +16,7 @@ async def counting_garbage(tailrace):
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         yield kinds
-        await until(lambda: not tailrace.service._parts.http.open, "the connections to close")
+        await until(lambda: not tailrace.service.wiring.http.open, "the connections to close")
         await asyncio.sleep(0)
         gc.collect()
         kinds.update(f"{type(left).__module__}.{type(left).__name__}" for left in gc.garbage)

@@ -9,8 +9,8 @@ import signal
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.handover.link import KeeperLink
-from proxy.keeper.keeper import Keeper
 from proxy.keeper.program import Program, own_relay_command
+from proxy.keeper_process import Keeper
 from proxy.report.log import Log
 from proxy.service import Service
 from proxy.settings import Configuration

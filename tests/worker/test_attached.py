@@ -194,3 +194,14 @@ async def test_a_worker_that_froze_before_we_attached_is_hung_after_the_start_ti
     tailrace = await start(ready=False, START_TIMEOUT="100ms")
     await tailrace.wait_log(event="worker_state", state="blocked", reason="hung")
     assert (await tailrace.admin("/workerz")).status == 503
+
+
+async def test_a_hang_also_ends_what_was_left_to_finish_when_the_worker_closed_its_port(start, worker):
+    tailrace = await start(WORKER_STALL_TIMEOUT=STALL_S)
+    left, _ = await tailrace.begin()
+    worker.stop_listening()
+    await tailrace.wait_log(2, event="worker_state", state="starting")
+    await worker.listen()
+    await tailrace.wait_log(**BACK)
+    await hang(tailrace)
+    assert (await left.read_response()).json()["error"]["code"] == "worker_hung"

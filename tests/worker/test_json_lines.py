@@ -6,8 +6,7 @@ from logging import DEBUG, ERROR, INFO, WARNING
 import pytest
 
 from proxy.keeper.output import MAX_LINE_CHARACTERS
-from proxy.worker.json_lines import JsonLines
-from proxy.worker.levels import Levels
+from proxy.worker.lines import JsonLines, Levels
 from tests.worker.managed_rig import STUB, launched, managed, state
 from tests.worker.test_errors import DEAD, WRAPPER, examined, raised
 

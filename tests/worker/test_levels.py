@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.worker.levels import Levels
+from proxy.worker.lines import Levels
 from tests.worker.managed_rig import SERVE, managed
 
 STARTS = sorted(Path(__file__).with_name("starts").iterdir())

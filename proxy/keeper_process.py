@@ -1,4 +1,7 @@
-"""The one loop that starts relays: the first, one for each reload, and one for each that dies."""
+"""Where the keeper starts: `tailrace serve` calls `keep`, and becomes it.
+
+Its one loop starts relays: the first, one for each reload, and one for each that dies.
+"""
 
 import asyncio
 import os
@@ -14,11 +17,12 @@ from proxy.keeper.program import (
     MAX_OLD_RELAYS,
     NOT_UP,
     RELOAD_RESULTS,
+    Exit,
     Program,
     changed_variables,
     for_relay,
 )
-from proxy.keeper.relay import Ending, RelayProcess, Spawn, spawn_process
+from proxy.keeper.relay import RelayProcess, Spawn, spawn_process
 from proxy.keeper.relays import Relays
 from proxy.keeper.reloads import serve_reloads
 from proxy.keeper.starter import Starter
@@ -35,7 +39,7 @@ _MAX_FAILURES = 5
 _RETRY_S = 0.25
 _IDLE_RELAY_S = 7  # a little more than an old relay leaves an idle connection open
 _LEAVING_S = 15
-_STOPPING = Ending(NOT_UP, "tailrace is stopping.")
+_STOPPING = Exit(NOT_UP, "tailrace is stopping.")
 
 
 class Keeper:
@@ -54,42 +58,42 @@ class Keeper:
         self._signals += 1
         self._changes.announce()
 
-    async def run(self) -> Ending:
+    async def run(self) -> Exit:
         with ExitStack() as stack:
             self._notifier = stack.enter_context(closing(Notifier()))
             stack.callback(os.close, shared_file := os.memfd_create("tailrace-shared"))
             async with asyncio.TaskGroup() as tasks:
                 self._relays = Relays(self._spawn, tasks, self._changes, shared_file)
                 self._starter = Starter(self._relays, stack, self._changes, self._news)
-                ending = await first(self._keep(), self._keep_time(), self._tend())
-            self._notifier.say(ending.message or "Stopped.")
-            return ending
+                end = await first(self._keep(), self._keep_time(), self._tend())
+            self._notifier.say(end.message or "Stopped.")
+            return end
 
-    async def _keep(self) -> Ending:
+    async def _keep(self) -> Exit:
         try:
             return await self._start_first() or await self._keep_a_leader()
         finally:
             await self._close()
 
-    async def _start_first(self) -> Ending | None:
+    async def _start_first(self) -> Exit | None:
         failure = await self._starter.bring_up(self._program, lambda: _STOPPING if self._signals else None)
         if failure is _STOPPING:
-            return Ending(0)
+            return Exit(0)
         if failure and failure.status == NOT_UP:
             # Not 1, which tells systemd that the worker cannot start and a restart is pointless.
             return replace(failure, status=os.EX_SOFTWARE)
         return failure
 
-    async def _keep_a_leader(self) -> Ending:
+    async def _keep_a_leader(self) -> Exit:
         while True:
             await self._changes.until(
                 lambda: self._leader_is_over() or self._reloads or self._wants_renewal()
             )
-            if (leader := self._relays.leader) and leader.ending:
-                return leader.ending
+            if (leader := self._relays.leader) and leader.exit:
+                return leader.exit
             if self._leader_is_over():
-                if ending := await self._replace(leader):
-                    return ending
+                if end := await self._replace(leader):
+                    return end
             elif self._reloads:
                 request, answer = self._reloads.popleft()
                 if not answer.done():
@@ -107,16 +111,16 @@ class Keeper:
 
     def _leader_is_over(self) -> bool:
         leader = self._relays.leader
-        return leader is None or leader.ending is not None or leader.gone.is_set()
+        return leader is None or leader.exit is not None or leader.gone.is_set()
 
-    async def _replace(self, lost: RelayProcess | None) -> Ending | None:
+    async def _replace(self, lost: RelayProcess | None) -> Exit | None:
         self._relays.leader = None
         self._failures = 0 if lost and lost.served_s() >= _HEALTHY_SPELL_S else self._failures
         cause = f"The relay {lost.fate if lost else 'was lost in a reload'}."
         while True:
             self._failures += 1
             if self._failures >= _MAX_FAILURES:
-                return Ending(os.EX_SOFTWARE, f"{cause} That is {self._failures} failures in a row.")
+                return Exit(os.EX_SOFTWARE, f"{cause} That is {self._failures} failures in a row.")
             self._counts["relay_restarts"] += 1
             self._relays.note("error", "relay_restarted", pid=lost and lost.pid, message=cause)
             # Even a service that is stopping needs one, to stop the worker.
@@ -158,7 +162,7 @@ class Keeper:
         relay_command = request.get("relay_command") or running.relay_command
         return Program(relay_command, for_relay(environ or running.environ) | changes, words)
 
-    async def _lack_of_room(self) -> Ending | None:
+    async def _lack_of_room(self) -> Exit | None:
         old = self._relays.old
         if not all(relay.beat.get("open") for relay in old):
             await within(
@@ -167,20 +171,18 @@ class Keeper:
             )
         if len(old) < MAX_OLD_RELAYS:
             return None
-        return Ending(
+        return Exit(
             NOT_UP,
             f"{len(old)} old relays are still finishing their requests, and that is the limit. "
             "Wait for the oldest requests in /status, or cancel them. An open gRPC stream holds a relay too.",
         )
 
-    def _obstacle_to_reload(self) -> Ending | None:
+    def _obstacle_to_reload(self) -> Exit | None:
         leader = self._relays.leader
-        if self._signals or (leader and leader.ending):
+        if self._signals or (leader and leader.exit):
             return _STOPPING
         if self._leader_is_over():
-            return Ending(
-                NOT_UP, "The running relay died during the reload, and is being replaced. Try again."
-            )
+            return Exit(NOT_UP, "The running relay died during the reload, and is being replaced. Try again.")
         return None
 
     def _news(self) -> Message:
@@ -224,12 +226,12 @@ class Keeper:
                 continue
             for relay in relays.all:
                 relay.silent_s += _TICK_S if relay.serving_since else 0
-                if relay.silent_s > (_LEAVING_S if relay.ending else freeze_s):
+                if relay.silent_s > (_LEAVING_S if relay.exit else freeze_s):
                     relay.kill(f"was frozen for {freeze_s:g} s, and was killed")
 
     async def _close(self) -> None:
         relays, starter = self._relays, self._starter
-        stopped_worker = bool(relays.leader and relays.leader.ending)
+        stopped_worker = bool(relays.leader and relays.leader.exit)
         if starter.listeners:
             starter.listeners.close_ports()
         for _, answer in self._reloads:
@@ -244,11 +246,11 @@ class Keeper:
             await starter.processes.close(None if stopped_worker else starter.stop_timeout_s)
 
 
-def keep(program: Program) -> Ending:
+def keep(program: Program) -> Exit:
     """Runs tailrace with this process as its keeper."""
     allow_all_descriptors()
 
-    async def main() -> Ending:
+    async def main() -> Exit:
         keeper = Keeper(program)
         on_stop_signals(keeper.request_stop)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, Child.reap_all)
@@ -257,4 +259,4 @@ def keep(program: Program) -> Ending:
     try:
         return asyncio.run(main())
     except Exception as error:  # noqa: BLE001  # Python's own status of 1 would mean a worker that cannot start
-        return Ending(os.EX_SOFTWARE, f"The keeper failed: {error!r}")
+        return Exit(os.EX_SOFTWARE, f"The keeper failed: {error!r}")

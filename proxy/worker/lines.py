@@ -1,14 +1,19 @@
-"""The log level of each line that a command prints. No I/O and no clock."""
+"""Reads the lines that a command prints: vLLM's JSON as text, and each line's level. No I/O and no clock."""
 
 import re
 from logging import DEBUG, ERROR, INFO, WARNING
 
-from proxy.worker.json_lines import is_cut
+import msgspec
+
+from proxy.keeper.output import MAX_LINE_CHARACTERS
 
 # Every mark is at a line's start. What follows may be a prompt, and may be long.
 _HEAD_CHARACTERS = 300
 _KEPT_SPEAKERS = 64
 
+_MAX_RECORD_CHARACTERS = 16 * MAX_LINE_CHARACTERS
+_LINES_AT_EACH_END = 200
+_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _MARK = re.compile(
     # vLLM's "(EngineCore pid=41) ", or torch's "[rank0]: "
@@ -56,7 +61,7 @@ class Levels:
 
     def of(self, line: str) -> int:
         if level := self._cut_record or _level_in_json(line):
-            self._cut_record = level if is_cut(line) else None
+            self._cut_record = level if _is_cut(line) else None
             return level
         return self._of_text(line)
 
@@ -101,3 +106,50 @@ def _level_in_json(line: str) -> int | None:
     if not (line.startswith('{"') and (found := _JSON_LEVEL.search(line))):
         return None
     return _LEVELS.get(found[1]) or (DEBUG if _JSON_ANSWERED_GET.search(line[:_HEAD_CHARACTERS]) else INFO)
+
+
+class _Record(msgspec.Struct):
+    """As python-json-logger writes it. A message, and a traceback, can have many lines."""
+
+    levelname: str
+    message: str
+    asctime: str = ""
+    name: str = ""
+    process_name: str = msgspec.field(default="", name="processName")
+    process: int = 0
+    exc_info: str | None = None
+
+    def lines(self) -> list[str]:
+        when = self.asctime[5:19] if _TIME.match(self.asctime) else ""
+        prefix = f"({self.process_name} pid={self.process}) {self.levelname} {when} [{self.name}] "
+        lines = f"{self.message}\n{self.exc_info or ''}".split("\n")
+        del lines[_LINES_AT_EACH_END:-_LINES_AT_EACH_END]
+        return [prefix + line for line in lines if line]
+
+
+def _is_cut(line: str) -> bool:
+    """Whether the keeper may have cut it, so that the next line is its sequel."""
+    return len(line) == MAX_LINE_CHARACTERS
+
+
+class JsonLines:
+    """Reads what vLLM prints under `--logging-config.formatter json` as the text that it would have printed.
+
+    It puts a long record together again, since a traceback has its error at the very end.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+
+    def as_text(self, line: str) -> list[str]:
+        """Any other line comes back as it is."""
+        if not (self._pieces or line.startswith('{"')):
+            return [line]
+        pieces, self._pieces = [*self._pieces, line], []
+        try:
+            return msgspec.json.decode(whole := "".join(pieces), type=_Record).lines()
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            if _is_cut(line) and len(whole) < _MAX_RECORD_CHARACTERS:
+                self._pieces = pieces
+                return []
+            return pieces

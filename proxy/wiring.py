@@ -1,16 +1,20 @@
-"""Builds a relay's parts, and connects them."""
+"""Builds everything that a relay runs, connects it, and lists its periodic jobs. `service.py` runs it."""
 
 import asyncio
 import secrets
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from proxy.admin.access import Access
 from proxy.admin.control import Control, Shown
 from proxy.admin.drain import Drain
 from proxy.admin.lookup import Lookup
+from proxy.admin.routes import Admin
+from proxy.admin.server import AdminServer
 from proxy.capture.captures import Captures
 from proxy.exchange import Exchange
 from proxy.gate.admission import Admission
@@ -20,7 +24,7 @@ from proxy.handover.link import KeeperLink, Welcome
 from proxy.handover.saved_state import SavedState
 from proxy.handover.succession import Succession
 from proxy.http.front import HttpFront
-from proxy.http.server import HttpServer
+from proxy.http.server import HttpServer, admin_connection
 from proxy.observe.observer import Policy
 from proxy.relay.response import ResponseOptions
 from proxy.relay.serve import Relay, Reporters
@@ -30,9 +34,10 @@ from proxy.report.log import Log
 from proxy.report.metrics import Metrics
 from proxy.report.traces import open_traces
 from proxy.runtime.address import address_of
-from proxy.runtime.loop_lag import TICK_S, LoopLag
+from proxy.runtime.process import GarbageSchedule
 from proxy.runtime.tasks import Changes
-from proxy.settings import Configuration
+from proxy.runtime.ticker import TICK_S, LoopLag, Ticker
+from proxy.settings import PREFIX, Configuration, SettingsError
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.commands import Commands
 from proxy.worker.gpus import Gpus
@@ -42,6 +47,9 @@ from proxy.worker.managed import Host, ManagedWorker
 from proxy.worker.output import OutputLog
 from proxy.worker.supervisor import Supervisor
 from proxy.worker.table import SavedWorker, Worker, Workers
+
+if TYPE_CHECKING:  # it needs the grpc extra
+    from proxy.kserve.server import GrpcServer
 
 
 class Learned(msgspec.Struct):
@@ -62,8 +70,8 @@ class Learned(msgspec.Struct):
         self.name = saved.name
 
 
-class Parts:
-    """None of them has been started."""
+class Wiring:
+    """Nothing in it has been started."""
 
     def __init__(
         self,
@@ -111,8 +119,70 @@ class Parts:
             settings, self.relay, self.admission, self.control.readiness, lambda: bool(self.drain.causes)
         )
         self.http = HttpServer(settings, front)
+        access = Access(settings.admin_token, [address_of(listening) for listening in welcome.ports.admin])
+        app = Admin(self.control, self.lookup, self.metrics, access).app()
+        self.admin = AdminServer(
+            app, access, welcome.ports.admin, settings.body_timeout_s + 60, admin_connection
+        )
+        self.grpc: GrpcServer | None = None
         self._build_succession(on_signals)
         self._watch_in_metrics()
+
+    def build_grpc(self, welcome: Welcome) -> "GrpcServer | None":
+        """Apart from the rest, since it can fail, and must be closed once it is built."""
+        if self._settings.grpc_listen is None:
+            return None
+        try:
+            from proxy.kserve.front import GrpcParts
+            from proxy.kserve.server import GrpcServer
+        except ImportError as error:
+            raise SettingsError(
+                f"{PREFIX}GRPC_LISTEN needs the grpc extra, and {error.name} is missing. "
+                "In a clone of tailrace, run: pip install '.[grpc]'"
+            ) from None
+        needed = GrpcParts(
+            self._settings,
+            self.relay,
+            self.admission,
+            self.workers,
+            self.learned.models,
+            lambda: self.control.readiness()[0] == 200,
+            self.changes,
+            self.policy.budget,
+        )
+        self.grpc = GrpcServer(welcome.ports.grpc, needed)
+        return self.grpc
+
+    def ticker(self, garbage: GarbageSchedule) -> Ticker:
+        ticker = Ticker(self.lag, self._settings.sweep_period_s)
+        ticker.each_tick += [self._advance_drain, self._beat]
+        ticker.each_sweep += [
+            self.admission.sweep,
+            self._fold_metrics,
+            self._file_history,
+            self.captures.collect,
+            garbage.advance,
+            self.state.save,
+            self.succession.sweep,
+        ]
+        ticker.swept += [self.relay.live, self.http.open]
+        return ticker
+
+    def _build_workers(self, wanted: Launch, folder: Path | None) -> None:
+        settings, keeper, lost_s = self._settings, self._link.channel, self.lag.lost_s
+        self.life = Lifecycle(self._on_worker_change)
+        self.gpus = Gpus(settings.gpus, wanted.gpu_plan)
+        commands = Commands(keeper, wanted.environ)
+        host = folder and Host(folder, self.gpus, self.hurry, lambda: [worker.id for worker in self.workers])
+
+        def make(saved: SavedWorker) -> Worker:
+            if host:
+                return ManagedWorker(saved, settings, commands, lost_s, host)
+            return AttachedWorker(saved, settings, commands, lost_s, self.life)
+
+        self.workers: Workers = Workers(make, wanted, self.changes.announce)
+        self.launches = Launches(wanted, lambda: self.workers.serving.launch)
+        self.output = OutputLog(keeper, self.workers.output_of)
 
     def _build_relay(self) -> None:
         settings, lost_s = self._settings, self.lag.lost_s
@@ -130,22 +200,6 @@ class Parts:
         self.requests = AllRequests(
             self.relay.live, self.workers, self.admission.slots, self._link.channel, self.state, self.changes
         )
-
-    def _build_workers(self, wanted: Launch, folder: Path | None) -> None:
-        settings, keeper, lost_s = self._settings, self._link.channel, self.lag.lost_s
-        self.life = Lifecycle(self._on_worker_change)
-        self.gpus = Gpus(settings.gpus, wanted.gpu_plan)
-        commands = Commands(keeper, wanted.environ)
-        host = folder and Host(folder, self.gpus, self.hurry, lambda: [worker.id for worker in self.workers])
-
-        def make(saved: SavedWorker) -> Worker:
-            if host:
-                return ManagedWorker(saved, settings, commands, lost_s, host)
-            return AttachedWorker(saved, settings, commands, lost_s, self.life)
-
-        self.workers: Workers = Workers(make, wanted, self.changes.announce)
-        self.launches = Launches(wanted, lambda: self.workers.serving.launch)
-        self.output = OutputLog(keeper, self.workers.output_of)
 
     def _build_succession(self, on_signals: Callable[[int], None]) -> None:
         # In the order of restoring. The lifecycle opens the gate, so it comes last.
@@ -212,3 +266,17 @@ class Parts:
             self.drain.advance(monotonic())
         if self.traces:
             self.traces.end(exchange)
+
+    def _advance_drain(self, now: float) -> None:
+        if self.succession.role == "leader":
+            self.control.advance(now)
+
+    def _fold_metrics(self, now: float) -> None:
+        self.metrics.fold()
+
+    def _file_history(self, now: float) -> None:
+        self.history.advance(len(self.requests))
+
+    def _beat(self, now: float) -> None:
+        if self._link.is_beat_due(now, ready=(ready := self.life.available)):
+            self._link.beat(now, self.control.summary(), ready=ready, open_requests=len(self.relay.live))
