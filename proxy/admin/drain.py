@@ -95,6 +95,9 @@ class Drain:
             self._requests.own.clear_for_restart()
         else:
             self._requests.own.end_admitted(SHUTDOWN if "shutdown" in self.causes else DRAIN_CUT)
+        if "shutdown" in self.causes:
+            # An old relay that cannot read the saved drain would hold the exit up.
+            self._requests.tell_old("shut_down")
 
     def _set_gate(self) -> None:
         self._changes.announce()

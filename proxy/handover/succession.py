@@ -14,6 +14,7 @@ from typing import Literal
 import msgspec
 import structlog
 
+from proxy.exchange import SHUTDOWN
 from proxy.gate.admission import Admission
 from proxy.gate.bodies import BodyBudget, Held
 from proxy.handover.all_requests import AllRequests, Report
@@ -164,6 +165,8 @@ class Succession:
                 with self._state.reader.part("failure"):
                     failure = msgspec.convert(question["failure"], Failure)
                 return own.end_all(question["worker"], failure)
+            case "shut_down":
+                own.end_admitted(SHUTDOWN)
             case "cancel":
                 return own.cancel(msgspec.convert(question, Selection))
             case "find":

@@ -1,6 +1,7 @@
 """A relay takes over from a later release, whose state and reports have values that it does not know."""
 
 import json
+import signal
 
 import pytest
 
@@ -170,3 +171,17 @@ def test_old_and_new_relay_each_do_without_a_part_and_still_work_as_one(socket_d
             assert any(b'"shutdown"' in line for line in stream)
         assert sum(samples(tailrace, "tailrace_requests_total").values()) == 1
     assert len(tailrace.log.find(event="state_part_lost")) == 2
+
+
+def test_an_old_relay_that_cannot_read_the_drain_does_not_hold_up_a_stop(socket_dir):
+    make_unknown(socket_dir)
+    endless = LONG | {"max_tokens": 10**6}
+    with managed(socket_dir, prelude=LATER_RELEASE, DRAIN_TIMEOUT="100ms") as tailrace:
+        tailrace.wait_ready()
+        with send(tailrace.address, "POST", "/v1/completions", endless):
+            reload(tailrace)
+            make_unknown(socket_dir, "mirror", "drain")
+            tailrace.send_signal(signal.SIGTERM)
+            assert tailrace.wait() == 0
+        assert tailrace.wait_log(event="request")["reason"] == "shutdown"
+        tailrace.wait_log(event="state_part_lost", part="drain")
