@@ -6,13 +6,14 @@ import os
 import signal
 import socket
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import structlog
 import uvloop
 
 # It must be this installation's code, even where the interpreter would find another `proxy`, or none.
-if str(Path(__file__).parents[1]) not in sys.path:
+if not (found := find_spec("proxy")) or found.origin != str(Path(__file__).with_name("__init__.py")):
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from proxy.handover.link import KeeperLink, refuse

@@ -140,6 +140,14 @@ def test_an_upgrade_runs_the_commands_own_code_and_the_first_release_can_then_be
     assert tailrace.returncode == 0
 
 
+def test_a_relay_runs_its_own_code_when_another_package_of_that_name_comes_first(socket_dir, tmp_path):
+    (tmp_path / "proxy").mkdir()
+    (tmp_path / "proxy/__init__.py").touch()
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    with TailraceProcess(WORKER_URL=f"unix:{socket_dir}/w", env=env) as tailrace:
+        tailrace.wait_log(event="listening")
+
+
 def test_unix_sockets_stay_through_a_reload_and_name_the_instance(socket_dir):
     addresses = {"LISTEN": f"unix:{socket_dir}/main", "ADMIN_LISTEN": f"unix:{socket_dir}/admin"}
     with TailraceProcess(WORKER_URL=f"unix:{socket_dir}/w", **addresses) as tailrace:
