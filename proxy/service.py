@@ -165,16 +165,16 @@ class Service:
         if ports.activated and settings.attached and self._welcome.state is None:
             # What queued during our restart should not be refused just before the first probe's answer.
             await within(_FIRST_PROBE_S, wiring.changes.until(lambda: wiring.life.serving))
-        with ExitStack() as servers:
-            for listening in ports.main:
-                servers.callback((await wiring.http.accept_on(listening)).close)
-            if ports.activated and settings.hold_timeout_s:
-                # Where requests may wait, those that come during our shutdown wait for the next tailrace.
-                wiring.drain.shutdown_delay_s += _LAST_REQUESTS_S
-                await wiring.changes.until(lambda: self._signals)
-                await within(settings.drain_delay_s, wiring.changes.until(lambda: wiring.admission.draining))
-                servers.close()
-            await forever()
+        until = self._until_stopping() if ports.activated and settings.hold_timeout_s else forever()
+        await first(*map(wiring.http.accept_on, ports.main), until)
+        await forever()
+
+    async def _until_stopping(self) -> None:
+        """Where requests may wait, those that come during our shutdown wait for the next tailrace."""
+        wiring = self.wiring
+        wiring.drain.shutdown_delay_s += _LAST_REQUESTS_S
+        await wiring.changes.until(lambda: self._signals)
+        await within(self._settings.drain_delay_s, wiring.changes.until(lambda: wiring.admission.draining))
 
     async def _supervise(self) -> Exit:
         end = await first(self._until_given_up(), self._until_drained())

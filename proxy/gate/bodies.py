@@ -146,7 +146,9 @@ class Body:
         self._budget.charge(self, len(piece), max(self.received_bytes, self.declared_bytes))
         self.data += piece
 
-    async def receive(self, read: Callable[[], Awaitable[bytes]]) -> None:
+    async def receive(
+        self, read: Callable[[], Awaitable[bytes]], pace: Callable[[int], Awaitable[None]]
+    ) -> None:
         """Reads to the end. Each piece buys time at the minimum rate, up to one whole timeout."""
         try:
             async with Deadline(self._budget.timeout_s, self._budget.lost_s) as deadline:
@@ -154,8 +156,9 @@ class Body:
                 while (piece := await read()) and not self._evicted:
                     self.add(piece)
                     self._budget.uploads[self] = None
-                    deadline.extend(len(piece) / MIN_UPLOAD_BYTES_PER_S)
+                    deadline.extend((size := len(piece)) / MIN_UPLOAD_BYTES_PER_S)
                     del piece  # or each slow upload would keep a copy that no budget counts
+                    await pace(size)
         except TimeoutError:
             if self._evicted:
                 raise _no_room() from None

@@ -219,7 +219,7 @@ class HttpFront:
         if not upload.is_eof():
             if not sink.http10 and head.headers.get("Expect", "").lower() == "100-continue":
                 connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            await body.receive(upload.readany)
+            await body.receive(upload.readany, self._relay.turns.take_to_copy)
             sink.keep_alive = self._may_keep_alive(head, upload)
         elif upload is not EMPTY_PAYLOAD:
             body.add(upload.read_nowait())

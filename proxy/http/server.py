@@ -5,7 +5,8 @@ import resource
 import socket
 import time
 from collections import OrderedDict
-from typing import Any, cast
+from contextlib import closing
+from typing import Any, NoReturn, cast
 
 from aiohttp import web
 
@@ -44,9 +45,10 @@ class HttpServer(web.Server):
     def __call__(self) -> Connection:
         return Connection(self, self.front.serve)
 
-    async def accept_on(self, listening: socket.socket) -> asyncio.Server:
+    async def accept_on(self, listening: socket.socket) -> NoReturn:
         sockets.set_inherited_options(listening)
-        return await sockets.accept_on(listening, self)
+        with closing(await sockets.accept_on(listening, self)):
+            await sockets.accept_backlog(listening, self)
 
     def retire(self) -> None:
         """Each connection gets at most one more answer, which tells its client to close."""

@@ -29,8 +29,6 @@ class Policy:
     budget: Budget = field(default_factory=Budget)
     on_gaps: Callable[[Sequence[float]], object] = len
     """Is given the gaps between output events."""
-    in_turns: bool = False
-    """Whether a call may leave work undone, which its caller must then finish with `take_turn`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,17 +85,18 @@ class Observer:
         "_backlog",
         "_body",
         "_findings",
-        "_in_turns",
         "_reader",
         "_status",
         "failure",
+        "in_turns",
         "stream",
         "timing",
     )
 
     def __init__(self, policy: Policy, asked: Asked, answer: Answer, sent_at: float = 0.0) -> None:
         self._status = answer.status
-        self._in_turns = policy.in_turns
+        self.in_turns = False
+        """Whether a call may leave work undone, which its caller must then finish with `take_turn`."""
         self._backlog: list[Work[None]] = []
         self._findings = findings = Findings(policy.ignored)
         self._allowance = Allowance(policy.budget)
@@ -187,7 +186,7 @@ class Observer:
             while backlog:
                 for size in backlog[0]:
                     done_bytes += STEP_BYTES + size
-                    if done_bytes >= TURN_BYTES and self._in_turns:
+                    if done_bytes >= TURN_BYTES and self.in_turns:
                         return
                 backlog.pop(0)
         except Exception as error:  # noqa: BLE001  # no fault of ours may reach the stream

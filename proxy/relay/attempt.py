@@ -133,14 +133,29 @@ class Attempt(asyncio.BufferedProtocol):
         return b"".join(self.held.payloads) if is_whole else None
 
     async def relay(self, response: Response) -> End:
-        """Passes on what is held, and then each read as it comes. After `lost`, it may be called again."""
-        held, self.held, self._held_bytes = self.held, Received(), 0
-        self._response, self._end = response, None
-        if held.heads or held.payloads or held.is_over or self.stages:
-            self._pass_on(held, response)
-            self._read_again()
+        """Passes on what is held, and then each read as it comes. After `lost`, it may be called again.
+
+        A costly read comes back here as held, so that it can wait for its turn.
+        """
+        self._response, self._end, self._wants_bytes = None, None, 0
         while self._end is None:
-            await self._until_news()
+            if self._response or self._fault:
+                await self._until_news()
+                continue
+            held, held_bytes, self.held = self.held, self._held_bytes, Received()
+            if is_costly := response.is_costly(held):
+                await response.wait_for_turn(held)
+            self._pass_stages(held)
+            if is_costly:
+                await response.observe_in_turns(held)
+            self._response, self._held_bytes = response, self._held_bytes - held_bytes
+            if is_costly or held.heads or held.payloads or held.is_over or self.stages:
+                self._deliver(held, response)
+            if not (self._response or self._end or self._fault):
+                return "lost"  # the sink has ended the request
+            if self._end is None and (self.held.payloads or self.held.is_over):
+                self._response, self._is_fast = None, False  # more has come meanwhile
+            self._read_again()
         return self._end
 
     async def _until_news(self) -> None:
@@ -275,9 +290,11 @@ class Attempt(asyncio.BufferedProtocol):
             self._has_read_all = received.broken or received.trailers is not None
             if received.broken or not data:
                 self._hang_up()
-            if self._response:
-                self._pass_on(received, self._response)
+            if (response := self._response) and not response.is_costly(received):
+                self._pass_stages(received)
+                self._deliver(received, response)
             else:
+                self._response, self._is_fast = None, False
                 self._hold(received)
         except Exception as error:  # noqa: BLE001  # the task raises it
             self._fail(error)
@@ -297,10 +314,9 @@ class Attempt(asyncio.BufferedProtocol):
             self._transport.pause_reading()
         self._tell()
 
-    def _pass_on(self, received: Received, response: Response) -> None:
+    def _pass_stages(self, received: Received) -> None:
         if stages := self.stages:
             received.payloads = list(filter(None, map(stages.take, received.payloads or [b""])))
-        self._deliver(received, response)
 
     def _deliver(self, received: Received, response: Response) -> None:
         """Gives the response what has passed the stages, and sees whether the attempt is over."""
@@ -333,7 +349,8 @@ class Attempt(asyncio.BufferedProtocol):
     def _deliver_last(self, received: Received, response: Response, *, is_in_doubt: bool) -> Ending | None:
         """The end itself is held, unless it makes the answer whole."""
         stages, trailers = self.stages, received.trailers
-        self.held.trailers, self.held.broken = trailers, received.broken
+        if received.is_over:
+            self.held.trailers, self.held.broken = trailers, received.broken
         released = stages.release(float("inf")) if stages else b""
         ending = response.deliver(
             Received(received.heads, list(filter(None, [*received.payloads, released])))

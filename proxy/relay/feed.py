@@ -26,6 +26,7 @@ class Feed:
         "_byte_at",
         "_event_at",
         "_evidence",
+        "_has_ended",
         "_observed_bytes",
         "_observer",
         "_waited_s",
@@ -45,7 +46,7 @@ class Feed:
         """`waited_s` is from the request's last byte until it was sent to the worker."""
         self._activity, self._waited_s = activity, waited_s
         self._observer = observer
-        self._observed_bytes = 0
+        self._observed_bytes, self._has_ended = 0, False
         self._evidence = evidence
         self.is_event_stream = is_event_stream
         self.payloads: list[bytes] = []
@@ -60,6 +61,22 @@ class Feed:
         self.payloads += payloads
         if size >= SMALL_CHUNK_BYTES or len(self.payloads) >= self._batch_size:
             self.observe_batch()
+
+    def end(self) -> None:
+        """The body is whole, by its framing."""
+        if not self._has_ended:
+            self._has_ended = True
+            self.observer.end(clean=True)
+
+    def take_turn(self) -> None:
+        self._observe([], [self._byte_at])
+
+    @property
+    def unread_bytes(self) -> int:
+        """What the observer keeps until its end has come: the open event, or all of a plain answer."""
+        if stream := self._observer.stream:
+            return stream.splitter.offset - stream.splitter.open_event_at
+        return 0 if self.is_event_stream else self._observed_bytes
 
     @property
     def observer(self) -> Observer:
@@ -123,10 +140,17 @@ class Feed:
         self.times.clear()
         self._batch_size = next(BATCH_SIZES)
         self._observed_bytes += sum(map(len, payloads))
+        self._observe(payloads, times)
+
+    def _observe(self, payloads: list[bytes], times: list[float]) -> None:
+        """With no payloads, the observer goes on with what it has put off."""
         observer = self._observer
         stream, outputs = observer.stream, observer.timing.outputs
         events = stream.splitter.events if stream else 0
-        observer.feed(payloads, times)
+        if payloads:
+            observer.feed(payloads, times)
+        else:
+            observer.take_turn()
         self._byte_at = times[-1]
         if stream:
             self._activity.events += stream.splitter.events - events

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, Self
 import structlog
 
 from proxy.exchange import TOO_LONG, WORKER_SILENT, Ending, Exchange
+from proxy.observe.budget import TURN_BYTES
 from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
 from proxy.relay import notices
 from proxy.relay.body import WorkerRequest
@@ -17,6 +18,7 @@ from proxy.relay.cutoff import Cutoff, cannot_hide_an_end
 from proxy.relay.feed import Feed
 from proxy.relay.framing import Head, Received
 from proxy.relay.headers import Headers
+from proxy.relay.turns import LARGE_BYTES, Turns
 from proxy.runtime.activity import Activity
 from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
@@ -73,6 +75,7 @@ class ResponseOptions:
 
     policy: Policy
     activity: Activity
+    turns: Turns
     lost_s: LostTime
     cutoff: Cutoff
     heartbeat_s: float
@@ -86,6 +89,7 @@ class ResponseOptions:
         return cls(
             policy,
             Activity(),
+            Turns(),
             lost_s,
             Cutoff(settings.strict, settings.stop_loops),
             settings.heartbeat_s,
@@ -145,9 +149,8 @@ class Response:
         for head in heads:
             sink.start(head)
         head_now = heads[-1] if heads else self.head
-        if writes_first := not (head_now and head_now.event_stream) or self._may_write_unjudged(
-            body, trailers
-        ):
+        has_events = head_now and head_now.event_stream
+        if writes_first := not self._unsent and (not has_events or self._may_write_unjudged(body, trailers)):
             sink.write(body)
         if heads and heads[-1].is_final:
             self._begin(heads[-1])
@@ -155,7 +158,7 @@ class Response:
             feed.add(received.payloads, len(body))
         is_last = trailers is not None and not self.is_stopped
         if feed and is_last:
-            feed.observer.end(clean=True)
+            feed.end()
         if not writes_first and (ending := self._write_judged(self._unsent + body, is_last=is_last)):
             return ending
         if feed and trailers is not None and not self.is_stopped:
@@ -165,8 +168,40 @@ class Response:
             self.is_whole = True
         return None
 
+    def is_costly(self, received: Received) -> bool:
+        """Whether it is large, or may end something that is. Then it must wait for `observe_in_turns`."""
+        size = sum(map(len, received.payloads)) + (self.feed.unread_bytes if self.feed else 0)
+        return size >= LARGE_BYTES and not (self.head and self.head.status == 101)
+
+    async def wait_for_turn(self, received: Received) -> None:
+        size = sum(map(len, received.payloads))
+        await self._options.turns.take(
+            size + (self.feed.unread_bytes if self.feed and received.is_over else 0)
+        )
+
+    async def observe_in_turns(self, received: Received) -> None:
+        """Takes its heads and payloads out of it. The client gets those with the next `deliver`.
+
+        It may leave as soon as it has them, so the verdict must be ready by then.
+        """
+        if received.heads:
+            self.deliver(Received(received.heads))
+        if (feed := self.feed) is None:
+            return
+        observer, body = feed.observer, b"".join(received.payloads)
+        self._unsent, observer.in_turns = self._unsent + body, True
+        if body:
+            feed.add(received.payloads, len(body))
+        if observer.stream is None and received.trailers is not None:
+            feed.end()
+        received.heads, received.payloads = (), []
+        while feed.observer.is_behind:
+            await self._options.turns.take(TURN_BYTES)
+            feed.take_turn()
+        observer.in_turns = False
+
     def _may_write_unjudged(self, body: bytes, trailers: Headers | None) -> bool:
-        if self._unsent or self._options.cutoff.judges_every_event or trailers is not None:
+        if self._options.cutoff.judges_every_event or trailers is not None:
             return False
         # The annotation goes between the head and the body.
         return cannot_hide_an_end(body) and not self._for_worker.asked.wants_id_annotation
@@ -244,7 +279,12 @@ class Response:
     def between_events(self) -> bool:
         """Whether an event of ours could be written now without corrupting the worker's bytes."""
         stream = self.feed.observer.stream if self.feed else None
-        if stream is None or self._has_length or self.is_whole:
+        if (
+            stream is None
+            or self._has_length
+            or self.is_whole
+            or (self.feed and self.feed.observer.is_behind)
+        ):
             return False
         sent_bytes = stream.splitter.offset - len(self._unsent)
         return sent_bytes in (stream.splitter.open_event_at, stream.end_at)

@@ -36,6 +36,7 @@ from proxy.relay.recovery.peers import Peers, PeersRequest
 from proxy.relay.recovery.recovery import Recovery, RecoveryOptions
 from proxy.relay.request import Plan, Request, Tunnel
 from proxy.relay.response import Response, ResponseOptions, Sink
+from proxy.relay.turns import LARGE_BYTES
 from proxy.runtime.address import TcpAddress
 from proxy.settings import Settings
 from proxy.worker.table import Workers
@@ -90,7 +91,7 @@ class Relay:
         own_name: Callable[[], str],
     ) -> None:
         self._workers, self._admission, self._budget, self._options = workers, admission, budget, options
-        self._reporters = reporters
+        self._reporters, self.turns = reporters, options.turns
         self._tunnel_patience_s = settings.client_stall_timeout_s
         self.live = LiveRequests(admission)
         # Each of these is off, and costs nothing, until its setting turns it on.
@@ -105,6 +106,7 @@ class Relay:
             budget,
             workers,
             self.peers,
+            options.turns,
             options.lost_s,
         )
 
@@ -117,11 +119,16 @@ class Relay:
         try:
             traced = reporters.begin_span and exchange.reported and reporters.begin_span(exchange, incoming)
             for_worker = request.for_worker = await receive(request)
+            received_at, size = monotonic(), len(request.body.data)
+            if not self.turns.take_at_once(size):
+                await self.turns.take(size)
+            if size >= LARGE_BYTES:
+                request.read()  # in this turn. A small one is read while the worker is already at work
             if reporters.recorder and exchange.reported:
                 reporters.recorder.begin(request, for_worker)
             if traced:
                 for_worker.replace_headers(traced, b"traceparent", b"tracestate")
-            exchange.received_at, request.step = monotonic(), "queued"
+            exchange.received_at, request.step = received_at, "queued"
             prefiller = await self._handoff.screen(request, for_worker) if self._handoff else None
             if self._recovery and request.read() and for_worker.asked.stream:
                 await self._recovery.learn_weights(for_worker)
@@ -209,7 +216,7 @@ class Relay:
             )
             end = await self._make(attempt, plan, request, response, features)
             plan = None
-            if end == "whole":
+            if end == "whole" or request.ending:
                 return
             if end == "lost":
                 lost = attempt
@@ -262,15 +269,15 @@ class Relay:
         self, attempt: Attempt, plan: Plan, request: Request, response: Response, features: _Features
     ) -> End:
         worker, for_worker = plan.worker, plan.for_worker
+        if (size := sum(map(len, plan.body))) >= LARGE_BYTES:
+            await self.turns.take_to_copy(size)
         is_connected = worker and attempt.reuse(self.live.pool_for(worker))
         if not (is_connected or await attempt.connect(plan.address, self._options.lost_s)):
             return "unreached"
         waited_s = features.recovery.note_sending(attempt) if features.recovery else None
         response.begin_attempt(worker.evidence if worker else None, waited_s)
         request.step = "at_worker"
-        is_taken = attempt.send(
-            for_worker.head(request.exchange.request_id, sum(map(len, plan.body))), *plan.body
-        )
+        is_taken = attempt.send(for_worker.head(request.exchange.request_id, size), *plan.body)
         plan.body.clear()
         if response.is_paused:
             attempt.set_reading(False)
@@ -341,7 +348,7 @@ class Relay:
     def _conclude(self, request: Request) -> None:
         """Decides the outcome, and tells the client if it lacks a whole answer."""
         exchange, response, ending, phase = request.exchange, request.response, request.ending, request.phase
-        if request.for_worker and not request.for_worker.is_read:
+        if request.for_worker and not request.for_worker.is_read and len(request.body.data) < LARGE_BYTES:
             request.read()
         verdict = cut = None
         if response:

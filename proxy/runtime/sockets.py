@@ -7,12 +7,14 @@ import socket
 import struct
 import termios
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, cast
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, NoReturn, cast
 
 from proxy.runtime.address import BACKLOG
 
 # Without it a client that stops reading pins about 4 MB of kernel buffer.
 _MAX_UNSENT_BYTES = 16 * 1024
+_BACKLOG_PERIOD_S, _BACKLOG_AT_ONCE = 0.05, 32
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -38,6 +40,25 @@ async def accept_on(listening: socket.socket, protocol: Callable[[], asyncio.Pro
         protocol, sock=listening, backlog=BACKLOG, cleanup_socket=False
     )
     return cast(asyncio.Server, await creating)
+
+
+async def accept_backlog(listening: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> NoReturn:
+    """Runs beside `accept_on`. libuv accepts one connection in each turn, and a busy loop has few turns."""
+    loop = asyncio.get_running_loop()
+    while True:
+        accepted: list[socket.socket] = []
+        with suppress(OSError):  # none is waiting, or there is no descriptor
+            while len(accepted) < _BACKLOG_AT_ONCE:
+                accepted.append(listening.accept()[0])
+        if accepted:
+            each = (loop.connect_accepted_socket(protocol, client) for client in accepted)
+            taking = asyncio.gather(*each, return_exceptions=True)
+            try:
+                await asyncio.shield(taking)
+            finally:
+                await taking  # they have left the kernel's queue, so not even a reload may drop them
+        if len(accepted) < _BACKLOG_AT_ONCE:
+            await asyncio.sleep(_BACKLOG_PERIOD_S)
 
 
 def set_inherited_options(listening: socket.socket) -> None:

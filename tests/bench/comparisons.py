@@ -151,7 +151,7 @@ def saturated(rig: Rig, report: Report) -> None:
             row = report.rows.setdefault(name, {})
             row[cpu] = Spread.of(r.proxy_cpu_ns / plan.requests / 1e3 for r in rounds)
             row[f"Requests/s, {variant}"] = Spread.of(plan.requests / r.window_ns * 1e9 for r in rounds)
-        _judge_ratio(report, cpu, f"CPU ratio, {variant}", "vllm-router", 2.5)
+        _judge_ratio(report, cpu, f"CPU ratio, {variant}", "vllm-router", 2)
     report.notes.append(f"A window is {plan.requests:,} requests. Ratios are to vllm-router.")
 
 

@@ -12,14 +12,15 @@ LIMIT = 1.5
 RATIO = "Ratio to the default"
 
 
-def _beside_default(rig: Rig, report: Report, setting: str, plan: Plan) -> None:
+def _beside_default(rig: Rig, report: Report, plan: Plan, *names: str) -> None:
+    setting = " and ".join(names)
     report.load = f"{loads.STREAMS} chat streams of 50 events/s"
     plans = {"default": loads.steady(shapes.chat, rig.window_s), setting: plan}
     readings = {name: [] for name in plans}
     with contextlib.ExitStack() as stack:
         lanes = {
             name: stack.enter_context(rig.lane("tailrace", [plans[name]], name, **settings))
-            for name, settings in (("default", {}), (setting, {f"TAILRACE_{setting}": "true"}))
+            for name, settings in (("default", {}), (setting, {f"TAILRACE_{name}": "true" for name in names}))
         }
         for name in turns(list(lanes), rig.rounds):
             readings[name].append(lanes[name].run())
@@ -29,8 +30,12 @@ def _beside_default(rig: Rig, report: Report, setting: str, plan: Plan) -> None:
 
 
 def recover(rig: Rig, report: Report) -> None:
-    _beside_default(rig, report, "RECOVER", loads.steady(shapes.chat, rig.window_s))
+    _beside_default(rig, report, loads.steady(shapes.chat, rig.window_s), "RECOVER")
 
 
 def count_tokens(rig: Rig, report: Report) -> None:
-    _beside_default(rig, report, "COUNT_TOKENS", loads.steady(shapes.counted_chat, rig.window_s))
+    _beside_default(rig, report, loads.steady(shapes.counted_chat, rig.window_s), "COUNT_TOKENS")
+
+
+def recover_and_count(rig: Rig, report: Report) -> None:
+    _beside_default(rig, report, loads.steady(shapes.counted_chat, rig.window_s), "RECOVER", "COUNT_TOKENS")

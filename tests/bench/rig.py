@@ -14,6 +14,8 @@ from tests.bench.generator import BenchError, Generator, Reading
 from tests.bench.plan import Plan
 
 T = TypeVar("T")
+NEIGHBOUR = "neighbour"
+"""The User-Agent of requests that are not the generator's."""
 
 
 @dataclass
@@ -39,6 +41,7 @@ def check_verdicts(log: str, answered: int) -> None:
     """A stream that tailrace did not follow to a clean end may have cost it less."""
     records = (json.loads(line) for line in log.splitlines() if line.startswith("{"))
     requests = [record for record in records if record["event"] == "request" and record["method"] == "POST"]
+    requests = [record for record in requests if record.get("user_agent") != NEIGHBOUR]
     verdicts = Counter(" ".join([record["outcome"], *map(str, record["findings"])]) for record in requests)
     if verdicts["completed"] != answered:
         raise BenchError(

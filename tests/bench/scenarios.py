@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.bench import comparisons, options, protocols, shapes, strains
+from tests.bench import comparisons, floods, options, protocols, shapes, strains
 
 SCENARIOS = {
     "chat": comparisons.chat,
@@ -16,10 +16,12 @@ SCENARIOS = {
     "saturated": comparisons.saturated,
     "recover": options.recover,
     "count": options.count_tokens,
+    "both": options.recover_and_count,
     "image": comparisons.image,
     "grpc": protocols.grpc_beside_http,
     "open": strains.open_streams,
     "stalled": strains.stalled,
+    "floods": floods.floods,
     "tenfold": strains.tenfold,
     "start": strains.start,
 }

@@ -60,9 +60,15 @@ def counting():
         sys.setprofile(None)
 
 
+def start_in_turns(case, policy=None):
+    observer = case.start(policy or Policy())
+    observer.in_turns = True
+    return observer
+
+
 def judge_in_turns(case):
     """The verdict, and the work of each call."""
-    observer, turns = case.start(Policy(in_turns=True)), []
+    observer, turns = start_in_turns(case), []
 
     def call(method, *arguments, **options):
         with counting() as work:
@@ -89,7 +95,7 @@ def test_a_heavy_answer_is_read_whole_in_short_turns(name):
 def test_an_ordinary_answer_leaves_no_work():
     for case in SMALL:
         if len(case.body) < 8192:
-            observer = case.start(Policy(in_turns=True))
+            observer = start_in_turns(case)
             observer.feed([case.body], [0.0])
             assert not observer.is_behind
             observer.end(clean=True)
@@ -98,7 +104,7 @@ def test_an_ordinary_answer_leaves_no_work():
 
 def test_what_comes_while_work_is_left_waits_its_turn():
     case = HEAVY["a long text"]()
-    observer = case.start(Policy(in_turns=True))
+    observer = start_in_turns(case)
     for piece in a.in_pieces(case.body):
         observer.feed([piece], [0.0])
     observer.end(clean=True)
@@ -109,8 +115,8 @@ def test_what_comes_while_work_is_left_waits_its_turn():
 
 
 def test_a_verdict_gives_up_the_work_that_is_left_and_says_so():
-    case, policy = HEAVY["a long text"](), Policy(in_turns=True)
-    observer = case.start(policy)
+    case, policy = HEAVY["a long text"](), Policy()
+    observer = start_in_turns(case, policy)
     observer.feed([case.body], [0.0])
     with counting() as work:
         verdict = observer.verdict(BROKEN)

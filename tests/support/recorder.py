@@ -30,6 +30,9 @@ class Recorder:
     def is_whole(self):
         return isinstance(self.ending, list)
 
+    def is_costly(self, received):
+        return False
+
     def deliver(self, received):
         self.heads += received.heads
         self.write(b"".join(received.payloads))

@@ -27,6 +27,7 @@ from proxy.relay.recovery.transcript import Transcript, reports_failure
 from proxy.relay.recovery.weights import OTHER_WEIGHTS, Weights
 from proxy.relay.request import Plan, Request
 from proxy.relay.response import Response
+from proxy.relay.turns import Turns
 from proxy.runtime.address import Address, TcpAddress
 from proxy.settings import PREFIX
 from proxy.worker.evidence import LostTime
@@ -70,6 +71,7 @@ class RecoveryOptions:
     budget: BodyBudget
     workers: Workers
     peers: Peers
+    turns: Turns
     lost_s: LostTime
     url_proofs: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(PROOFS_AT_ONCE))
     """Apart from our own worker's, so that a URL that hangs holds up no proof there."""
@@ -209,6 +211,8 @@ class Recovery:
         first.close()
         self._exchange.lost_worker_at, request.step = self._left_at, "recovering"
         self._leave(self._worker)
+        # A crash sends every stream here at once.
+        await self._options.turns.take(len(self._body.data) if self._body else 0)
         self._result = self._choose_way()
         if self._result == "continued" and transcript.is_finished:
             self._exchange.recovery = self._result
