@@ -67,8 +67,8 @@ class Handler(stub_worker.Handler):
             self.wfile.write(unit * (BLOCK_BYTES // len(unit)))
         if name in FLOODS:
             self.wfile.write(wire.LAST_CHUNK)
-        # It stays open, so only tailrace can end the request.
-        self.rfile.read()
+        else:
+            self.rfile.read()  # it stays open, so only tailrace can end the request
 
 
 if __name__ == "__main__":
