@@ -14,7 +14,9 @@ from proxy.runtime.address import BACKLOG
 
 # Without it a client that stops reading pins about 4 MB of kernel buffer.
 _MAX_UNSENT_BYTES = 16 * 1024
-_BACKLOG_PERIOD_S, _BACKLOG_AT_ONCE = 0.05, 32
+_BACKLOG_PERIOD_S = 0.05
+# Fewer than a full server keeps open to turn away, or it would reset some before it has read their requests.
+_BACKLOG_AT_ONCE = 16
 _CREDENTIALS = struct.Struct("iII")
 
 
