@@ -17,9 +17,9 @@ import pytest
 
 from tests.support import wire
 from tests.support.process import TailraceProcess
+from tests.support.waiting import PROCESS_S, eventually
 
 MIB = 2**20
-PATIENCE_S = 30
 STREAM = wire.post("/v1/completions", b'{"prompt": "Hi", "stream": true}')
 SMALL = wire.post("/v1/upload", b" " * 2000)
 
@@ -51,13 +51,6 @@ def upload_head(length):
     return wire.request_head("POST", "/v1/upload", [wire.JSON, ("Content-Length", length)])
 
 
-def until(condition, what):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, f"waited {PATIENCE_S} s for {what}"
-        time.sleep(0.01)
-
-
 def _follow(response):
     """Checks that a good stream is whole, and returns its longest gap."""
     with response:
@@ -71,7 +64,7 @@ def _follow(response):
 
 class Rig:
     def __init__(self, tailrace, patience_s):
-        tailrace.wait_ready(PATIENCE_S)
+        tailrace.wait_ready()
         self._patience_s = patience_s
         self.tailrace = tailrace
         self.process = tailrace.relay
@@ -123,7 +116,7 @@ class Rig:
                     with self._clients:
                         yield
                 finally:
-                    until(lambda: self.ask(wire.post("/v1/finish"))[0] == 200, "room for a request")
+                    eventually(lambda: self.ask(wire.post("/v1/finish"))[0] == 200, "room for a request")
                     gap_s = max(stream.result() for stream in streams)
             self.check_serves()
         grown_mib = self.memory_mib("VmHWM") - before_mib
@@ -131,8 +124,8 @@ class Rig:
             f"{time.monotonic() - started_at:.1f} s, peak +{grown_mib} MiB, longest gap {gap_s * 1000:.0f} ms"
         )
         assert grown_mib <= growth_mib
-        until(lambda: self.process.num_fds() <= descriptors, "descriptors to be closed")
-        until(lambda: self.metric("body_bytes") == 0, "every body to be released")
+        eventually(lambda: self.process.num_fds() <= descriptors, "descriptors to be closed")
+        eventually(lambda: self.metric("body_bytes") == 0, "every body to be released")
         log = self.tailrace.log
         assert not log.find(level="error", event="internal_error") + log.find(event="not_json")
         assert not [line for line in log.lines if "exception" in line]
@@ -141,7 +134,7 @@ class Rig:
 
 
 @contextlib.contextmanager
-def running(patience_s=PATIENCE_S, **settings):
+def running(patience_s=PROCESS_S, **settings):
     command = [sys.executable, "-m", "tests.abuse.unruly_worker", "{socket}"]
     with TailraceProcess("serve", "--", *command, DRAIN_TIMEOUT=1, **settings) as tailrace:
         yield Rig(tailrace, patience_s)

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.abuse.rig import MIB, SMALL, STREAM, heavy, read_answer, read_refusal, running, until, upload_head
+from tests.abuse.rig import MIB, SMALL, STREAM, heavy, read_answer, read_refusal, running, upload_head
 from tests.support import wire
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.xdist_group("abuse"), pytest.mark.timeout(300)]
 
@@ -34,7 +35,7 @@ def test_heads_and_bodies_that_trickle_without_end_time_out():
                 client.sendall(b"a")
             return len(rig.tailrace.log.find(status=408)) == len(clients)
 
-        until(trickle, "every request to time out")
+        eventually(trickle, "every request to time out")
         assert {read_refusal(client) for client in clients} == {(408, "body_timeout")}
 
 
@@ -104,7 +105,7 @@ def test_small_requests_pass_slow_uploads_that_fill_the_budget(rig, sizes):
             clients.append(rig.connect(upload_head(size) + bytes(size - 1)))
             held += size - 1
             if size == MIB or len(clients) in (1, len(sizes)):
-                until(lambda held=held: rig.metric("body_bytes") == held, "the uploads to be held")
+                eventually(lambda held=held: rig.metric("body_bytes") == held, "the uploads to be held")
         assert 8 * MIB - held < 100
         rig.check_serves()
         assert read_refusal(clients[0]) == (503, "overloaded")
@@ -141,4 +142,4 @@ def test_a_storm_of_resets_leaves_nothing_behind(rig, rounds):
                     wire.reset_on_close(client)
             if number % 20 == 0:
                 rig.check_serves()
-    until(lambda: rig.metric("requests_inflight") == 0, "every slot to be free")
+    eventually(lambda: rig.metric("requests_inflight") == 0, "every slot to be free")

@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from tests.abuse.rig import SMALL, STREAM, heavy, read_answer, read_head, read_refusal, running, until
+from tests.abuse.rig import SMALL, STREAM, heavy, read_answer, read_head, read_refusal, running
 from tests.support import wire
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.xdist_group("abuse"), pytest.mark.timeout(300)]
 
@@ -81,4 +82,4 @@ def test_a_log_reader_that_stops_costs_only_lines():
             rig.ask(wire.get("/afterwards"))
             return rig.tailrace.log.find(path="/afterwards")
 
-        until(logs_again, "the log to resume")
+        eventually(logs_again, "the log to resume")

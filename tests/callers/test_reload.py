@@ -8,8 +8,8 @@ import pytest
 from proxy.keeper.program import MAX_OLD_RELAYS
 from tests.callers.test_sharing import OK, by
 from tests.gate.test_admission import enqueue
-from tests.keeper.rig import attached, until_gone
 from tests.support import wire
+from tests.support.process import attached, until_gone
 
 
 async def test_a_reload_caps_a_flood_that_is_already_waiting(worker):

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 
-from tests.worker.managed_rig import eventually
+from tests.support.waiting import eventually
 
 PATIENCE_S = 45
 CLIENTS = 6

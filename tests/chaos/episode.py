@@ -17,7 +17,7 @@ import psutil
 
 from tests.chaos.crowd import PATIENCE_S
 from tests.support.process import relays_of
-from tests.worker.managed_rig import eventually
+from tests.support.waiting import eventually
 
 WITNESS = str(Path(__file__).with_name("witness.py"))
 MAX_INFLIGHT = 3
@@ -117,7 +117,7 @@ class Episode:
                     held[target.partition(":")[0]] += 1
         (names := self.folder / "threads").unlink(missing_ok=True)
         self._keeper.send_signal(signal.SIGUSR1)
-        eventually(names.exists, PATIENCE_S)
+        eventually(names.exists, timeout=PATIENCE_S)
         held["threads"] = sum(not name.startswith("asyncio_") for name in names.read_text().splitlines())
         held["children"] = len(self._keeper.children())
         return held
@@ -235,7 +235,7 @@ class Episode:
         return set(self._relays()) - self._earlier_relays
 
     def _wait(self, condition):
-        eventually(lambda: self.tailrace.returncode is not None or condition(), PATIENCE_S)
+        eventually(lambda: self.tailrace.returncode is not None or condition(), timeout=PATIENCE_S)
 
 
 def _is_welcomed(relay):

@@ -6,7 +6,6 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from tests.control.admin_port import post
 from tests.recovery.rig import COMPLETIONS, DYING_WORDS, USAGE, ask
 from tests.support import wire
 from tests.support.client import Response
@@ -190,7 +189,7 @@ class Stage:
 
     async def _restart(self, _):
         starts = len(self.tailrace.log.find(event="worker_state", state="starting"))
-        await post(self.tailrace, "/restart")
+        await self.tailrace.post("/restart")
         await self.tailrace.wait_log(starts + 1, event="worker_state", state="starting")
 
 

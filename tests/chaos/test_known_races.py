@@ -6,7 +6,6 @@ from proxy.console.reload import reload
 from proxy.handover.all_requests import AllRequests
 from proxy.runtime.address import parse_address
 from proxy.worker.table import Worker
-from tests.control.admin_port import post, status
 from tests.support import wire
 from tests.worker.stalls import OK, STREAM, UNAVAILABLE, assert_finishes
 
@@ -26,9 +25,9 @@ async def test_request_held_in_an_old_relay_waits_for_the_worker_that_a_restart_
     held = await tailrace.send(wire.post())
     await tailrace.wait_metric("tailrace_requests_queued", 1)
     await reload(parse_address(tailrace.admin_address), None, None, {})
-    await post(tailrace, "/restart")
+    await tailrace.post("/restart")
     # The old relay lists its requests for this only after it has heard of the drain.
-    assert (await status(tailrace))["drain_phase"] == "closed"
+    assert (await tailrace.status())["drain_phase"] == "closed"
     await assert_finishes(call, response)
 
     await tailrace.wait_log(2, event="worker_state", state="ready")

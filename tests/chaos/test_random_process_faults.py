@@ -20,8 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.chaos.crowd import PATIENCE_S, Crowd
 from tests.chaos.episode import IDLE_STOP_S, KILLS, MAX_INFLIGHT, NAMES_THREADS, Episode, worker_command
 from tests.support.process import TailraceProcess
+from tests.support.waiting import eventually
 from tests.support.wire import reserved_address
-from tests.worker.managed_rig import eventually
 
 SEED = os.environ.get("TEST_CHAOS_SEED", "1")
 # A fault here costs as much as a hundred of those among requests.
@@ -152,9 +152,9 @@ def wait_until_settled(episode, baseline):
         is_alone = status.get("ready") and not status["old_relays"]
         return is_alone and episode.crowd.is_served_since(began_at)
 
-    eventually(is_settled, PATIENCE_S)
+    eventually(is_settled, timeout=PATIENCE_S)
     with contextlib.suppress(AssertionError):
-        eventually(lambda: episode.keepers_holdings() == baseline, PATIENCE_S)
+        eventually(lambda: episode.keepers_holdings() == baseline, timeout=PATIENCE_S)
         return
     assert episode.keepers_holdings() == baseline
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import pytest
 
 from proxy.report.log_writer import LogWriter
-from tests.support.process import ROOT, settings_environ
-from tests.worker.managed_rig import STUB, eventually
+from tests.support.process import ROOT, STUB, settings_environ
+from tests.support.waiting import eventually
 
 TAILRACE = [sys.executable, "-m", "proxy"]
 

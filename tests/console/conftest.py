@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from proxy.cli import main
-from tests.console.rig import Ran, Streams
-from tests.worker.managed_rig import admin, eventually, managed, status
+from tests.console.commands import Ran, Streams
+from tests.support.blocking import admin, status
+from tests.support.process import managed
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

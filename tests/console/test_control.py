@@ -3,9 +3,9 @@
 import re
 import signal
 
-from tests.console.rig import Command, is_plain, on_one_line
-from tests.support.process import TailraceProcess
-from tests.worker.managed_rig import SERVE, admin, launches, managed, reload, state, status
+from tests.console.commands import Command, is_plain, on_one_line
+from tests.support.blocking import admin, launches, reload, state, status
+from tests.support.process import SERVE, TailraceProcess, managed
 from tests.worker.test_gpus import Driver
 
 

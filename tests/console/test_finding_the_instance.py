@@ -16,10 +16,10 @@ from proxy.console import instance
 from proxy.console.arguments import admin_address, admin_token
 from proxy.runtime.address import TcpAddress
 from proxy.settings import load_settings
-from tests.console.rig import HOSTILE, is_plain, other_server
+from tests.console.commands import HOSTILE, is_plain, other_server
 from tests.support import wire
+from tests.support.blocking import admin
 from tests.support.process import ROOT, TailraceProcess
-from tests.worker.managed_rig import admin
 
 COMMANDS = [
     ["status"],

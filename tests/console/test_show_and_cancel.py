@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.console.rig import HOSTILE, is_plain, on_one_line
-from tests.worker.managed_rig import eventually, send, status
+from tests.console.commands import HOSTILE, is_plain, on_one_line
+from tests.support.blocking import send, status
+from tests.support.waiting import eventually
 
 
 def test_a_stream_cut_by_a_crash_is_explained_and_can_be_judged_again(served, streams, ask):

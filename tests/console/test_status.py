@@ -15,9 +15,10 @@ from proxy.console.show import worker_state
 from proxy.console.terminal import Column, ScreenSize, cells, labelled, table
 from proxy.worker.lifecycle import StateChange
 from proxy.worker.nvml import Reading
-from tests.console.rig import HOSTILE, Command, is_plain, on_one_line
+from tests.console.commands import HOSTILE, Command, is_plain, on_one_line
 from tests.support import wire
-from tests.worker.managed_rig import eventually, reload, send, status
+from tests.support.blocking import reload, send, status
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import signal
 
 import pytest
 
-from tests.control.admin_port import begin_post, post, status, wait_status
 from tests.support import wire
 from tests.support.client import Client, fetch
 from tests.support.process import TailraceProcess
@@ -24,7 +23,7 @@ async def test_during_the_delay_readiness_is_off_but_requests_are_served(start):
     _, response = await tailrace.relay(wire.post(), OK)
     assert (response.status, response.header("Connection")) == (200, "close")
     for route in ("/resume", "/restart"):
-        assert (await post(tailrace, route)).status == 409
+        assert (await tailrace.post(route)).status == 409
     assert not tailrace.task.done()
 
 
@@ -73,14 +72,14 @@ async def test_a_second_signal_skips_both_waits(worker):
 @pytest.mark.parametrize("query", ["?wait", "?wait=true"])
 async def test_drain_can_wait_for_the_last_stream_and_resume_undoes_it(tailrace, query):
     _, call, response = await tailrace.begin_stream(STREAM)
-    operator = await begin_post(tailrace, f"/drain{query}")
-    await wait_status(tailrace, draining=["operator"], ready=False)
+    operator = await tailrace.begin_post(f"/drain{query}")
+    await tailrace.wait_status(draining=["operator"], ready=False)
     await refusal_message(tailrace, await tailrace.fetch(STREAM), 503, "draining")
     assert not operator.has_input()
     await assert_finishes(call, response)
     assert (await operator.read_response()).json() == {"status": "drained"}
 
-    assert (await post(tailrace, "/resume")).status == 200
+    assert (await tailrace.post("/resume")).status == 200
     assert (await tailrace.admin("/readyz")).status == 200
     assert (await tailrace.relay(wire.post(), OK))[1].status == 200
 
@@ -88,25 +87,25 @@ async def test_drain_can_wait_for_the_last_stream_and_resume_undoes_it(tailrace,
 async def test_an_operators_drain_cuts_what_outlasts_it_and_does_not_exit(start):
     tailrace = await start(DRAIN_TIMEOUT="50ms")
     _, _, response = await tailrace.begin_stream(STREAM)
-    assert (await post(tailrace, "/drain?wait")).status == 200
+    assert (await tailrace.post("/drain?wait")).status == 200
     await response.read_to_end()
     assert (response.ending, only_event(response.body)[1]["error"]["code"]) == ("closed", "shutdown")
-    assert (await status(tailrace))["worker"]["state"] == "ready"
+    assert (await tailrace.status())["worker"]["state"] == "ready"
 
 
 async def test_a_resume_tells_whoever_waits_that_the_drain_is_off(tailrace):
     _, call, response = await tailrace.begin_stream(STREAM)
-    assert (await post(tailrace, "/drain?wait=0")).json() == {"status": "draining"}
-    await post(tailrace, "/resume")
-    operator = await begin_post(tailrace, "/drain?wait")
-    await wait_status(tailrace, draining=["operator"])
-    await post(tailrace, "/resume")
+    assert (await tailrace.post("/drain?wait=0")).json() == {"status": "draining"}
+    await tailrace.post("/resume")
+    operator = await tailrace.begin_post("/drain?wait")
+    await tailrace.wait_status(draining=["operator"])
+    await tailrace.post("/resume")
     assert (await operator.read_response()).status == 409
     await assert_finishes(call, response)
 
 
 async def test_a_signal_after_an_operators_drain_exits(start):
     tailrace = await start()
-    await post(tailrace, "/drain?wait")
+    await tailrace.post("/drain?wait")
     tailrace.request_stop()
     assert await asyncio.wait_for(tailrace.task, PATIENCE_S) == 0

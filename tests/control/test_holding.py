@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from tests.control.admin_port import post
 from tests.support import wire
+from tests.support.blocking import launched
 from tests.support.client import Client, fetch
+from tests.support.process import managed
 from tests.support.refusals import error_message, refusal_message
 from tests.support.streams import DONE, event
 from tests.support.waiting import until
-from tests.worker.managed_rig import launched, managed
 from tests.worker.stalls import OK, STREAM, UNAVAILABLE, wait_asked
 
 
@@ -92,7 +92,7 @@ async def test_a_slot_that_a_failure_frees_waits_for_a_probe_that_passes(start, 
 
 async def test_an_operators_cancel_tells_the_sdks_not_to_retry(tailrace):
     client, _ = await tailrace.begin(numbered(1))
-    await post(tailrace, "/cancel?id=r1")
+    await tailrace.post("/cancel?id=r1")
     response = await client.read_response()
     error_message(response, 502, "operator")
     assert response.header("x-should-retry") == "false"

@@ -3,7 +3,8 @@
 import signal
 import socket
 
-from tests.support.process import PROCESS_S, TailraceProcess
+from tests.support.process import TailraceProcess
+from tests.support.waiting import PROCESS_S
 
 
 def test_an_idle_stop_is_announced_before_the_last_status(socket_dir):

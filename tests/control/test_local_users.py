@@ -16,10 +16,10 @@ from proxy.admin import operators
 from proxy.admin.operators import End, look_up_owner, search_for_owner
 from tests.control.test_access import GUARDED, OPEN
 from tests.support import needs, wire
+from tests.support.blocking import admin, launched, reload, send, status
 from tests.support.client import Client
-from tests.support.process import PROCESS_S, ROOT, TailraceProcess, environ_with
-from tests.support.waiting import until
-from tests.worker.managed_rig import STUB, admin, eventually, launched, managed, reload, send, status
+from tests.support.process import ROOT, STUB, TailraceProcess, environ_with, managed
+from tests.support.waiting import PROCESS_S, eventually, until
 
 NOBODY = pwd.getpwnam("nobody")
 # Each run of pytest has users of its own, since one's processes speak for the others of that user.

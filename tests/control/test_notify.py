@@ -3,8 +3,8 @@
 import signal
 import socket
 
-from tests.support.process import PROCESS_S
-from tests.worker.managed_rig import SERVE, managed
+from tests.support.process import SERVE, managed
+from tests.support.waiting import PROCESS_S
 
 
 def test_systemd_hears_of_the_load_readiness_and_the_stop_in_order(socket_dir):

@@ -4,7 +4,6 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.control.admin_port import post, status, wait_status
 from tests.support import wire
 from tests.support.refusals import error_message
 from tests.support.streams import CHAT, MODEL, only_event, request_body
@@ -18,7 +17,7 @@ def stream(request_id, *headers):
 
 
 async def cancel(tailrace, request_id):
-    response = await post(tailrace, f"/requests/{quote(request_id, safe='')}/cancel")
+    response = await tailrace.post(f"/requests/{quote(request_id, safe='')}/cancel")
     assert response.json() == {"cancelled": 1}
     assert (await tailrace.verdict(request_id=request_id))[1:] == ("cancelled", "operator")
 
@@ -32,7 +31,7 @@ async def test_a_cancelled_stream_gets_an_error_event_and_its_neighbour_goes_on(
     assert (response.ending, only_event(response.body)[1]["error"]["code"]) == ("closed", "operator")
     await call.wait_closed()
     await assert_finishes(other_call, other)
-    assert (await post(tailrace, f"/requests/{quote(request_id, safe='')}/cancel")).status == 404
+    assert (await tailrace.post(f"/requests/{quote(request_id, safe='')}/cancel")).status == 404
 
 
 async def test_a_request_is_listed_and_can_be_cancelled_in_every_phase(start, worker):
@@ -49,9 +48,9 @@ async def test_a_request_is_listed_and_can_be_cancelled_in_every_phase(start, wo
         "queue": await tailrace.send(stream("queue")),
         "upload": await tailrace.send(stream("upload")[:-1]),
     }
-    await wait_status(tailrace, live=5)
+    await tailrace.wait_status(live=5)
     phases = ["upload", "queue", "first_token", "worker", "client"]
-    listed = (await status(tailrace))["requests"]
+    listed = (await tailrace.status())["requests"]
     assert {request["request_id"]: request["waiting_for"] for request in listed} == {p: p for p in phases}
 
     for phase in phases:
@@ -67,14 +66,14 @@ async def test_status_groups_live_requests_by_caller_and_shows_no_prompt_or_quer
     tailrace = await start(CLIENT_HEADER="X-Team")
     for request_id, team in (("1", "search"), ("2", "ads \xff"), ("3", "search")):
         await tailrace.begin_stream(stream(request_id, ("X-Team", team)))
-    callers = (await status(tailrace))["callers"]
+    callers = (await tailrace.status())["callers"]
     assert callers == [{"client": "search", "live": 2}, {"client": "ads ?", "live": 1}]
-    listed = (await status(tailrace, "?client=search"))["requests"]
+    listed = (await tailrace.status("?client=search"))["requests"]
     assert [(r["request_id"], r["path"], r["model"]) for r in listed] == [
         ("1", CHAT, MODEL),
         ("3", CHAT, MODEL),
     ]
 
     await cancel(tailrace, "1")
-    assert [failure["request_id"] for failure in (await status(tailrace))["recent_failures"]] == ["1"]
+    assert [failure["request_id"] for failure in (await tailrace.status())["recent_failures"]] == ["1"]
     assert b"secret" not in (await tailrace.admin("/status")).body

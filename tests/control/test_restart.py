@@ -1,6 +1,5 @@
 """POST /restart, and requests that are held across it."""
 
-from tests.control.admin_port import begin_post, post, status, wait_status
 from tests.support import wire
 from tests.support.refusals import refusal_message
 from tests.worker.stalls import OK, STREAM, UNAVAILABLE, assert_finishes
@@ -12,8 +11,8 @@ RAN = {"event": "worker_restart_command_output", "line": "replaced"}
 async def test_a_restart_drains_first_and_can_wait_for_the_new_worker(start):
     tailrace = await start(**COMMAND)
     _, call, response = await tailrace.begin_stream(STREAM)
-    operator = await begin_post(tailrace, "/restart?wait")
-    await wait_status(tailrace, draining=["restart"])
+    operator = await tailrace.begin_post("/restart?wait")
+    await tailrace.wait_status(draining=["restart"])
     await refusal_message(tailrace, await tailrace.fetch(STREAM), 503, "draining")
     assert not tailrace.log.find(**RAN)
     await assert_finishes(call, response)
@@ -27,7 +26,7 @@ async def test_a_restart_drains_first_and_can_wait_for_the_new_worker(start):
 async def test_requests_that_arrive_during_a_restart_are_held_and_then_succeed(start, worker):
     tailrace = await start(HOLD_TIMEOUT=30, **COMMAND)
     _, call, response = await tailrace.begin_stream(STREAM)
-    await post(tailrace, "/restart")
+    await tailrace.post("/restart")
     held = [await tailrace.send(wire.post())]
     await tailrace.wait_metric("tailrace_requests_queued", 1)
     await assert_finishes(call, response)
@@ -51,8 +50,8 @@ async def test_a_held_request_gets_a_503_when_the_worker_takes_too_long(start, w
 async def test_a_signal_during_a_restart_refuses_the_held_and_tells_the_operator(start):
     tailrace = await start(HOLD_TIMEOUT=30, **COMMAND)
     _, call, response = await tailrace.begin_stream(STREAM)
-    operator = await begin_post(tailrace, "/restart?wait")
-    await wait_status(tailrace, draining=["restart"])
+    operator = await tailrace.begin_post("/restart?wait")
+    await tailrace.wait_status(draining=["restart"])
     held = await tailrace.send(STREAM)
     await tailrace.wait_metric("tailrace_requests_queued", 1)
     tailrace.request_stop()
@@ -66,20 +65,20 @@ async def test_a_signal_during_a_restart_refuses_the_held_and_tells_the_operator
 
 async def test_a_restart_leaves_an_operators_drain_in_place(start):
     tailrace = await start(**COMMAND)
-    await post(tailrace, "/drain")
-    assert (await post(tailrace, "/restart?wait")).status == 200
-    assert (await status(tailrace))["draining"] == ["operator"]
+    await tailrace.post("/drain")
+    assert (await tailrace.post("/restart?wait")).status == 200
+    assert (await tailrace.status())["draining"] == ["operator"]
 
 
 async def test_a_restart_whose_command_fails_is_not_called_a_success(start):
     tailrace = await start(WORKER_RESTART_COMMAND="false")
-    response = await post(tailrace, "/restart?wait")
+    response = await tailrace.post("/restart?wait")
     assert response.status == 409
     assert "exited with status 1" in response.json()["error"]["message"]
 
 
 async def test_an_attached_worker_cannot_be_restarted_without_a_command(tailrace):
-    response = await post(tailrace, "/restart")
+    response = await tailrace.post("/restart")
     assert response.status == 409
     assert "TAILRACE_WORKER_RESTART_COMMAND" in response.json()["error"]["message"]
     assert (await tailrace.admin("/readyz")).status == 200

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.control.admin_port import post, status
 from tests.worker.stalls import STALL_S, hang
 
 
@@ -15,9 +14,9 @@ async def test_resume_after_a_drain_leaves_a_block_alone_unless_told(start, drai
     await hang(tailrace)
     await tailrace.wait_log(event="worker_state", state="blocked")
     if drained:
-        await post(tailrace, "/drain?wait")
-    answer = (await post(tailrace, f"/resume{query}")).json()
-    shown = await status(tailrace)
+        await tailrace.post("/drain?wait")
+    answer = (await tailrace.post(f"/resume{query}")).json()
+    shown = await tailrace.status()
     assert shown["draining"] == []
     if unblocks:
         await tailrace.wait_log(event="worker_state", previous="blocked")

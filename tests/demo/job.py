@@ -6,23 +6,13 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 
 from tests.support.needs import program
 from tests.support.process import ROOT, is_alive, settings_environ
-
-TIMEOUT_S = 30
-
-
-def wait_for(condition, explain):
-    deadline = time.monotonic() + TIMEOUT_S
-    while not (found := condition()):
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.02)
-    return found
+from tests.support.waiting import PROCESS_S, eventually
 
 
 def make(folder, *args):
@@ -81,7 +71,7 @@ class MakeRun:
         return (self._folder / "terminal").read_text()
 
     def wait_output(self, pattern):
-        return wait_for(lambda: re.search(pattern, self.output, re.MULTILINE), lambda: self.output)[0]
+        return eventually(lambda: re.search(pattern, self.output, re.MULTILINE), lambda: self.output)[0]
 
     def curl_line(self):
         return self.wait_output(r"^curl .*\n")
@@ -96,4 +86,4 @@ class MakeRun:
         os.killpg(self._make.pid, number)
 
     def wait(self):
-        return self._make.wait(TIMEOUT_S)
+        return self._make.wait(PROCESS_S)

@@ -14,10 +14,11 @@ from urllib.request import urlopen
 import pytest
 
 from deploy.demo import worker
-from tests.demo.job import TIMEOUT_S, MakeRun, clean_environ, make, wait_for
+from tests.demo.job import MakeRun, clean_environ, make
 from tests.demo.nvidia_smi import answering
 from tests.support.needs import program
 from tests.support.process import TailraceProcess
+from tests.support.waiting import PROCESS_S, eventually
 
 STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("stand_in_worker.py"))])
 COMMAND = STAND_IN + " serve {model} --uds {socket}"
@@ -49,7 +50,7 @@ def paste(line):
 
 def answer_to(line):
     with paste(line) as curl:
-        return curl.communicate(timeout=TIMEOUT_S)[0]
+        return curl.communicate(timeout=PROCESS_S)[0]
 
 
 @pytest.mark.parametrize(
@@ -96,11 +97,11 @@ def test_an_idle_demo_prints_nothing_after_its_curl_lines(tmp_path):
         port = job.wait_output(r"(?<=--port )\d+")
 
         def probes():
-            with urlopen(f"http://127.0.0.1:{port}/probes", timeout=TIMEOUT_S) as answer:
+            with urlopen(f"http://127.0.0.1:{port}/probes", timeout=PROCESS_S) as answer:
                 return int(answer.read())
 
         before = probes()
-        wait_for(lambda: probes() >= before + 2, probes)
+        eventually(lambda: probes() >= before + 2, probes)
         assert job.output.endswith(last_line + "\n")
         assert '"event"' not in job.output.partition("==> Ready")[2]
 
@@ -115,7 +116,7 @@ def test_the_crash_line_kills_the_worker_and_gets_the_whole_answer(tmp_path):
         assert text == "".join(f" {number}" for number in range(20))
         job.wait_output('"recovery":"continued"')
         # The next worker gets a line with its own pid.
-        wait_for(lambda: len(set(re.findall(CRASH_LINE, job.output))) == 2, lambda: job.output)
+        eventually(lambda: len(set(re.findall(CRASH_LINE, job.output))) == 2, lambda: job.output)
 
 
 def test_a_model_without_a_chat_template_gets_a_completions_line(tmp_path):
@@ -162,7 +163,7 @@ def test_a_second_ctrl_c_does_not_wait_for_an_open_stream(tmp_path):
         job.signal_job(signal.SIGINT)
         job.wait_output("draining")
         job.signal_job(signal.SIGINT)
-        assert curl.wait(TIMEOUT_S) != 0
+        assert curl.wait(PROCESS_S) != 0
         job.wait()
 
 
@@ -170,7 +171,7 @@ def test_killing_the_job_outright_still_stops_the_worker(tmp_path):
     with MakeRun(tmp_path, WORKER_COMMAND=COMMAND) as job:
         job.curl_line()
         job.signal_job(signal.SIGKILL)
-        wait_for(lambda: not job.survivors(), job.survivors)
+        eventually(lambda: not job.survivors(), job.survivors)
 
 
 def test_a_bad_setting_is_reported_before_a_worker_is_installed(tmp_path):

@@ -15,9 +15,10 @@ import yaml
 
 from proxy.keeper_process import _FREEZE_S
 from proxy.settings import load_settings, warnings_about
+from tests.support.blocking import admin, send
 from tests.support.process import ROOT, TailraceProcess
 from tests.support.stub_worker import COMMAND
-from tests.worker.managed_rig import admin, eventually, send
+from tests.support.waiting import eventually
 
 FOLDER = ROOT / "deploy/kubernetes"
 KUSTOMIZATION = (FOLDER / "kustomization.yaml").read_text()

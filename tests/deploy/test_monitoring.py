@@ -14,9 +14,10 @@ import pytest
 import yaml
 
 from proxy.worker.nvml import _APPLICATION_XIDS
+from tests.support.blocking import launched, send
 from tests.support.needs import program
-from tests.support.process import ROOT
-from tests.worker.managed_rig import eventually, launched, managed, send
+from tests.support.process import ROOT, managed
+from tests.support.waiting import eventually
 from tests.worker.stand_in_nvml import pynvml as stand_in
 
 FOLDER = ROOT / "deploy/prometheus"
@@ -77,7 +78,7 @@ def prometheus(binary, folder, target):
 
     with subprocess.Popen([binary, *flags, "--log.level=warn"], cwd=folder) as server:
         try:
-            eventually(is_ready, 20)
+            eventually(is_ready, timeout=20)
             yield has_data
         finally:
             server.kill()
@@ -133,7 +134,7 @@ def test_every_panel_and_rule_finds_data_in_a_real_prometheus(socket_dir):
         tailrace.wait_ready()
         # All before the first scrape, so that each of these series is born at 1.
         cause_trouble(tailrace)
-        eventually(lambda: has_data("up == 1") or time.sleep(0.1), 20)
+        eventually(lambda: has_data("up == 1"), timeout=20, period_s=0.1)
         firing = ("TailraceFailedShare", "TailraceTruncatedShare", "TailraceShedding", "TailraceGpuXid")
         eventually(lambda: all(has_data(ALERTS[name]["expr"]) for name in firing))
         empty, deadline = list(queries()), time.monotonic() + 15

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from proxy.worker import nvml
-from tests.support.process import is_alive
-from tests.worker.managed_rig import STUB, eventually, launched, managed, samples
+from tests.support.blocking import launched, samples
+from tests.support.process import STUB, is_alive, managed
+from tests.support.waiting import eventually
 
 HELD_BYTES = 2**30
 # Like vLLM's engine, it outlives the server. It also ignores SIGTERM.

@@ -17,11 +17,9 @@ from proxy.capture import files, folder, recording
 from proxy.capture.captures import Captures
 from proxy.runtime import threads
 from proxy.settings import SettingsError, load_settings
-from tests.control.admin_port import post
-from tests.history.rig import FLAWED, KEY, WHOLE, ask, capture_of, cut, wait_count
-from tests.keeper.rig import attached
+from tests.history.asking import FLAWED, KEY, WHOLE, ask, capture_of, cut
 from tests.support import wire
-from tests.support.process import TailraceProcess
+from tests.support.process import TailraceProcess, attached
 from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, event
 from tests.support.waiting import PATIENCE_S, until
 
@@ -51,7 +49,7 @@ async def test_check_gives_a_capture_the_logs_verdict(start, where, check, path)
             line["findings"] or [],
         )
         assert Path(line["capture"] + ".request").exists()
-    await wait_count(tailrace, "written", 8)
+    await tailrace.wait_metric("tailrace_captures_total", 8, result="written")
 
 
 async def test_check_knows_who_cut_a_capture_inside_an_event_and_takes_no_text_for_curls(start, where, check):
@@ -59,7 +57,7 @@ async def test_check_knows_who_cut_a_capture_inside_an_event_and_takes_no_text_f
     _, call, response = await tailrace.begin_stream(ask("half"))
     call.send(wire.chunk(chat_events()[0][:20]))
     await response.read_body(20)
-    await post(tailrace, "/cancel?id=half")
+    await tailrace.post("/cancel?id=half")
     assert check(await capture_of(tailrace, "half")) == ("cancelled", "operator", [])
     events = [b": curl: (18) transfer closed\n\n", *chat_events()[:-1]]
     await tailrace.relay(ask("quoted"), wire.STREAM_HEAD + wire.chunked(events))
@@ -202,7 +200,7 @@ async def test_the_oldest_go_at_the_budget_and_nothing_else_is_removed(start, wh
     for number in range(10):
         await tailrace.relay(ask(f"r{number}"), FLAWED)
     await tailrace.relay(ask("huge", user="x" * 33_000), FLAWED)
-    await wait_count(tailrace, "too_large", 1)
+    await tailrace.wait_metric("tailrace_captures_total", 1, result="too_large")
     huge = await capture_of(tailrace, "huge")
     assert (huge["request"], huge["curl"], "was over" in huge["problem"]) == (None, None, True)
     kept = [(await capture_of(tailrace, f"r{number}"))["problem"] is None for number in range(10)]
@@ -221,7 +219,7 @@ async def test_a_full_disk_costs_counted_captures_and_leaves_no_half(start, wher
     with monkeypatch.context() as patch:
         patch.setattr(folder, "_open_privately", on_a_full_disk)
         assert (await tailrace.relay(ask("lost"), FLAWED))[1].ending == "complete"
-        await wait_count(tailrace, "disk_error", 1)
+        await tailrace.wait_metric("tailrace_captures_total", 1, result="disk_error")
     assert os.strerror(errno.ENOSPC) in (await tailrace.wait_log(event="capture_lost"))["message"]
     lost = await capture_of(tailrace, "lost")
     assert (lost["response"], lost["curl"], os.strerror(errno.ENOSPC) in lost["problem"]) == (
@@ -248,12 +246,12 @@ async def test_a_disk_that_does_not_answer_holds_no_stream_up(start, where, monk
         for number in range(5):
             assert (await tailrace.relay(ask(f"r{number}"), FLAWED))[1].ending == "complete"
             await until(reached.is_set, "the writer to reach the disk")
-        await wait_count(tailrace, "slow_disk", 2)
+        await tailrace.wait_metric("tailrace_captures_total", 2, result="slow_disk")
         assert "does not answer" in (await capture_of(tailrace, "r0"))["problem"]
         assert "too far behind" in (await capture_of(tailrace, "r4"))["problem"]
     finally:
         answers.set()
-    await wait_count(tailrace, "written", 3)
+    await tailrace.wait_metric("tailrace_captures_total", 3, result="written")
 
 
 async def test_recordings_share_bounded_memory_and_give_it_back(start, where, monkeypatch):
@@ -261,11 +259,11 @@ async def test_recordings_share_bounded_memory_and_give_it_back(start, where, mo
     tailrace = await start(CAPTURE_DIR=where)
     noise = random.Random(0).randbytes(200_000)
     assert (await tailrace.relay(ask("large"), wire.response(noise, status="500 Oh")))[1].body == noise
-    await wait_count(tailrace, "no_memory", 1)
+    await tailrace.wait_metric("tailrace_captures_total", 1, result="no_memory")
     for number in range(3):
         await tailrace.relay(ask("whole", user="x" * 60_000), WHOLE)
         await tailrace.relay(ask("flawed", user="x" * 60_000), FLAWED)
-        await wait_count(tailrace, "written", number + 1)
+        await tailrace.wait_metric("tailrace_captures_total", number + 1, result="written")
 
 
 async def test_a_folder_that_cannot_be_used_is_a_bad_setting_at_the_start_and_in_a_reload(worker, tmp_path):

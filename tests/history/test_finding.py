@@ -5,11 +5,9 @@ import signal
 
 import pytest
 
-from tests.control.admin_port import post, status
-from tests.history.rig import WHOLE, account, ask, cut, look_up
-from tests.keeper.rig import START_S, Instance, attached, until_gone
+from tests.history.asking import WHOLE, account, ask, cut, look_up
 from tests.support import stub_worker, wire
-from tests.support.process import TailraceProcess
+from tests.support.process import TailraceProcess, attached, driven, until_gone
 from tests.support.streams import CHAT, EVENTS_BY_PATH, chat_events, event
 from tests.support.waiting import until
 
@@ -148,7 +146,7 @@ async def test_a_log_lines_level_fits_how_the_request_ended(tailrace):
 
 async def test_an_open_stream_shows_in_the_series_and_is_not_counted_again_at_its_end(tailrace):
     async def sums():
-        points = (await status(tailrace))["series"]["points"]
+        points = (await tailrace.status())["series"]["points"]
         return [
             sum(point[name] for point in points)
             for name in ("started", "events", "first_tokens", "first_token_s")
@@ -170,7 +168,7 @@ async def test_cancel_ends_one_row_or_one_caller_whatever_ids_they_share(start):
         await tailrace.begin_stream(ask("same", ("X-Team", team)))
     await tailrace.send(ask("same", ("X-Team", "evals")))
     await tailrace.wait_metric("tailrace_requests_queued", 1)
-    shown = await status(tailrace)
+    shown = await tailrace.status()
     slots = {
         "inflight": 3,
         "max_inflight": 3,
@@ -179,19 +177,19 @@ async def test_cancel_ends_one_row_or_one_caller_whatever_ids_they_share(start):
         "queued_by_caller": {"evals": 1},
     }
     assert shown["slots"] == slots
-    assert (await post(tailrace, f"/cancel?key={shown['requests'][3]['key']}")).json() == {"cancelled": 1}
+    assert (await tailrace.post(f"/cancel?key={shown['requests'][3]['key']}")).json() == {"cancelled": 1}
     ended = (await look_up(tailrace, "same")).json()["requests"][-1]
     assert (ended["caller"], [step for step in ended["timeline"] if "queue" in step["what"]]) == ("evals", [])
-    assert (await post(tailrace, "/cancel?client=search")).json() == {"cancelled": 2}
+    assert (await tailrace.post("/cancel?client=search")).json() == {"cancelled": 2}
     for query in ("", "?client=search", "?client=", "?client=ads&id=other"):
-        assert (await post(tailrace, f"/cancel{query}")).status == 404
-    assert [row["client"] for row in (await status(tailrace))["requests"]] == ["ads"]
+        assert (await tailrace.post(f"/cancel{query}")).status == 404
+    assert [row["client"] for row in (await tailrace.status())["requests"]] == ["ads"]
 
 
 async def test_a_request_that_an_operators_drain_cuts_says_so(start):
     tailrace = await start(DRAIN_TIMEOUT=0)
     _, _, response = await tailrace.begin_stream(ask("a"))
-    await post(tailrace, "/drain?wait")
+    await tailrace.post("/drain?wait")
     assert b"An operator drained tailrace" in (await response.read_to_end()).body
     found = await account(tailrace, "a")
     assert (found["reason"], found["message"][:19]) == ("shutdown", "An operator drained")
@@ -209,7 +207,7 @@ async def test_the_history_outlasts_a_reload_and_a_killed_relay(worker):
         await response.read_to_end()
         assert (await account(tailrace, "across"))["outcome"] == "completed"
         await tailrace.fetch(ask("refused", target="/nowhere"))
-        shown = await status(tailrace)
+        shown = await tailrace.status()
         assert [row["count"] for row in shown["recent_failures"]] == [4]
         assert sum(point["started"] for point in shown["series"]["points"]) == 6
 
@@ -224,13 +222,10 @@ async def test_the_history_outlasts_a_reload_and_a_killed_relay(worker):
 
 async def test_a_cut_request_is_tied_to_the_workers_death_through_the_refusals_that_follow():
     command = [*stub_worker.COMMAND, "--uds", "{socket}", "--start-delay", "1"]
-    with TailraceProcess("serve", "--", *command) as process:
-        process.wait_ready(START_S)
-        tailrace = Instance(process, None)
-        tailrace.address, tailrace.admin_address = process.address, process.admin_address
+    async with driven(TailraceProcess("serve", "--", *command)) as tailrace:
         response = await (await tailrace.send(ask("cut", max_tokens=9999, pace=0.01))).read_head()
         await response.read_body(1)
-        process.worker_processes()[0].send_signal(signal.SIGKILL)
+        tailrace.process.worker_processes()[0].send_signal(signal.SIGKILL)
         await response.read_to_end()
         for _ in range(60):
             await tailrace.fetch(ask("refused", target="/nowhere"))
@@ -239,7 +234,6 @@ async def test_a_cut_request_is_tied_to_the_workers_death_through_the_refusals_t
             return "signal 9" in ((await account(tailrace, "cut"))["worker_then"] or "")
 
         await until(is_tied, "the request to be tied to the kill")
-        listed = (await status(tailrace))["recent_failures"]
+        listed = (await tailrace.status())["recent_failures"]
         assert [(row["request_id"], row["count"]) for row in listed] == [("refused", 60), ("cut", 1)]
         assert "signal 9" in listed[1]["worker_then"]
-        tailrace.close_clients()

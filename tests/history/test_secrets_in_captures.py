@@ -11,7 +11,7 @@ import pytest
 
 from proxy.capture import stars
 from proxy.capture.stars import Stars
-from tests.history.rig import FLAWED, KEY, ask, capture_of, wait_count
+from tests.history.asking import FLAWED, KEY, ask, capture_of
 from tests.support import wire
 from tests.support.streams import CHAT, choice_event, event, typed_event
 
@@ -276,7 +276,7 @@ async def test_a_capture_that_takes_too_long_to_search_is_lost_and_counted(start
     monkeypatch.setattr(stars, "MAX_CPU_S", 0.01)
     tailrace = await start(CAPTURE_DIR=where)
     await tailrace.relay(ask("a", user="{" * 1_000_000), FLAWED)
-    await wait_count(tailrace, "too_large", 1)
+    await tailrace.wait_metric("tailrace_captures_total", 1, result="too_large")
     assert list(where.iterdir()) == []
 
 

@@ -12,17 +12,9 @@ import psutil
 import pytest
 
 from tests.support import wire
-from tests.support.process import is_alive
-from tests.worker.managed_rig import (
-    STUB,
-    complete,
-    eventually,
-    launched,
-    launches,
-    managed,
-    samples,
-    send,
-)
+from tests.support.blocking import complete, launched, launches, samples, send
+from tests.support.process import STUB, is_alive, managed
+from tests.support.waiting import eventually
 
 LONG = {"prompt": "Hi", "max_tokens": 9999, "stream": True, "pace": 0.02}
 

@@ -4,10 +4,10 @@ import shlex
 
 import pytest
 
-from tests.control.admin_port import status
-from tests.keeper.rig import ask, attached, finish
+from tests.keeper.streams import ask, finish
 from tests.support import wire
 from tests.support.fake_worker import FakeWorker
+from tests.support.process import attached
 from tests.support.refusals import refusal_message
 from tests.worker.stalls import OK, STALL_S, UNAVAILABLE, hang
 
@@ -71,7 +71,7 @@ async def test_a_ready_command_that_fails_at_the_new_address_does_not_end_tailra
 
 async def test_a_reload_with_the_same_address_changes_no_state_and_runs_no_command(worker):
     async with attached(worker, READY_COMMAND="echo ran") as tailrace:
-        before = (await status(tailrace))["worker"]["history"]
+        before = (await tailrace.status())["worker"]["history"]
         await tailrace.reload(f"WORKER_URL={worker.url}", "WORKER_API_KEY=another-key")
-        assert (await status(tailrace))["worker"]["history"] == before
+        assert (await tailrace.status())["worker"]["history"] == before
     assert len(tailrace.log.find(event="ready_command_output")) == 1

@@ -4,10 +4,10 @@ import asyncio
 import signal
 
 from proxy.keeper.program import MAX_OLD_RELAYS
-from tests.control.admin_port import begin_post, post, status, wait_status
-from tests.keeper.rig import START_S, ask, attached, finish, token, until_gone
+from tests.keeper.streams import ask, finish, token
 from tests.support import wire
-from tests.support.waiting import until
+from tests.support.process import attached, until_gone
+from tests.support.waiting import PROCESS_S, until
 
 OK = wire.response()
 
@@ -20,7 +20,7 @@ async def test_a_stream_outlives_reloads_and_is_shown_logged_and_counted_once(wo
         call.send(token("one"))
         old = await tailrace.reload("MAX_QUEUE=7")
         await tailrace.reload()
-        shown = await status(tailrace)
+        shown = await tailrace.status()
         assert [request["request_id"] for request in shown["requests"]] == ["across"]
         assert (shown["live"], shown["callers"]) == (1, [{"client": "127.0.0.1", "live": 1}])
         assert old.pid in shown["old_relays"]
@@ -30,11 +30,11 @@ async def test_a_stream_outlives_reloads_and_is_shown_logged_and_counted_once(wo
         assert await tailrace.metric("tailrace_requests_total", outcome="completed") == 2
         tailrace.close_clients()
         await until_gone(old)
-        await wait_status(tailrace, old_relays=[])
+        await tailrace.wait_status(old_relays=[])
         assert await tailrace.metric("tailrace_requests_total") == 2
         assert await tailrace.metric("tailrace_request_duration_seconds_count") == 2
         assert await tailrace.metric("tailrace_reloads_total", result="ok") == 2
-        assert (await status(tailrace))["totals"]["outcomes"] == {"completed": 2}
+        assert (await tailrace.status())["totals"]["outcomes"] == {"completed": 2}
     assert [line["request_id"] for line in tailrace.log.find(event="request")] == ["before", "across"]
     assert [line["state"] for line in tailrace.log.find(event="worker_state")].count("ready") == 1
 
@@ -133,10 +133,10 @@ async def test_an_old_relays_request_can_be_cancelled(worker):
     async with attached(worker) as tailrace:
         _, call, response = await tailrace.begin_stream(ask("doomed"))
         await tailrace.reload()
-        assert (await post(tailrace, "/cancel?id=doomed")).json() == {"cancelled": 1}
+        assert (await tailrace.post("/cancel?id=doomed")).json() == {"cancelled": 1}
         assert b'"operator"' in (await response.read_to_end()).body
         await call.wait_closed()
-        [failure] = (await status(tailrace))["recent_failures"]
+        [failure] = (await tailrace.status())["recent_failures"]
         assert (failure["request_id"], failure["reason"]) == ("doomed", "operator")
 
 
@@ -152,14 +152,14 @@ async def test_an_old_relays_silent_stream_shows_a_hang_and_its_output_disproves
             call.send(token("t"))
             await asyncio.sleep(0.05)
         assert not tailrace.log.find(state="stopping")
-        await post(tailrace, "/cancel?id=starved")
+        await tailrace.post("/cancel?id=starved")
         assert (await tailrace.wait_log(state="stopping"))["reason"] == "hung"
         assert b"worker_hung" in (await response.read_to_end()).body
         await tailrace.wait_log(state="blocked")
 
         await tailrace.reload()
         assert (await tailrace.admin("/workerz")).status == 503
-        assert [change["state"] for change in (await status(tailrace))["worker"]["history"]][:2] == [
+        assert [change["state"] for change in (await tailrace.status())["worker"]["history"]][:2] == [
             "blocked",
             "stopping",
         ]
@@ -170,14 +170,14 @@ async def test_an_old_relays_silent_stream_shows_a_hang_and_its_output_disproves
 async def test_a_drain_carries_over_and_waits_for_the_old_relay(worker):
     async with attached(worker, DRAIN_TIMEOUT=60) as tailrace:
         _, call, response = await tailrace.begin_stream(ask("open"))
-        operator = await begin_post(tailrace, "/drain?wait")
-        await wait_status(tailrace, drain_phase="closed")
+        operator = await tailrace.begin_post("/drain?wait")
+        await tailrace.wait_status(drain_phase="closed")
         await tailrace.reload()
         assert (await tailrace.fetch(ask("late"))).json()["error"]["code"] == "draining"
-        assert (await status(tailrace))["drain_phase"] == "closed"
+        assert (await tailrace.status())["drain_phase"] == "closed"
         await finish(call, response)
         assert (await operator.read_response()).json() == {"status": "drained"}
-        await post(tailrace, "/resume")
+        await tailrace.post("/resume")
         assert (await tailrace.relay(wire.post(), OK))[1].status == 200
 
 
@@ -224,6 +224,6 @@ async def test_a_frozen_old_relay_holds_nothing_up_and_its_slots_come_back(worke
         old.suspend()
         assert (await tailrace.admin("/status")).status == 200
         await tailrace.send(ask("next"))
-        await until(lambda: len(worker.calls) == 2, "the slot to be freed", START_S)
+        await until(lambda: len(worker.calls) == 2, "the slot to be freed", PROCESS_S)
         assert (await response.read_to_end()).ending != "complete"
         assert "frozen" in (await tailrace.wait_log(event="old_relay_lost"))["message"]

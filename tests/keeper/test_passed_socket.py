@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 from tests.support import wire
+from tests.support.blocking import send
 from tests.support.logs import LogReader
-from tests.support.process import ROOT, environ_with
-from tests.worker.managed_rig import STUB, eventually, send
+from tests.support.process import ROOT, STUB, environ_with
+from tests.support.waiting import eventually
 
 PASS_ON = """
 import os, sys

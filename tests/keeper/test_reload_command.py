@@ -15,9 +15,10 @@ import pytest
 from proxy.cli import main
 from proxy.keeper.reloads import advertised
 from tests.support import wire
+from tests.support.blocking import admin, samples, send, status
 from tests.support.logs import LogReader
 from tests.support.process import ROOT, TailraceProcess, environ_with, relays_of
-from tests.worker.managed_rig import admin, eventually, samples, send, status
+from tests.support.waiting import eventually
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

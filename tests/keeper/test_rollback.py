@@ -5,20 +5,9 @@ import signal
 
 import pytest
 
-from tests.support.process import is_alive
-from tests.worker.managed_rig import (
-    STUB,
-    admin,
-    complete,
-    eventually,
-    launched,
-    managed,
-    reload,
-    samples,
-    send,
-    state,
-    status,
-)
+from tests.support.blocking import admin, complete, launched, reload, samples, send, state, status
+from tests.support.process import STUB, is_alive, managed
+from tests.support.waiting import eventually
 
 # Each file in `unknown` names a part. In what a relay sends, that part's values are then of no known kind.
 LATER_RELEASE = """

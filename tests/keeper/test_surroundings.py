@@ -10,9 +10,10 @@ import sys
 import psutil
 import pytest
 
+from tests.support.blocking import send
 from tests.support.logs import LogReader
-from tests.support.process import ROOT, environ_with, is_alive, relays_of
-from tests.worker.managed_rig import STUB, eventually, send
+from tests.support.process import ROOT, STUB, environ_with, is_alive, relays_of
+from tests.support.waiting import eventually
 
 TAILRACE = [sys.executable, "-m", "proxy"]
 ASKED = {"prompt": "Hi", "max_tokens": 50, "stream": True, "pace": 0.02}

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from proxy.keeper.processes import Processes
-from tests.support.process import is_alive
-from tests.worker.managed_rig import STUB, complete, eventually, launched, managed, reload, send, status
+from tests.support.blocking import complete, launched, reload, send, status
+from tests.support.process import STUB, is_alive, managed
+from tests.support.waiting import eventually
 
 PRELUDE = """
 import sys

@@ -6,21 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.process import is_alive
-from tests.worker.managed_rig import (
-    SERVE,
-    STUB,
-    admin,
-    complete,
-    launched,
-    launches,
-    managed,
-    reload,
-    samples,
-    send,
-    state,
-    status,
-)
+from tests.support.blocking import admin, complete, launched, launches, reload, samples, send, state, status
+from tests.support.process import SERVE, STUB, is_alive, managed
 
 
 def worker_status(tailrace):

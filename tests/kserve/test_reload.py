@@ -22,9 +22,10 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub as Stub
 
 from proxy.kserve.bridge import GOAWAY
 from tests.kserve.messages import is_final, output, request
-from tests.support.process import is_alive
+from tests.support.blocking import admin, launched, launches
+from tests.support.process import is_alive, managed
 from tests.support.stub_worker import MODEL
-from tests.worker.managed_rig import admin, eventually, launched, launches, managed
+from tests.support.waiting import eventually
 
 TIMEOUT_S = 30
 OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
@@ -58,7 +59,7 @@ def reload(tailrace):
 
 
 def wait_for_exit(relay):
-    eventually(lambda: not is_alive(relay), TIMEOUT_S)
+    eventually(lambda: not is_alive(relay))
 
 
 def infer(channel, request_id=""):

@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from tests.support import needs
-from tests.worker.managed_rig import eventually
+from tests.support.waiting import eventually
 
 FLAGS = [
     "--headless",
@@ -125,7 +125,7 @@ def chromium():
         with log.open("w") as output:
             driver = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
         try:
-            started = eventually(lambda: re.search(r"successfully on port (\d+)\.", log.read_text()), 30)
+            started = eventually(lambda: re.search(r"successfully on port (\d+)\.", log.read_text()))
             browser = Browser(int(started[1]), binary)
             yield browser
             browser.call("", "DELETE")

@@ -15,10 +15,11 @@ import pytest
 from proxy.exchange import DRAIN_CUT, EXPLANATIONS
 from proxy.observe.rules import RULES
 from tests.page.browser import ENTER, TAB, chromium
-from tests.page.rig import CALLER, EVENTS, ID, SILENT, WAITING, opened
-from tests.support.process import ROOT, TailraceProcess
+from tests.page.page import CALLER, EVENTS, ID, SILENT, WAITING, opened
+from tests.support.blocking import admin, reload, send, status
+from tests.support.process import ROOT, SERVE, STUB, TailraceProcess, managed
 from tests.support.stub_worker import COMMAND
-from tests.worker.managed_rig import SERVE, STUB, admin, eventually, managed, reload, send, status
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("page")
 

@@ -11,8 +11,8 @@ import pytest
 
 from tests.real.load import wait_until
 from tests.real.vllm import LONG_ANSWER_TOKENS, MODEL, client
+from tests.support.blocking import samples
 from tests.support.process import TailraceProcess
-from tests.worker.managed_rig import samples
 
 STORY = [{"role": "user", "content": "Tell me a story about a mill."}]
 # The fingerprint is left out if vLLM pauses before its usage chunk.

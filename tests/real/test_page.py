@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.page.browser import chromium
-from tests.page.rig import EVENTS, ID, opened
+from tests.page.page import EVENTS, ID, opened
 from tests.real.vllm import LONG_ANSWER_TOKENS, MODEL
 
 

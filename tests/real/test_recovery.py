@@ -18,7 +18,7 @@ from tests.real.load import PATIENCE_S, wait_until
 from tests.real.test_faults import Fault
 from tests.real.triton import joined, open_stream, request
 from tests.real.vllm import MODEL, START_TIMEOUT_S, connected, free_ports, launched_vllm
-from tests.worker.managed_rig import admin, reload, samples
+from tests.support.blocking import admin, reload, samples
 
 # The prompts here are short, and a hang takes up to twice this to be found.
 STALL_TIMEOUT_S = 12

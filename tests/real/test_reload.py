@@ -5,9 +5,9 @@ from importlib.metadata import version
 
 from tests.real.load import PATIENCE_S, Call, under_load, under_steady_load, wait_until
 from tests.real.vllm import MODEL, START_TIMEOUT_S
+from tests.support.blocking import admin, launches, reload, status
 from tests.support.installation import install_copy
 from tests.support.process import ROOT, is_alive
-from tests.worker.managed_rig import admin, launches, reload, status
 
 RELOADS = 20
 ON_THE_SECOND_INSTALLATION = range(8, 12)

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 
-from tests.control.admin_port import status
 from tests.support import wire
 from tests.support.engine import ERROR
 from tests.support.streams import CHAT, DONE, MODEL, event
@@ -86,7 +85,7 @@ async def until_waiting(tailrace, count=1):
     """Until that many requests have left the worker and wait for a second attempt."""
 
     async def are_waiting():
-        waiting = [row["waiting_for"] for row in (await status(tailrace))["requests"]].count("recovery")
+        waiting = [row["waiting_for"] for row in (await tailrace.status())["requests"]].count("recovery")
         return waiting == count and not await tailrace.metric("tailrace_requests_inflight")
 
     await until(are_waiting, "the requests to wait for a second attempt")

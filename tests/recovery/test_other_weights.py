@@ -1,6 +1,5 @@
 """No answer is continued by another model, though that is served under the same name."""
 
-import asyncio
 import contextlib
 import shlex
 import sys
@@ -11,12 +10,10 @@ import pytest
 from proxy.relay.recovery.weights import Weights
 from proxy.settings import Configuration
 from proxy.worker.launch import Launch, Model
-from tests.keeper.rig import START_S, Instance, attached
 from tests.recovery.rig import ask, begin, crash, hear, shows_error, until_waiting
 from tests.support.engine import ANSWER, json_response
-from tests.support.process import environ_with
+from tests.support.process import attached, driven, environ_with, managed
 from tests.support.streams import MODEL
-from tests.worker.managed_rig import managed
 
 KEY = [("Authorization", "Bearer k")]
 
@@ -108,14 +105,7 @@ async def test_no_stream_is_continued_across_a_changed_command(socket_dir, tmp_p
     engine = shlex.join([sys.executable, "-m", "tests.recovery.engine_process"])
     # The second model never becomes ready, so the client must be told without waiting for it.
     script = f'[ {{model}} = b ] && exec sleep 600; exec {engine} "$0" {shlex.quote(str(tmp_path))}'
-    with (
-        managed(socket_dir, script, MODEL="a", RECOVER="true", DRAIN_TIMEOUT=1) as process,
-        contextlib.ExitStack() as stack,
-    ):
-        await asyncio.to_thread(process.wait_ready, START_S)
-        tailrace = Instance(process, None)
-        tailrace.address, tailrace.admin_address = process.address, process.admin_address
-        stack.callback(tailrace.close_clients)
+    async with driven(managed(socket_dir, script, MODEL="a", RECOVER="true", DRAIN_TIMEOUT=1)) as tailrace:
         cut = await (await tailrace.send(ask())).read_head()
         await cut.read_body(1)
         await tailrace.reload(change)

@@ -10,8 +10,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.relay.recovery.weights import Weights
 from proxy.worker.launch import Model
-from tests.control.admin_port import post
-from tests.keeper.rig import attached
 from tests.recovery.rig import (
     USAGE,
     ask,
@@ -26,10 +24,9 @@ from tests.recovery.rig import (
 from tests.support import wire
 from tests.support.client import fetch
 from tests.support.engine import ANSWER
-from tests.support.process import TailraceProcess
+from tests.support.process import TailraceProcess, attached, managed
 from tests.support.streams import CHAT, MODEL
 from tests.support.waiting import until
-from tests.worker.managed_rig import managed
 
 KEY = [("Authorization", "Bearer k")]
 MARK = [("X-Tailrace-Recovery", "someone; continue")]
@@ -195,7 +192,7 @@ async def test_a_stream_at_the_url_outlives_a_restart_of_our_own_worker(start, e
     )
     response, _ = await begin(tailrace, engine, ask(), 6)
     other_engine.holds = True
-    assert (await post(tailrace, "/restart?wait=true")).status == 200
+    assert (await tailrace.post("/restart?wait=true")).status == 200
     second = await next_generation(other_engine, 1)
     second.send(engine.answer_to(second))
     assert hear(await response.read_to_end()).text == ANSWER

@@ -1,20 +1,16 @@
 """Recovery with real processes: a managed worker that is killed, and relays that are replaced."""
 
-import asyncio
-import contextlib
 import json
 import shlex
 import sys
 
 import psutil
 
-from tests.control.admin_port import post
-from tests.keeper.rig import START_S, Instance, attached, until_gone
 from tests.recovery.rig import USAGE, ask, begin, crash, hear, next_generation, until_waiting
 from tests.support.engine import ANSWER
+from tests.support.process import attached, driven, managed, until_gone
 from tests.support.waiting import until
 from tests.traces.receiver import Receiver, attributes
-from tests.worker.managed_rig import managed
 
 
 def named(request_id, **fields):
@@ -24,14 +20,7 @@ def named(request_id, **fields):
 async def test_the_requests_of_a_killed_worker_finish_on_the_next_one(socket_dir, tmp_path):
     engine = shlex.join([sys.executable, "-m", "tests.recovery.engine_process"])
     script = f'exec {engine} "$0" {shlex.quote(str(tmp_path))}'
-    with (
-        managed(socket_dir, script, RECOVER="true", DRAIN_TIMEOUT=1) as process,
-        contextlib.ExitStack() as stack,
-    ):
-        await asyncio.to_thread(process.wait_ready, START_S)
-        tailrace = Instance(process, None)
-        tailrace.address, tailrace.admin_address = process.address, process.admin_address
-        stack.callback(tailrace.close_clients)
+    async with driven(managed(socket_dir, script, RECOVER="true", DRAIN_TIMEOUT=1)) as tailrace:
         stream = await (await tailrace.send(named("stream", **USAGE))).read_head()
         await stream.read_body(1)
         plain = await tailrace.send(named("plain", stream=False))
@@ -86,7 +75,7 @@ async def test_a_restart_recovers_what_an_old_relay_has_open(worker, engine, tmp
     async with attached(worker, **settings) as tailrace:
         response, _ = await begin(tailrace, engine, ask(), 4)
         await tailrace.reload()
-        await post(tailrace, "/restart")
+        await tailrace.post("/restart")
         await tailrace.wait_log(2, event="worker_state", state="ready")
 
         second = await next_generation(engine, 2)

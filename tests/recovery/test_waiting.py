@@ -2,7 +2,6 @@
 
 import json
 
-from tests.control.admin_port import post, wait_status
 from tests.recovery.rig import ask, begin, crash, events_in, hear, hold_proof, next_generation, until_waiting
 from tests.support import wire
 from tests.support.engine import ANSWER, ERROR
@@ -56,7 +55,7 @@ async def test_an_operator_can_cancel_a_waiting_stream(tailrace, engine):
     response, call = await begin(tailrace, engine, ask(headers=[("X-Request-Id", "x")]), 4)
     crash(engine, call)
     await until_waiting(tailrace)
-    await post(tailrace, "/cancel?id=x")
+    await tailrace.post("/cancel?id=x")
     assert json.loads(events_in((await response.read_to_end()).body)[-1])["error"]["code"] == "operator"
 
 
@@ -113,7 +112,7 @@ async def test_a_restart_recovers_what_is_open_at_its_drain_timeout(start, engin
     stream, _ = await begin(tailrace, engine, ask(), 4)
     plain, _ = await begin(tailrace, engine, ask(stream=False))
     unsupported, _ = await begin(tailrace, engine, ask(echo=True), 4)
-    await post(tailrace, "/restart")
+    await tailrace.post("/restart")
 
     for count in (4, 5):
         second = await next_generation(engine, count)
@@ -128,11 +127,11 @@ async def test_a_drain_waits_for_a_request_that_waits_for_its_second_attempt(tai
     response, call = await begin(tailrace, engine, ask(), 4)
     crash(engine, call)
     await until_waiting(tailrace)
-    await post(tailrace, "/drain")
-    await wait_status(tailrace, drain_phase="closed")
+    await tailrace.post("/drain")
+    await tailrace.wait_status(drain_phase="closed")
     engine.come_back()
     assert hear(await response.read_to_end()).text == ANSWER
-    await wait_status(tailrace, drain_phase="drained")
+    await tailrace.wait_status(drain_phase="drained")
 
 
 async def test_kept_bodies_give_way_so_that_no_request_is_refused(start, engine):

@@ -18,8 +18,8 @@ from proxy.report.metrics import Metrics
 from proxy.runtime.ticker import LoopLag, Ticker
 from proxy.worker.evidence import Evidence
 from tests.support import streams, wire
+from tests.support.process import managed
 from tests.support.waiting import until
-from tests.worker.managed_rig import managed
 
 CHAT = wire.post(streams.CHAT, streams.request_body())
 EVENTS = streams.chat_events()

@@ -3,10 +3,9 @@
 import contextlib
 import signal
 import subprocess
-import time
 
 from tests.support.needs import program
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import eventually
 
 MAIN = """
 daemon off;
@@ -43,11 +42,8 @@ def running(directory, http, *, reloadable=False):
     pid.unlink(missing_ok=True)
     with subprocess.Popen([binary, "-p", directory, "-c", config, "-e", "stderr"]) as process:
         try:
-            deadline = time.monotonic() + PATIENCE_S
-            while not pid.exists():
-                assert process.poll() is None, "nginx exited: see its stderr"
-                assert time.monotonic() < deadline, "nginx did not start"
-                time.sleep(0.002)
+            eventually(lambda: pid.exists() or process.poll() is not None, "nginx to start")
+            assert pid.exists(), "nginx exited: see its stderr"
             yield
         finally:
             process.send_signal(signal.SIGTERM if reloadable else signal.SIGKILL)

@@ -1,25 +1,33 @@
-"""tailrace as a real process."""
+"""tailrace as a real process.
 
+`managed` gives it a worker of its own, and `attached` a FakeWorker. A test without an event loop asks it
+through tests.support.blocking, and one on a loop through `driven`.
+"""
+
+import asyncio
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 
 import psutil
 
 from tests.support import wire
+from tests.support.driver import Driver
 from tests.support.logs import LogReader
+from tests.support.stub_worker import COMMAND
+from tests.support.waiting import PROCESS_S, eventually, until
 
 ROOT = Path(__file__).resolve().parents[2]
 # Descendants inherit this variable, so they can be found after their parent has gone.
 MARK = "TEST_PROCESS_TREE"
-# For whatever may have to wait for a process to start or end, on a busy machine.
-PROCESS_S = 30
+STUB = shlex.join(COMMAND)
+SERVE = f'exec {STUB} --uds "$0"'
 
 
 def settings_environ(settings):
@@ -54,6 +62,10 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+async def until_gone(process):
+    await until(lambda: not is_alive(process), f"process {process.pid} to exit", PROCESS_S)
 
 
 class TailraceProcess:
@@ -104,9 +116,8 @@ class TailraceProcess:
             self._popen.wait()
         if self.returncode < 0:
             # A killed keeper cannot wait for its children. Its relay stops the worker, and then exits.
-            deadline = time.monotonic() + self._stop_timeout
-            while self.descendants() and time.monotonic() < deadline:
-                time.sleep(0.02)
+            with contextlib.suppress(AssertionError):  # the survivors are named below
+                eventually(lambda: not self.descendants(), timeout=self._stop_timeout)
         for survivor in self.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
                 faults.append(f"process {survivor.pid} survived: {survivor.cmdline()}")
@@ -199,3 +210,52 @@ class TailraceProcess:
         # A killed keeper's relay may hold the pipe open for as long as the test likes.
         self.log.join(PROCESS_S if status >= 0 else 2)
         return status
+
+
+def managed(folder, script=SERVE, where="{socket}", *, prelude=None, env=None, **settings):
+    """The worker is a shell script, with its address in $0. `prelude` is Python that tailrace runs first."""
+    # Any tailrace clears what a dead one left in the same TMPDIR.
+    env = {"TMPDIR": str(folder), **(env or {})}
+    if prelude:
+        (folder / "sitecustomize.py").write_text(prelude)
+        env["PYTHONPATH"] = ":".join(filter(None, [str(folder), str(ROOT), env.get("PYTHONPATH")]))
+    return TailraceProcess("serve", "--", "sh", "-c", script, where, env=env, **settings)
+
+
+class ProcessDriver(Driver):
+    """It waits in threads, since a FakeWorker needs the loop."""
+
+    def __init__(self, process, worker):
+        super().__init__(process.log, worker)
+        self.process = process
+
+    async def wait_log(self, count=1, **fields):
+        return await asyncio.to_thread(self.process.wait_log, PROCESS_S, count, **fields)
+
+    async def reload(self, *args, **options):
+        """Returns the relay that it retired."""
+        old = await self.leader()
+        ran = await asyncio.to_thread(self.process.reload, *args, **options)
+        assert ran.returncode == 0, ran.stderr
+        return old
+
+    async def leader(self):
+        return psutil.Process((await self.status())["pid"])
+
+
+@contextlib.asynccontextmanager
+async def driven(process, worker=None):
+    """Starts a TailraceProcess, and yields its Driver once it is ready."""
+    with process:
+        tailrace = ProcessDriver(process, worker)
+        try:
+            await tailrace.wait_listening()
+            await tailrace.wait_log(event="worker_state", state="ready")
+            yield tailrace
+        finally:
+            tailrace.close_clients()
+    assert not process.log.find(event="internal_error") + process.log.find(event="not_json")
+
+
+def attached(worker, **settings):
+    return driven(TailraceProcess(WORKER_URL=worker.url, **{"DRAIN_TIMEOUT": "1"} | settings), worker)

@@ -2,9 +2,12 @@
 
 import asyncio
 import inspect
+import time
 
 # Below the 10 s of several of tailrace's own limits, so that a test does not pass by waiting one out.
 PATIENCE_S = 9
+# For whatever may have to wait for a process to start or end, on a busy machine.
+PROCESS_S = 30
 
 
 async def until(condition, what, timeout=PATIENCE_S):
@@ -19,6 +22,15 @@ async def until(condition, what, timeout=PATIENCE_S):
             return value
         assert loop.time() < deadline, f"waited {timeout} s for {what() if callable(what) else what}"
         await asyncio.sleep(0.002)
+
+
+def eventually(condition, what="a condition", timeout=PROCESS_S, period_s=0.01):
+    """As `until`, for a test that has no event loop."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what() if callable(what) else what}"
+        time.sleep(period_s)
+    return value
 
 
 async def within(seconds, condition):

@@ -1,26 +1,21 @@
 """A booted systemd under systemd-nspawn. It has no network, and its writes end with it."""
 
+import functools
 import os
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from tests.support import waiting
 from tests.support.needs import program
 
 CHECKOUT = Path(__file__).parents[2]
 PATIENCE_S = 40
+# Each look starts a process in the container.
+eventually = functools.partial(waiting.eventually, timeout=PATIENCE_S, period_s=0.05)
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
-
-
-def eventually(condition, what):
-    deadline = time.monotonic() + PATIENCE_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {PATIENCE_S} s for {what}"
-        time.sleep(0.05)
-    return value
 
 
 class Container:

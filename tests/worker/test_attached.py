@@ -6,13 +6,11 @@ from itertools import takewhile
 
 import pytest
 
-from tests.control.admin_port import post, status
-from tests.support import wire
+from tests.support import blocking, wire
 from tests.support.client import fetch
 from tests.support.process import ROOT, TailraceProcess
 from tests.support.stub_worker import COMMAND
 from tests.support.waiting import until
-from tests.worker import managed_rig
 from tests.worker.stalls import (
     CANARY,
     OK,
@@ -114,7 +112,7 @@ async def test_a_failed_restart_command_is_neither_counted_nor_told_as_a_restart
     limits = {"START_TIMEOUT": "500ms"} if "sleep" in command else {}
     tailrace = await start(WORKER_STALL_TIMEOUT=STALL_S, WORKER_RESTART_COMMAND=command, **limits)
     if cause == "operator":
-        await post(tailrace, "/restart")
+        await tailrace.post("/restart")
     elif cause == "hung":
         await hang(tailrace)
     else:
@@ -122,7 +120,7 @@ async def test_a_failed_restart_command_is_neither_counted_nor_told_as_a_restart
     assert (await tailrace.wait_log(event="restart_command_failed"))["level"] == "error"
     worker.probes["/health"] = worker.probes[CANARY] = OK
     await tailrace.wait_log(**BACK)
-    shown = (await status(tailrace))["worker"]
+    shown = (await tailrace.status())["worker"]
     assert not any(shown["restarts"].values())
     since = list(takewhile(lambda change: change["state"] != "stopping", shown["history"]))
     assert [change["state"] for change in since[:3]] == ["ready", "starting", "backoff"]
@@ -132,8 +130,8 @@ async def test_a_failed_restart_command_is_neither_counted_nor_told_as_a_restart
 
 async def test_a_restart_that_works_clears_the_failure_of_the_last(start, tmp_path):
     tailrace = await start(WORKER_RESTART_COMMAND=shell(tmp_path, "[ -e once ] || { touch once; exit 3; }"))
-    assert [(await post(tailrace, "/restart?wait")).status for _ in range(2)] == [409, 200]
-    shown = (await status(tailrace))["worker"]
+    assert [(await tailrace.post("/restart?wait")).status for _ in range(2)] == [409, 200]
+    shown = (await tailrace.status())["worker"]
     assert shown["restarts"]["operator"] == 1
     assert "failed" not in str(shown["history"][:4])
 
@@ -145,7 +143,7 @@ async def test_a_restart_command_that_fails_only_when_it_is_run_again_shows_too(
     )
     await hang(tailrace)
     await tailrace.wait_log(2, event="restart_command_failed")
-    shown = (await status(tailrace))["worker"]
+    shown = (await tailrace.status())["worker"]
     assert shown["state"] == "blocked"
     assert "exited with status 3" in shown["evidence"]
     assert shown["history"][0]["evidence"] == shown["evidence"]
@@ -157,9 +155,9 @@ def test_a_failed_restart_is_remembered_across_a_reload(socket_dir):
         try:
             with TailraceProcess(WORKER_URL=f"unix:{socket}", WORKER_RESTART_COMMAND="false") as tailrace:
                 tailrace.wait_ready()
-                assert managed_rig.admin(tailrace, "/restart?wait", "POST")[0] == 409
-                managed_rig.reload(tailrace)
-                shown = managed_rig.status(tailrace)["worker"]
+                assert blocking.admin(tailrace, "/restart?wait", "POST")[0] == 409
+                blocking.reload(tailrace)
+                shown = blocking.status(tailrace)["worker"]
                 assert "exited with status 1" in shown["evidence"]
                 assert shown["restart_problem"] in shown["evidence"]
         finally:

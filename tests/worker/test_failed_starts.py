@@ -7,19 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.process import ROOT, TailraceProcess
-from tests.worker.managed_rig import (
-    STUB,
-    admin,
-    complete,
-    launched,
-    launches,
-    managed,
-    reload,
-    send,
-    state,
-    status,
-)
+from tests.support.blocking import admin, complete, launched, launches, reload, send, state, status
+from tests.support.process import ROOT, STUB, TailraceProcess, managed
 
 STARTS = Path(__file__).with_name("starts")
 

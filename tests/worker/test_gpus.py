@@ -14,19 +14,9 @@ from proxy.settings import load_settings
 from proxy.worker import nvml
 from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpus import Gpus
-from tests.support.process import ROOT
-from tests.support.waiting import until
-from tests.worker.managed_rig import (
-    SERVE,
-    admin,
-    complete,
-    eventually,
-    launched,
-    launches,
-    managed,
-    samples,
-    state,
-)
+from tests.support.blocking import admin, complete, launched, launches, samples, state
+from tests.support.process import ROOT, SERVE, managed
+from tests.support.waiting import eventually, until
 from tests.worker.stand_in_nvml import pynvml as stand_in
 
 GIB = 2**30

@@ -14,8 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.process import is_alive
-from tests.worker.managed_rig import STUB, admin, complete, eventually, launched, launches, managed, state
+from tests.support.blocking import admin, complete, launched, launches, state
+from tests.support.process import STUB, is_alive, managed
+from tests.support.waiting import eventually
 
 # One engine stays in the worker's group, and one leaves it.
 ENGINES = f"""

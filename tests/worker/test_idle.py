@@ -4,21 +4,9 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.process import TailraceProcess
-from tests.worker.managed_rig import (
-    SERVE,
-    admin,
-    complete,
-    eventually,
-    launched,
-    launches,
-    managed,
-    reload,
-    samples,
-    send,
-    state,
-    status,
-)
+from tests.support.blocking import admin, complete, launched, launches, reload, samples, send, state, status
+from tests.support.process import SERVE, TailraceProcess, managed
+from tests.support.waiting import eventually
 
 
 def gated(folder, otherwise=""):

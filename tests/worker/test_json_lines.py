@@ -7,7 +7,8 @@ import pytest
 
 from proxy.keeper.output import MAX_LINE_CHARACTERS
 from proxy.worker.lines import JsonLines, Levels
-from tests.worker.managed_rig import STUB, launched, managed, state
+from tests.support.blocking import launched, state
+from tests.support.process import STUB, managed
 from tests.worker.test_errors import DEAD, WRAPPER, examined, raised
 
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory."

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.process import is_alive
-from tests.worker.managed_rig import STUB, admin, complete, eventually, launched, launches, managed, state
+from tests.support.blocking import admin, complete, launched, launches, state
+from tests.support.process import STUB, is_alive, managed
+from tests.support.waiting import eventually
 
 STUBBORN = f"""
 (trap '' TERM; exec sleep 601) &

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from proxy.worker.lines import Levels
-from tests.worker.managed_rig import SERVE, managed
+from tests.support.process import SERVE, managed
 
 STARTS = sorted(Path(__file__).with_name("starts").iterdir())
 VLLM = "(APIServer pid=40) {} 01-02 03:04:05 [core.py:900] "

@@ -12,10 +12,10 @@ import pytest
 
 from proxy.keeper.output import MAX_LINE_CHARACTERS
 from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND
-from tests.support.process import TailraceProcess
+from tests.support.blocking import admin, complete, launched, launches, samples, send, state
+from tests.support.process import STUB, TailraceProcess, managed
 from tests.support.stub_worker import COMMAND
 from tests.support.wire import reserved_address
-from tests.worker.managed_rig import STUB, admin, complete, launched, launches, managed, samples, send, state
 
 
 def test_a_crash_ends_open_streams_and_only_the_first_restart_is_immediate(socket_dir):

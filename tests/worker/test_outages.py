@@ -6,18 +6,8 @@ import shlex
 
 import pytest
 
-from tests.worker.managed_rig import (
-    SERVE,
-    admin,
-    complete,
-    launched,
-    managed,
-    reload,
-    samples,
-    send,
-    state,
-    status,
-)
+from tests.support.blocking import admin, complete, launched, reload, samples, send, state, status
+from tests.support.process import SERVE, managed
 
 NO_NETWORK = "OSError: [Errno -3] Temporary failure in name resolution"
 BAD_FLAG = "vllm: error: unrecognized arguments: --x"

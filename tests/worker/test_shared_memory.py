@@ -15,7 +15,9 @@ import pytest
 
 from proxy.keeper import shared_memory
 from proxy.keeper.shared_memory import SharedMemory
-from tests.worker.managed_rig import SERVE, eventually, launched, managed, reload, state
+from tests.support.blocking import launched, reload, state
+from tests.support.process import SERVE, managed
+from tests.support.waiting import eventually
 
 SHM = Path("/dev/shm")
 # No resource tracker knows of these. Python's own mmap would keep a descriptor open.

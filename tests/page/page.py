@@ -4,7 +4,7 @@ import contextlib
 import json
 import socket
 
-from tests.worker.managed_rig import eventually
+from tests.support.waiting import eventually
 
 ROWS = "return [...document.getElementById(arguments[0]).rows].map(r => [...r.cells].map(c => c.textContent))"
 PLACE = "const box = document.querySelector(arguments[0]).getBoundingClientRect(); return [box.x, box.y]"

@@ -1,36 +1,12 @@
-"""tailrace with a stub worker of its own, and blocking ways to ask about them."""
+"""What a test without an event loop asks of a TailraceProcess."""
 
 import json
-import shlex
-import time
 from http.client import HTTPConnection
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.process import PROCESS_S, ROOT, TailraceProcess
-from tests.support.stub_worker import COMMAND
-
-STUB = shlex.join(COMMAND)
-SERVE = f'exec {STUB} --uds "$0"'
-
-
-def managed(folder, script=SERVE, where="{socket}", *, prelude=None, env=None, **settings):
-    """The worker is a shell script, with its address in $0. `prelude` is Python that tailrace runs first."""
-    # Any tailrace clears what a dead one left in the same TMPDIR.
-    env = {"TMPDIR": str(folder), **(env or {})}
-    if prelude:
-        (folder / "sitecustomize.py").write_text(prelude)
-        env["PYTHONPATH"] = ":".join(filter(None, [str(folder), str(ROOT), env.get("PYTHONPATH")]))
-    return TailraceProcess("serve", "--", "sh", "-c", script, where, env=env, **settings)
-
-
-def eventually(condition, timeout=PROCESS_S):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s"
-        time.sleep(0.01)
-    return value
+from tests.support.waiting import PROCESS_S
 
 
 def send(address, method, path, body=None):

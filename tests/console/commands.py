@@ -15,8 +15,9 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import NamedTuple
 
-from tests.support.process import PROCESS_S, ROOT, environ_with
-from tests.worker.managed_rig import eventually, status
+from tests.support.blocking import status
+from tests.support.process import ROOT, environ_with
+from tests.support.waiting import PROCESS_S, eventually
 
 HOSTILE = "a\x1b[2J\x9b31m\x07\r\nState    forged\u202e\u2028\x7f"
 

@@ -5,7 +5,6 @@ from urllib.parse import quote
 
 from tests.support import wire
 from tests.support.streams import CHAT, chat_events, request_body
-from tests.support.waiting import until
 
 WHOLE = wire.STREAM_HEAD + wire.chunked(chat_events())
 FLAWED = wire.STREAM_HEAD + wire.chunked(chat_events()[:-1])
@@ -29,13 +28,6 @@ async def account(tailrace, wanted):
 async def capture_of(tailrace, request_id):
     await tailrace.request_line(request_id=request_id)
     return (await account(tailrace, request_id))["capture"]
-
-
-async def wait_count(tailrace, result, count):
-    async def reached():
-        return await tailrace.metric("tailrace_captures_total", result=result) == count
-
-    await until(reached, f"{count} captures counted as {result}")
 
 
 async def cut(tailrace, request, events=None):
