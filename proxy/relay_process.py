@@ -1,7 +1,6 @@
 """Where a relay starts. The keeper runs this file, with the descriptor of their link as its argument."""
 
 import asyncio
-import gc
 import os
 import signal
 import socket
@@ -19,7 +18,7 @@ if not (found := find_spec("proxy")) or found.origin != str(Path(__file__).with_
 from proxy.handover.link import KeeperLink, refuse
 from proxy.keeper.program import split_environ
 from proxy.report.log import Log, log_loop_error
-from proxy.runtime.process import fill_closed_streams, keep_large_bodies_off_the_heap
+from proxy.runtime.process import collect_garbage_seldom, fill_closed_streams, keep_large_bodies_off_the_heap
 from proxy.service import Service
 from proxy.settings import Configuration, SettingsError
 
@@ -44,8 +43,7 @@ def serve(link_descriptor: int) -> int:
         # The keeper started us with the signals that stop it blocked, and the other two stay so.
         loop.add_signal_handler(signal.SIGTERM, link.channel.send, "renew")
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        # What is loaded by now lives for ever, and need not be walked again.
-        gc.freeze()
+        collect_garbage_seldom()
         await Service(configuration, process_log, link).run()
 
     with Log(configuration.settings, sys.stdout.fileno()) as process_log:

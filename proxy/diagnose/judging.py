@@ -95,7 +95,7 @@ def _error_in(data: bytes) -> _Error | None:
 def judge(saved: SavedResponse, asked: Asked, ignored: Collection[str] = ()) -> tuple[Verdict, str | None]:
     """The verdict, and the message if the response holds an error of tailrace's own."""
     if not saved.type_is_known:
-        asked = replace(asked, stream=None)
+        asked = msgspec.structs.replace(asked, stream=None)
     # With no request to hold it against, a wrong Content-Type must not let a cut stream go unread.
     if asked.stream is None and forms.is_sse(saved.body):
         saved = replace(saved, event_stream=True)

@@ -101,7 +101,9 @@ class Screen:
 
     def check_content_type(self, route: str, content_type: str) -> None:
         """For a request that has a body."""
-        if self._require_json and route in JSON_ROUTES and not _JSON_MEDIA_TYPE.match(content_type):
+        if content_type == "application/json" or not self._require_json:
+            return
+        if route in JSON_ROUTES and not _JSON_MEDIA_TYPE.match(content_type):
             raise refusal(
                 415,
                 "content_type",

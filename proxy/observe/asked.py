@@ -1,7 +1,6 @@
 """What a request asked for, as far as the rules need to know. It keeps no reference to the body."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 from urllib.parse import parse_qs
 
@@ -50,8 +49,7 @@ _SAMPLING = {
 }
 
 
-@dataclass(slots=True)
-class Asked:
+class Asked(msgspec.Struct, gc=False):
     """What a request asked for. The defaults make every rule that needs the request stay silent."""
 
     dialect: Dialect | None = None
@@ -80,7 +78,7 @@ class Asked:
     has_server_tool: bool = False
     tool_names: frozenset[int] = frozenset()
     """Their hashes. It is empty if a call might rightly have another name."""
-    tool_schemas: dict[int, bytes] = field(default_factory=dict)
+    tool_schemas: dict[int, bytes] = msgspec.field(default_factory=dict)
     """By the same hashes. A schema is parsed only when a call needs it."""
     wants_json: bool = False
     json_schema: bytes = b""

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -142,9 +141,10 @@ def decode(decoder: "msgspec.json.Decoder[T]", data: JsonBytes) -> T:
 
 
 def decode_or_none(decoder: "msgspec.json.Decoder[T]", data: JsonBytes) -> T | None:
-    with suppress(MalformedError, OversizedError):
+    try:
         return decode(decoder, data)
-    return None
+    except (MalformedError, OversizedError):
+        return None
 
 
 ANY_JSON = msgspec.json.Decoder(msgspec.Raw)

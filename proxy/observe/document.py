@@ -3,7 +3,6 @@
 import codecs
 import itertools
 from contextlib import suppress
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -25,7 +24,7 @@ _NOT_IN_BASE64 = b', "'
 _decode_small = msgspec.json.Decoder(Fields).decode
 
 
-class Document(NamedTuple):
+class Document(msgspec.Struct, frozen=True, gc=False):
     fields: Fields
     text: bytes | bytearray
     """The body, less the middle of its base64 if it is large."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from proxy.observe.asked import Asked
 from proxy.observe.budget import STEP_BYTES, TURN_BYTES, Allowance, Budget, Work
 from proxy.observe.dialects import READERS
@@ -31,8 +33,7 @@ class Policy:
     """Is given the gaps between output events."""
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(msgspec.Struct, frozen=True, gc=False):
     """What the head says."""
 
     status: int
@@ -54,8 +55,7 @@ class Cut:
 BROKEN = Cut("truncated", "upstream_closed")
 
 
-@dataclass(slots=True)
-class Verdict:
+class Verdict(msgspec.Struct, gc=False):
     """How an answer ended, with its findings, counts and times."""
 
     outcome: str

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
-from typing import Literal, NamedTuple, Protocol, TypeVar, cast
+from typing import Literal, Protocol, TypeVar, cast
 
+import msgspec
 import structlog
 
 from proxy.exchange import CLIENT_CLOSED, OWN_FAULT, Ending, Exchange
@@ -28,7 +29,7 @@ Step = Literal[
 _WAITING_FOR = {"receiving": "upload", "queued": "queue", "prefill": "prefill", "recovering": "recovery"}
 
 
-class Plan(NamedTuple):
+class Plan(msgspec.Struct, frozen=True, gc=False):
     """Where the next attempt goes, and what it sends."""
 
     address: Address

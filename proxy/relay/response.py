@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
 
+import msgspec
 import structlog
 
 from proxy.exchange import TOO_LONG, WORKER_SILENT, Ending, Exchange
@@ -26,7 +27,7 @@ from proxy.worker.evidence import Evidence, LostTime
 log = structlog.get_logger()
 
 
-class Outlet(NamedTuple):
+class Outlet(msgspec.Struct, frozen=True, gc=False):
     """The connection of a client that gets chunks in the framing that they came in."""
 
     descriptor: int

@@ -277,7 +277,9 @@ class Relay:
         waited_s = features.recovery.note_sending(attempt) if features.recovery else None
         response.begin_attempt(worker.evidence if worker else None, waited_s)
         request.step = "at_worker"
-        is_taken = attempt.send(for_worker.head(request.exchange.request_id, size), *plan.body)
+        plan.body.insert(0, for_worker.head(request.exchange.request_id, size))
+        # One piece leaves more cheaply than several, unless it must be copied at length.
+        is_taken = attempt.send(b"".join(plan.body)) if size < LARGE_BYTES else attempt.send(*plan.body)
         plan.body.clear()
         if response.is_paused:
             attempt.set_reading(False)

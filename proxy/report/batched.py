@@ -1,7 +1,7 @@
 """A counter and a histogram for one thread. The client library's cost several µs a value, for their locks."""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import Metric
@@ -41,7 +41,7 @@ class Tally:
 
     def __init__(self, name: str, meaning: str, labels: tuple[str, ...]) -> None:
         self._name, self._meaning, self._labels = name, meaning, labels
-        self.counts = Counter[tuple[str, ...]]({} if labels else {(): 0})
+        self.counts = defaultdict[tuple[str, ...], int](int, {} if labels else {(): 0})
 
     def take(self) -> TallyCounts:
         taken = [(values, count) for values, count in self.counts.items() if count]

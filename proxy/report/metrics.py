@@ -1,6 +1,5 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import get_args
 
@@ -220,7 +219,7 @@ class Metrics:
             self._model_labels.add(model)
         return model if model in self._model_labels else "other"
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter[tuple[str, ...]]:
+    def _counter(self, name: str, meaning: str, *labels: str) -> dict[tuple[str, ...], int]:
         tally = self._tallies[name] = Tally(name, meaning, labels)
         self.watch(tally.collect)
         return tally.counts

@@ -55,6 +55,16 @@ def keep_large_bodies_off_the_heap() -> None:
         mallopt(_M_TRIM_THRESHOLD, 8 * _OWN_MAPPING_BYTES)
 
 
+def collect_garbage_seldom() -> None:
+    """What is loaded by now lives for ever, and need not be walked again.
+
+    At the usual threshold, a few dozen requests that start together set off a collection, which finds nothing
+    and adds a tenth to their cost. The second number keeps the next generation's walk as short as before.
+    """
+    gc.freeze()
+    gc.set_threshold(5000, 1)
+
+
 class GarbageSchedule:
     """Puts full collections off while many connections are open.
 
