@@ -13,13 +13,13 @@ from msgspec import Raw
 
 from proxy.exchange import PREFILL_FAILED, EndedError, Exchange, refusal
 from proxy.gate.bodies import Body, BodyBudget
-from proxy.gate.transfer_params import PEER_IN_ID, might_name_remote_host, names_remote_host
 from proxy.observe.asked import Asked
 from proxy.observe.document import Fields, read_fields
 from proxy.relay import headers
 from proxy.relay.attempt import fetch_whole
 from proxy.relay.body import WorkerRequest
 from proxy.relay.framing import Received
+from proxy.relay.remote_hosts import PEER_IN_ID, might_name_remote_host, names_remote_host
 from proxy.relay.request import Request
 from proxy.runtime.address import TcpAddress
 from proxy.runtime.allow_list import allowed_target

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.gate import outline
-from proxy.gate.transfer_params import names_remote_host
 from proxy.observe.document import MAX_FIELDS, MAX_NAME_CHARACTERS, read_fields
 from proxy.relay.prefill import transfer_params
+from proxy.relay.remote_hosts import KEPT_CHARACTERS, WINDOW_BYTES, names_remote_host, outline
 from tests.prefill.phases import BODY, PARAMS, TEXT, reply, via
 from tests.prefill.test_own_parameters import REMOTE, is_denied
 
@@ -72,7 +71,7 @@ def test_a_long_text_neither_counts_as_structure_nor_hides_a_host():
 
 
 def test_a_mention_is_found_across_two_windows():
-    for padding in range(outline.WINDOW_BYTES - 24, outline.WINDOW_BYTES):
+    for padding in range(WINDOW_BYTES - 24, WINDOW_BYTES):
         assert is_denied(" " * padding + REMOTE)
 
 
@@ -81,11 +80,11 @@ TEXTS = st.builds(lambda text, times: text * times, st.text('a"\\\nu\x00,:', max
 
 @given(st.lists(TEXTS, max_size=8), st.integers(0, 3000), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_an_outline_is_the_document_with_its_strings_cut(texts, before_a_windows_end, encoding):
-    body = " " * (outline.WINDOW_BYTES - before_a_windows_end) + json.dumps(texts)
-    cut = [text[: outline.KEPT_CHARACTERS] for text in texts]
-    assert json.loads(outline.outline(body.encode(encoding))) == cut
+    body = " " * (WINDOW_BYTES - before_a_windows_end) + json.dumps(texts)
+    cut = [text[:KEPT_CHARACTERS] for text in texts]
+    assert json.loads(outline(body.encode(encoding))) == cut
 
 
 def test_an_outline_of_broken_json_ends():
     for body in (b'"', b'"\\', b'"\\u12', b'["\\uzzzz", "a', b"\x00", b"\xff\xfe\x00"):
-        assert outline.outline(body) is not None
+        assert outline(body) is not None

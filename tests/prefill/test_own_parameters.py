@@ -1,6 +1,6 @@
 import json
 
-from proxy.gate.transfer_params import MAX_SEPARATORS, might_name_remote_host, names_remote_host
+from proxy.relay.remote_hosts import MAX_SEPARATORS, might_name_remote_host, names_remote_host
 from tests.prefill.phases import via
 from tests.support import wire
 from tests.support.streams import CHAT
