@@ -137,7 +137,8 @@ class Attempt(asyncio.BufferedProtocol):
 
         A costly read comes back here as held, so that it can wait for its turn.
         """
-        self._response, self._end, self._wants_bytes = None, None, 0
+        held, self._end, self._wants_bytes = self.held, None, 0
+        self._response = None if held.heads or held.payloads or held.is_over or self.stages else response
         while self._end is None:
             if self._response or self._fault:
                 await self._until_news()
@@ -149,8 +150,7 @@ class Attempt(asyncio.BufferedProtocol):
             if is_costly:
                 await response.observe_in_turns(held)
             self._response, self._held_bytes = response, self._held_bytes - held_bytes
-            if is_costly or held.heads or held.payloads or held.is_over or self.stages:
-                self._deliver(held, response)
+            self._deliver(held, response)
             if not (self._response or self._end or self._fault):
                 return "lost"  # the sink has ended the request
             if self._end is None and (self.held.payloads or self.held.is_over):

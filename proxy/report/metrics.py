@@ -146,17 +146,17 @@ class Metrics:
             self._handoffs[()] += exchange.prefill == "handed_off"
             self._prefill_failures[()] += exchange.prefill in ("failed", "fell_back")
             self._fallbacks[()] += exchange.prefill == "fell_back"
-        relayed = exchange.outcome != "rejected"
-        for histogram, seconds in (
-            (self._queue, exchange.queue_s),
-            (self._prefill, exchange.prefill_s),
-            (self._first_token, exchange.ttft_s),
-            (self._per_token, exchange.per_token_s if exchange.outcome == "completed" else None),
-            (self._duration, exchange.duration_s if relayed else None),
-            (self._client_stall, exchange.client_stall_s if relayed else None),
-        ):
-            if seconds is not None:
-                histogram.pending.append(seconds)
+        if exchange.queue_s is not None:
+            self._queue.pending.append(exchange.queue_s)
+        if exchange.prefill_s is not None:
+            self._prefill.pending.append(exchange.prefill_s)
+        if exchange.ttft_s is not None:
+            self._first_token.pending.append(exchange.ttft_s)
+        if exchange.per_token_s is not None and exchange.outcome == "completed":
+            self._per_token.pending.append(exchange.per_token_s)
+        if exchange.duration_s is not None and exchange.outcome != "rejected":
+            self._duration.pending.append(exchange.duration_s)
+            self._client_stall.pending.append(exchange.client_stall_s)
 
     def count_capture(self, result: str) -> None:
         self._captures[result,] += 1
