@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 _GRACE_S = 1
 _FIRST_PROBE_S = 3
-_LAST_REQUESTS_S = 0.5  # for a client that has just connected to send its request
+LAST_REQUESTS_S = 0.5  # for a client that has just connected to send its request
 _CANNOT_START = 1
 
 
@@ -172,7 +172,7 @@ class Service:
     async def _until_stopping(self) -> None:
         """Where requests may wait, those that come during our shutdown wait for the next tailrace."""
         wiring = self.wiring
-        wiring.drain.shutdown_delay_s += _LAST_REQUESTS_S
+        wiring.drain.shutdown_delay_s += LAST_REQUESTS_S
         await wiring.changes.until(lambda: self._signals)
         await within(self._settings.drain_delay_s, wiring.changes.until(lambda: wiring.admission.draining))
 

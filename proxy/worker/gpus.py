@@ -17,8 +17,8 @@ from proxy.worker.gpu_plan import GpuPlan
 
 log = structlog.get_logger()
 
-_PERIOD_S = 1
-_PATIENCE_S = 5
+PERIOD_S = 1
+PATIENCE_S = 5
 _TIMER_RESOLUTION_S = 0.001
 _MEMORY_MARGIN_BYTES = 256 * 1024 * 1024
 _LOOK_AGAIN = "`tailrace reload` looks again."
@@ -136,12 +136,12 @@ class Gpus:
     @property
     def silent(self) -> bool:
         """Whether a call hangs in the driver."""
-        return monotonic() - self._asking_since > _PATIENCE_S
+        return monotonic() - self._asking_since > PATIENCE_S
 
     @property
     def problem(self) -> str | None:
         """Why there are no readings. None if there are, or if there rightly is no GPU to watch."""
-        if (silent_s := monotonic() - self._asking_since) > _PATIENCE_S:
+        if (silent_s := monotonic() - self._asking_since) > PATIENCE_S:
             return (
                 f"The GPU driver has not answered for {silent_s:.0f} s, so there are no current readings. "
                 "Check `nvidia-smi`."
@@ -193,8 +193,8 @@ class Gpus:
         """Looks again after each reading, and when the driver falls silent."""
         while not holds():
             # A thread that hangs in the driver announces nothing, so that moment takes a timer.
-            left_s = self._asking_since + _PATIENCE_S - monotonic()
-            wait_s = left_s + _TIMER_RESOLUTION_S if 0 <= left_s < _PATIENCE_S else _PATIENCE_S
+            left_s = self._asking_since + PATIENCE_S - monotonic()
+            wait_s = left_s + _TIMER_RESOLUTION_S if 0 <= left_s < PATIENCE_S else PATIENCE_S
             await within(wait_s, self._changes.until(holds))
 
     def excuse_losses(self) -> None:
@@ -205,7 +205,7 @@ class Gpus:
     async def refresh(self) -> None:
         asked_at = monotonic()
         self._wake.set()
-        await within(2 * _PATIENCE_S, self.until(lambda: self._read_at > asked_at or self.silent))
+        await within(2 * PATIENCE_S, self.until(lambda: self._read_at > asked_at or self.silent))
         if self.silent:
             log.warning("gpu_silent", message="The GPU driver does not answer. Check `nvidia-smi`.")
 
@@ -230,7 +230,7 @@ class Gpus:
                 if is_wanted():
                     self._readings, self._read_at, self._asking_since = readings, began_at, float("inf")
                     self._changes.announce()
-                    self._wake.wait(_PERIOD_S)
+                    self._wake.wait(PERIOD_S)
         except nvml.UnavailableError as error:
             unwatched = self._explain(error)
             write = log.warning if unwatched else log.info

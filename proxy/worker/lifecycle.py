@@ -60,7 +60,7 @@ _CAUSES = {
 SWITCHES = ("new_address", "state_lost")
 """The reasons for the move `switch`."""
 _NO_RESTARTS = ("leftovers", "idle")
-_MAX_BACKOFF_S = 60
+MAX_BACKOFF_S = 60
 _HISTORY = 100
 
 
@@ -256,5 +256,5 @@ class Backoff:
 
     def after_failure(self) -> float:
         wait_s = self.next_s
-        self.next_s = min(max(1, wait_s * 2), _MAX_BACKOFF_S)
+        self.next_s = min(max(1, wait_s * 2), MAX_BACKOFF_S)
         return wait_s

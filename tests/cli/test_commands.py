@@ -8,7 +8,8 @@ from importlib.metadata import version
 import pytest
 
 from proxy.cli import main
-from tests.support.process import ROOT, TailraceProcess, settings_environ
+from tests.support import alterations
+from tests.support.process import ROOT, TailraceProcess, altered, settings_environ
 
 
 @pytest.fixture(autouse=True)
@@ -71,9 +72,8 @@ def test_the_limit_on_open_files_is_raised(socket_dir):
 
 
 def test_a_fault_of_our_own_is_not_mistaken_for_a_worker_that_cannot_start(socket_dir):
-    (socket_dir / "sitecustomize.py").write_text("import proxy.service; proxy.service.Service.run = None")
     environ = os.environ | settings_environ({"WORKER_URL": f"unix:{socket_dir}/w"})
-    environ["PYTHONPATH"] = f"{socket_dir}:{ROOT}"
+    environ = altered(environ, alterations.broken_service)
     ran = subprocess.run([sys.executable, "-m", "proxy"], cwd=ROOT, env=environ, capture_output=True)
     assert ran.returncode == os.EX_SOFTWARE
     assert b"internal_error" in ran.stdout

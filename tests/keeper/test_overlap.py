@@ -5,7 +5,7 @@ import signal
 
 from proxy.keeper.program import MAX_OLD_RELAYS
 from tests.keeper.streams import ask, finish, token
-from tests.support import wire
+from tests.support import alterations, wire
 from tests.support.process import attached, until_gone
 from tests.support.waiting import PROCESS_S, until
 
@@ -197,12 +197,9 @@ async def test_a_stop_lets_an_old_relay_finish_and_a_second_signal_cuts_it(worke
         assert await tailrace.verdict(request_id="cut") == (200, "cancelled", "shutdown")
 
 
-async def test_old_relays_are_bounded_and_a_further_reload_is_refused_with_the_reason(worker, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import proxy.keeper.program\nproxy.keeper.program.MAX_OLD_RELAYS = 2"
-    )
+async def test_old_relays_are_bounded_and_a_further_reload_is_refused_with_the_reason(worker):
     assert MAX_OLD_RELAYS > 2
-    async with attached(worker, env={"PYTHONPATH": f"{tmp_path}:."}) as tailrace:
+    async with attached(worker, alter_keeper=alterations.two_old_relays) as tailrace:
         streams, olds = [], []
         for name in "ab":
             streams.append(await tailrace.begin_stream(ask(name)))

@@ -4,10 +4,10 @@ import socket
 import subprocess
 import sys
 
-from tests.support import wire
+from tests.support import alterations, wire
 from tests.support.blocking import send
 from tests.support.logs import LogReader
-from tests.support.process import ROOT, STUB, environ_with
+from tests.support.process import ROOT, STUB, altered, environ_with
 from tests.support.waiting import eventually
 
 PASS_ON = """
@@ -16,14 +16,12 @@ os.dup2(int(sys.argv[1]), 3)
 os.environ.update(LISTEN_FDS="1", LISTEN_PID=str(os.getpid()))
 os.execv(sys.executable, [sys.executable, "-m", "proxy"])
 """
-# The test has to hear of the stop and send its request within this time.
-MORE_TIME = "import proxy.service\nproxy.service._LAST_REQUESTS_S *= 8"
 
 
 def test_a_client_that_connected_just_before_a_stop_is_served_and_a_later_one_waits(socket_dir):
     environ = environ_with({"WORKER_COMMAND": f"{STUB} --uds {{socket}}", "HOLD_TIMEOUT": 60})
-    environ |= {"TMPDIR": str(socket_dir), "PYTHONPATH": f"{socket_dir}:{ROOT}"}
-    (socket_dir / "sitecustomize.py").write_text(MORE_TIME)
+    # The test has to hear of the stop and send its request within that time.
+    environ = altered(environ | {"TMPDIR": str(socket_dir)}, alterations.more_time_for_last_requests)
     with socket.create_server(("127.0.0.1", 0)) as held:
         command = [sys.executable, "-c", PASS_ON, str(held.fileno())]
         options = {"cwd": ROOT, "env": environ, "pass_fds": [held.fileno()], "stdout": subprocess.PIPE}

@@ -5,58 +5,11 @@ import signal
 
 import pytest
 
+from tests.keeper.alterations import a_new_reason, a_new_state, later_release
 from tests.support.blocking import admin, complete, launched, reload, samples, send, state, status
 from tests.support.process import STUB, is_alive, managed
 from tests.support.waiting import eventually
 
-# Each file in `unknown` names a part. In what a relay sends, that part's values are then of no known kind.
-LATER_RELEASE = """
-import os, pathlib
-from proxy.runtime.channel import Channel
-from proxy.handover.saved_state import SavedState
-
-folder = pathlib.Path(os.environ["TMPDIR"])
-
-def spoil(parts):
-    names = {path.name for path in (folder / "unknown").iterdir()}
-    return {name: dict.fromkeys(part, [["?"]]) if name in names else part for name, part in parts.items()}
-
-def end_saving(self, end_saving=SavedState.end_saving):
-    return spoil(end_saving(self))
-
-def begin_saving(self, begin_saving=SavedState.begin_saving):
-    (folder / "parts").write_text(" ".join(self.parts))
-    begin_saving(self)
-
-def send(self, operation, /, send=Channel.send, **fields):
-    if operation == "tell_leader":
-        fields["report"] = spoil(fields["report"])
-    if operation == "save" and (folder / "unknown/mirror").exists():
-        fields = {name: spoil(value) for name, value in fields.items()}
-    send(self, operation, **fields)
-
-SavedState.end_saving, SavedState.begin_saving, Channel.send = end_saving, begin_saving, send
-"""
-HAS_SLEPT = """
-import proxy.worker.lifecycle as lifecycle
-
-def save(self, save=lifecycle.Lifecycle.save):
-    saved = save(self)
-    saved.history.append(lifecycle.StateChange("hibernating", 0, None, "A later release has this state."))
-    return saved
-
-lifecycle.Lifecycle.save = save
-"""
-HAS_A_NEW_REASON = """
-from proxy.runtime.channel import Channel
-
-async def call(self, operation, /, call=Channel.call, **fields):
-    if "failure" in fields.get("question", ()):
-        fields["question"]["failure"]["reason"] = "bewitched"
-    return await call(self, operation, **fields)
-
-Channel.call = call
-"""
 LONG = {"prompt": "Hi", "max_tokens": 9999, "stream": True, "pace": 0.02}
 # Two workers at once would share the GPU.
 ALONE = f'exec flock --nonblock --no-fork --conflict-exit-code 9 "$TMPDIR/gpu" {STUB} --uds "$0"'
@@ -75,7 +28,7 @@ def all_parts(folder):
 
 
 def test_a_state_of_the_worker_that_is_unknown_stops_no_reload_and_reloads_no_model(socket_dir):
-    with managed(socket_dir, prelude=HAS_SLEPT) as tailrace:
+    with managed(socket_dir, alter_relay=a_new_state) as tailrace:
         tailrace.wait_ready()
         reload(tailrace)
         assert "hibernating" in tailrace.wait_log(event="state_part_lost")["message"]
@@ -86,7 +39,7 @@ def test_a_state_of_the_worker_that_is_unknown_stops_no_reload_and_reloads_no_mo
 @pytest.mark.timeout(300)
 def test_with_any_one_part_lost_the_same_worker_serves_on_and_is_still_watched_and_stopped(socket_dir):
     make_unknown(socket_dir)
-    with managed(socket_dir, ALONE, prelude=LATER_RELEASE) as tailrace:
+    with managed(socket_dir, ALONE, alter_relay=later_release) as tailrace:
         tailrace.wait_ready()
         worker = launched(tailrace)
         for name in all_parts(socket_dir):
@@ -104,7 +57,7 @@ def test_with_any_one_part_lost_the_same_worker_serves_on_and_is_still_watched_a
 
 def test_with_every_part_lost_the_worker_is_replaced_and_never_has_another_beside_it(socket_dir):
     make_unknown(socket_dir)
-    with managed(socket_dir, ALONE, prelude=LATER_RELEASE) as tailrace:
+    with managed(socket_dir, ALONE, alter_relay=later_release) as tailrace:
         tailrace.wait_ready()
         # A relay that knows nothing would find the first run by its name.
         admin(tailrace, "/restart?wait", "POST")
@@ -121,7 +74,7 @@ def test_with_every_part_lost_the_worker_is_replaced_and_never_has_another_besid
 def test_a_worker_that_was_being_stopped_is_stopped_whichever_part_is_lost(socket_dir):
     make_unknown(socket_dir)
     lingers = f'(trap "" TERM; until test -e "$TMPDIR/go-$$"; do sleep 0.02; done) & {ALONE}'
-    with managed(socket_dir, lingers, prelude=LATER_RELEASE, STOP_TIMEOUT=60) as tailrace:
+    with managed(socket_dir, lingers, alter_relay=later_release, STOP_TIMEOUT=60) as tailrace:
         tailrace.wait_ready()
         for name in sorted({*all_parts(socket_dir)} - {"learned", "admission", "gpus"}):
             pid = status(tailrace)["worker"]["pid"]
@@ -138,7 +91,7 @@ def test_a_worker_that_was_being_stopped_is_stopped_whichever_part_is_lost(socke
 
 
 def test_an_old_relay_ends_its_requests_for_a_failure_that_it_does_not_know(socket_dir):
-    with managed(socket_dir, prelude=HAS_A_NEW_REASON, WORKER_STALL_TIMEOUT="1s") as tailrace:
+    with managed(socket_dir, alter_relay=a_new_reason, WORKER_STALL_TIMEOUT="1s") as tailrace:
         tailrace.wait_ready()
         with send(tailrace.address, "POST", "/v1/completions", LONG):
             reload(tailrace)
@@ -149,7 +102,7 @@ def test_an_old_relay_ends_its_requests_for_a_failure_that_it_does_not_know(sock
 
 def test_old_and_new_relay_each_do_without_a_part_and_still_work_as_one(socket_dir):
     make_unknown(socket_dir)
-    with managed(socket_dir, prelude=LATER_RELEASE) as tailrace:
+    with managed(socket_dir, alter_relay=later_release) as tailrace:
         tailrace.wait_ready()
         with send(tailrace.address, "POST", "/v1/completions", LONG) as stream:
             reload(tailrace, "DRAIN_TIMEOUT=100ms")
@@ -165,7 +118,7 @@ def test_old_and_new_relay_each_do_without_a_part_and_still_work_as_one(socket_d
 def test_an_old_relay_that_cannot_read_the_drain_does_not_hold_up_a_stop(socket_dir):
     make_unknown(socket_dir)
     endless = LONG | {"max_tokens": 10**6}
-    with managed(socket_dir, prelude=LATER_RELEASE, DRAIN_TIMEOUT="100ms") as tailrace:
+    with managed(socket_dir, alter_relay=later_release, DRAIN_TIMEOUT="100ms") as tailrace:
         tailrace.wait_ready()
         with send(tailrace.address, "POST", "/v1/completions", endless):
             reload(tailrace)

@@ -12,15 +12,11 @@ import psutil
 import pytest
 
 from proxy.keeper.processes import Processes
+from tests.keeper import alterations
 from tests.support.blocking import complete, launched, reload, send, status
 from tests.support.process import STUB, is_alive, managed
 from tests.support.waiting import eventually
 
-PRELUDE = """
-import sys
-if any(word.endswith("relay_process.py") for word in sys.orig_argv):
-    import tests.keeper.second_worker
-"""
 LONG = {"prompt": "Hi", "max_tokens": 10**6, "stream": True, "pace": 0.02}
 # Each orphan has the worker's pid in its name, and has shed more of what would tell whose it is.
 ORPHANS = """
@@ -37,6 +33,10 @@ def files():
     yield name
     for path in Path("/dev/shm").glob(f"{name}-*"):
         path.unlink()
+
+
+def obedient(folder, files, where="{socket}"):
+    return managed(folder, ON[where], where, env={"FILES": files}, alter_relay=alterations.second_worker)
 
 
 def family_of(tailrace, worker):
@@ -73,7 +73,7 @@ def test_stopping_one_worker_leaves_the_others_streams_processes_evidence_and_fi
 ):
     other, families, streams = 3 - doomed, {}, {}
     with (
-        managed(socket_dir, ON[where], where, prelude=PRELUDE, env={"FILES": files}) as tailrace,
+        obedient(socket_dir, files, where) as tailrace,
         ExitStack() as held,
     ):
         tailrace.wait_ready()
@@ -110,7 +110,7 @@ def test_stopping_one_worker_leaves_the_others_streams_processes_evidence_and_fi
 
 
 def test_both_workers_outlast_a_relays_crash_and_the_promoted_ones_exit_is_seen(socket_dir, files):
-    with managed(socket_dir, ON["{socket}"], prelude=PRELUDE, env={"FILES": files}) as tailrace:
+    with obedient(socket_dir, files) as tailrace:
         tailrace.wait_ready()
         former = family_of(tailrace, launched(tailrace))
         eventually(lambda: {one.pid for one in former} <= recorded(socket_dir))

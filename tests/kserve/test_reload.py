@@ -22,8 +22,9 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub as Stub
 
 from proxy.kserve.bridge import GOAWAY
 from tests.kserve.messages import is_final, output, request
+from tests.support import alterations
 from tests.support.blocking import admin, launched, launches
-from tests.support.process import is_alive, managed
+from tests.support.process import altered, is_alive, managed
 from tests.support.stub_worker import MODEL
 from tests.support.waiting import eventually
 
@@ -234,17 +235,8 @@ def test_the_sockets_file_has_the_umasks_mode_and_lasts_as_long_as_the_service(t
 
 
 def test_a_new_relay_that_dies_with_its_server_built_takes_no_connection_with_it(tmp_path, listen):
-    # The relay says `prepared` once its servers are built.
-    prelude = (
-        "import os\n"
-        "if 'DIE' in os.environ:\n"
-        "    from proxy.runtime.channel import Channel\n"
-        "    def die(self, operation, /, send=Channel.send, **fields):\n"
-        "        os._exit(9) if operation == 'prepared' else send(self, operation, **fields)\n"
-        "    Channel.send = die\n"
-    )
-    with running(tmp_path, listen, prelude=prelude) as tailrace:
-        result = tailrace.reload("--environment", env={"DIE": "1"})
+    with running(tmp_path, listen) as tailrace:
+        result = tailrace.reload("--environment", env=altered({}, alterations.death_once_prepared))
         assert (result.returncode, "status 9" in result.stderr) == (1, True), result.stderr
         assert infer_afresh(tailrace.grpc_address) == TEXT
 

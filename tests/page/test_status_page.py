@@ -16,6 +16,7 @@ from proxy.exchange import DRAIN_CUT, EXPLANATIONS
 from proxy.observe.rules import RULES
 from tests.page.browser import ENTER, TAB, chromium
 from tests.page.page import CALLER, EVENTS, ID, SILENT, WAITING, opened
+from tests.support import alterations
 from tests.support.blocking import admin, reload, send, status
 from tests.support.process import ROOT, SERVE, STUB, TailraceProcess, managed
 from tests.support.stub_worker import COMMAND
@@ -27,7 +28,6 @@ GIB = 2**30
 CARD = {"uuid": "GPU-aaaaaaaa", "name": "Stand-in", "used": 60 * GIB, "total": 80 * GIB, "pids": []}
 CARD |= {"percent": 93, "celsius": 61, "milliwatts": 412_000, "ecc": [0, 0]}
 MUTE_CARD = {"uuid": "GPU-bbbbbbbb", "name": "Mute", "pids": []}
-QUICK_GPUS = "from proxy.worker import gpus\ngpus._PERIOD_S, gpus._PATIENCE_S = 0.05, 2"
 ENDLESS = {"max_tokens": 100_000, "pace": 0.05}
 MARKUP = "<img/src=x/onerror=alert(1)><b>&amp;\"'`x`"
 CANCEL = "#requests [data-action=cancel]"
@@ -45,7 +45,13 @@ def with_gpus(folder, script=SERVE, **settings):
     set_card(folder)
     env = {"PYTHONPATH": str(ROOT / "tests/worker/stand_in_nvml"), "STAND_IN_NVML": f"{folder}/cards.json"}
     return managed(
-        folder, script, prelude=QUICK_GPUS, env=env, CLIENT_HEADER="X-Team", GPUS="0,1", **settings
+        folder,
+        script,
+        alter_relay=alterations.quick_gpus,
+        env=env,
+        CLIENT_HEADER="X-Team",
+        GPUS="0,1",
+        **settings,
     )
 
 
@@ -594,8 +600,10 @@ def test_the_page_keeps_its_token_and_loses_all_data_when_that_is_refused(browse
 
 
 def test_the_page_tells_a_user_who_may_not_use_it_what_to_do(browser, socket_dir):
-    as_stranger = "from proxy.admin import operators; operators.look_up_owner = lambda *_: 54321"
-    with managed(socket_dir, prelude=as_stranger) as tailrace, opened(browser, tailrace) as page:
-        page.wait_words("#trouble", "The user 54321 may not use this route.")
+    with (
+        managed(socket_dir, alter_relay=alterations.everyone_is_a_stranger) as tailrace,
+        opened(browser, tailrace) as page,
+    ):
+        page.wait_words("#trouble", f"The user {alterations.STRANGER} may not use this route.")
         assert "Through ssh -L" in browser.text("#trouble")
         assert browser.text("#data") == browser.text("#login") == ""

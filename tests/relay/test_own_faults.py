@@ -17,7 +17,7 @@ from proxy.relay.framing import ResponseReader
 from proxy.report.metrics import Metrics
 from proxy.runtime.ticker import LoopLag, Ticker
 from proxy.worker.evidence import Evidence
-from tests.support import streams, wire
+from tests.support import alterations, streams, wire
 from tests.support.process import managed
 from tests.support.waiting import until
 
@@ -68,8 +68,7 @@ async def test_a_fault_gives_its_message_if_that_can_hold_no_clients_text(
 
 
 def test_a_fault_at_the_start_gives_its_message(socket_dir):
-    prelude = "import prometheus_client; prometheus_client.ProcessCollector.__init__ = lambda **_: None"
-    with managed(socket_dir, prelude=prelude) as tailrace:
+    with managed(socket_dir, alter_relay=alterations.broken_library) as tailrace:
         assert tailrace.wait() == os.EX_SOFTWARE
     assert "takes 0 positional arguments" in tailrace.log.find(event="internal_error")[0]["message"]
 

@@ -43,6 +43,16 @@ def environ_with(settings):
     return inherited | settings_environ(settings)
 
 
+def altered(environ, relay=None, keeper=None):
+    """With this environment, those processes first call a function, such as one of `alterations`."""
+    functions = {"TEST_ALTER_RELAY": relay, "TEST_ALTER_KEEPER": keeper}
+    names = {name: f"{one.__module__}:{one.__name__}" for name, one in functions.items() if one}
+    if not names:
+        return environ
+    folders = [str(ROOT / "tests/support/startup"), str(ROOT), environ.get("PYTHONPATH")]
+    return environ | names | {"PYTHONPATH": ":".join(filter(None, folders))}
+
+
 def relays_of(keeper_pid):
     """Oldest first."""
     found = []
@@ -77,17 +87,29 @@ class TailraceProcess:
 
     Settings are keywords, with or without `TAILRACE_`; None unsets one. `env` adds other variables.
     `wrapper` is a command that runs it in its own place, as `nice` would.
+    `alter_relay` and `alter_keeper` are functions for `altered`.
     `lines` holds stdout and stderr; what is not JSON appears as `{"event": "not_json", "text": ...}`.
     Leaving the block stops tailrace, and fails if that takes over `stop_timeout` or leaves a descendant.
     """
 
-    def __init__(self, *args, env=None, stop_timeout=20, cwd=ROOT, wrapper=(), **settings):
+    def __init__(
+        self,
+        *args,
+        env=None,
+        stop_timeout=20,
+        cwd=ROOT,
+        wrapper=(),
+        alter_relay=None,
+        alter_keeper=None,
+        **settings,
+    ):
         self._cwd, self._wrapper = cwd, wrapper
         self._args = [str(arg) for arg in args]
         self._stop_timeout = stop_timeout
         self._mark = uuid.uuid4().hex
         self._seen = set()
-        self._env = environ_with(settings) | (env or {}) | {MARK: self._mark}
+        environ = environ_with(settings) | (env or {}) | {MARK: self._mark}
+        self._env = altered(environ, alter_relay, alter_keeper)
 
     def __enter__(self):
         self._popen = subprocess.Popen(
@@ -212,13 +234,10 @@ class TailraceProcess:
         return status
 
 
-def managed(folder, script=SERVE, where="{socket}", *, prelude=None, env=None, **settings):
-    """The worker is a shell script, with its address in $0. `prelude` is Python that tailrace runs first."""
+def managed(folder, script=SERVE, where="{socket}", *, env=None, **settings):
+    """The worker is a shell script, with its address in $0."""
     # Any tailrace clears what a dead one left in the same TMPDIR.
     env = {"TMPDIR": str(folder), **(env or {})}
-    if prelude:
-        (folder / "sitecustomize.py").write_text(prelude)
-        env["PYTHONPATH"] = ":".join(filter(None, [str(folder), str(ROOT), env.get("PYTHONPATH")]))
     return TailraceProcess("serve", "--", "sh", "-c", script, where, env=env, **settings)
 
 

@@ -14,6 +14,7 @@ from proxy.settings import load_settings
 from proxy.worker import nvml
 from proxy.worker.gpu_plan import GpuPlan
 from proxy.worker.gpus import Gpus
+from tests.support import alterations
 from tests.support.blocking import admin, complete, launched, launches, samples, state
 from tests.support.process import ROOT, SERVE, managed
 from tests.support.waiting import eventually, until
@@ -21,11 +22,6 @@ from tests.worker.stand_in_nvml import pynvml as stand_in
 
 GIB = 2**30
 SERVE_ONCE_LOADED = f"""until grep -q '"used": {GIB}' "$STAND_IN_NVML"; do sleep 0.02; done; {SERVE}"""
-IMPATIENT = """
-from proxy.keeper import stopping
-from proxy.worker import gpus
-gpus._PERIOD_S, gpus._PATIENCE_S, stopping.KILL_TIMEOUT_S = 0.05, 2, 2
-"""
 
 
 class Driver:
@@ -43,7 +39,14 @@ class Driver:
 
     def tailrace(self, script=SERVE, **settings):
         env = {"PYTHONPATH": str(Path(stand_in.__file__).parent), "STAND_IN_NVML": str(self.path)}
-        return managed(self._folder, script, prelude=IMPATIENT, env=env, STOP_TIMEOUT="500ms", **settings)
+        return managed(
+            self._folder,
+            script,
+            alter_relay=alterations.quick_gpus,
+            env=env,
+            STOP_TIMEOUT="500ms",
+            **settings,
+        )
 
 
 @pytest.fixture
@@ -162,7 +165,7 @@ async def test_missing_readings_are_a_problem_only_where_a_gpu_is_expected(drive
 
 
 async def test_a_silent_driver_is_a_problem_until_it_answers(driver, monkeypatch):
-    monkeypatch.setattr("proxy.worker.gpus._PATIENCE_S", 0.2)
+    monkeypatch.setattr("proxy.worker.gpus.PATIENCE_S", 0.2)
     with Gpus(None) as gpus:
         await until(lambda: gpus.readings, "a reading")
         driver.set(0, hangs=True)

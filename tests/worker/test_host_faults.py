@@ -186,9 +186,8 @@ def test_a_resource_tracker_that_does_not_end_is_killed_too(socket_dir):
     tracker = shlex.join(
         ["sh", "-c", f"trap '' TERM; read x < {socket_dir}/never # resource_tracker import main"]
     )
-    prelude = "import proxy.keeper.stopping\nproxy.keeper.stopping._CLEANING_S = 0.1"
     script = f'{tracker} & exec {STUB} --uds "$0"'
-    with managed(socket_dir, script, prelude=prelude, STOP_TIMEOUT="100ms") as tailrace:
+    with managed(socket_dir, script, STOP_TIMEOUT="100ms") as tailrace:
         tailrace.wait_ready()
         family = recorded_family(tailrace, socket_dir, 2)
         admin(tailrace, "/restart", "POST")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import alterations
 from tests.support.blocking import admin, complete, launched, launches, state
 from tests.support.process import STUB, is_alive, managed
 from tests.support.waiting import eventually
@@ -17,13 +18,6 @@ STUBBORN = f"""
 sh -c 'kill -STOP $$' &
 (true &)
 exec {STUB} --uds "$0"
-"""
-IMMORTAL = """
-import os
-import proxy.keeper.stopping
-proxy.keeper.stopping.KILL_TIMEOUT_S = 0.3
-kill = os.kill
-os.kill = lambda pid, number: os.path.exists(f"{os.environ['TMPDIR']}/immortal-{pid}") or kill(pid, number)
 """
 
 
@@ -78,7 +72,11 @@ def test_the_next_start_clears_what_a_killed_tailrace_left_and_spares_a_reused_p
 
 def test_a_process_that_will_not_die_blocks_until_it_goes_or_an_operator_resumes(socket_dir):
     script = f'sleep 60 & exec {STUB} --uds "$0"'
-    with managed(socket_dir, script, prelude=IMMORTAL, STOP_TIMEOUT="100ms") as tailrace:
+    faults = {
+        "alter_keeper": alterations.immortal_processes,
+        "alter_relay": alterations.short_wait_for_a_kill,
+    }
+    with managed(socket_dir, script, **faults, STOP_TIMEOUT="100ms") as tailrace:
         for life in (1, 2):
             tailrace.wait_ready(count=life)
             [child] = launched(tailrace, life).children()

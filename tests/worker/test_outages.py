@@ -6,12 +6,16 @@ import shlex
 
 import pytest
 
+from tests.support import alterations
 from tests.support.blocking import admin, complete, launched, reload, samples, send, state, status
 from tests.support.process import SERVE, managed
 
 NO_NETWORK = "OSError: [Errno -3] Temporary failure in name resolution"
 BAD_FLAG = "vllm: error: unrecognized arguments: --x"
-SHORT_PAUSES = "import proxy.worker.lifecycle\nproxy.worker.lifecycle._MAX_BACKOFF_S = 0.2"
+
+
+def impatient(folder, script, **settings):
+    return managed(folder, script, alter_relay=alterations.short_pauses, **settings)
 
 
 def failing_while(path, error=NO_NETWORK):
@@ -35,9 +39,7 @@ def outage(socket_dir):
 
 @pytest.mark.parametrize("error", [NO_NETWORK, BAD_FLAG], ids=["passing", "lasting"])
 def test_it_comes_back_after_more_failed_starts_than_a_first_worker_gets(socket_dir, outage, error):
-    with managed(
-        socket_dir, failing_while(outage, error), prelude=SHORT_PAUSES, START_ATTEMPTS=2
-    ) as tailrace:
+    with impatient(socket_dir, failing_while(outage, error), START_ATTEMPTS=2) as tailrace:
         crash_into(outage, tailrace)
         assert tailrace.wait_log(event="start_failed", attempt=4)["worker_error"] == error
         assert "4 starts in a row have failed" in state(tailrace, "backoff", 5)["evidence"]
@@ -51,7 +53,7 @@ def test_it_comes_back_after_more_failed_starts_than_a_first_worker_gets(socket_
 
 
 def test_neither_a_reload_nor_a_relays_crash_forgets_that_it_has_served(socket_dir, outage):
-    with managed(socket_dir, failing_while(outage), prelude=SHORT_PAUSES, START_ATTEMPTS=1) as tailrace:
+    with impatient(socket_dir, failing_while(outage), START_ATTEMPTS=1) as tailrace:
         crash_into(outage, tailrace)
         tailrace.wait_log(event="start_failed")
         for replace_relay in (lambda: reload(tailrace), lambda: tailrace.settled_relay().kill()):
@@ -65,9 +67,7 @@ def test_neither_a_reload_nor_a_relays_crash_forgets_that_it_has_served(socket_d
 
 
 def test_a_changed_command_and_the_last_good_one_take_turns_with_pauses(socket_dir, outage):
-    with managed(
-        socket_dir, failing_while(socket_dir / "gone"), prelude=SHORT_PAUSES, START_ATTEMPTS=1
-    ) as tailrace:
+    with impatient(socket_dir, failing_while(socket_dir / "gone"), START_ATTEMPTS=1) as tailrace:
         tailrace.wait_ready()
         reload(tailrace, "WORKER_COMMAND=" + shlex.join(["sh", "-c", failing_while(outage), "{socket}"]))
         (socket_dir / "gone").touch()
@@ -80,7 +80,7 @@ def test_a_changed_command_and_the_last_good_one_take_turns_with_pauses(socket_d
 
 
 def test_each_wait_for_a_restart_ends_with_the_cause_while_the_tries_go_on(socket_dir, outage):
-    with managed(socket_dir, failing_while(outage), prelude=SHORT_PAUSES, START_ATTEMPTS=2) as tailrace:
+    with impatient(socket_dir, failing_while(outage), START_ATTEMPTS=2) as tailrace:
         tailrace.wait_ready()
         outage.touch()
         for least in (2, 3):
@@ -94,7 +94,7 @@ def test_each_wait_for_a_restart_ends_with_the_cause_while_the_tries_go_on(socke
 def test_a_healthy_spell_ends_the_back_off_of_an_earlier_outage(socket_dir, outage):
     outage.touch()
     settings = {"WORKER_STALL_TIMEOUT": "500ms", "IDLE_STOP": "600ms", "START_ATTEMPTS": 999}
-    with managed(socket_dir, failing_while(outage), prelude=SHORT_PAUSES, **settings) as tailrace:
+    with impatient(socket_dir, failing_while(outage), **settings) as tailrace:
         assert pause_s(tailrace, 2) > 0
         outage.unlink()
         state(tailrace, "idle")
