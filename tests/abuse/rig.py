@@ -8,7 +8,6 @@ import os
 import re
 import resource
 import socket
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,11 +16,14 @@ import pytest
 
 from tests.support import wire
 from tests.support.process import TailraceProcess
+from tests.support.stub_worker import COMMAND
 from tests.support.waiting import PROCESS_S, eventually
 
 MIB = 2**20
-STREAM = wire.post("/v1/completions", b'{"prompt": "Hi", "stream": true}')
-SMALL = wire.post("/v1/upload", b" " * 2000)
+STREAM = wire.post(
+    "/v1/completions", b'{"prompt": "Hi", "stream": true, "max_tokens": 1000000, "pace": 0.01}'
+)
+SMALL = wire.post("/v1/stub/upload", b" " * 2000)
 
 heavy = pytest.mark.skipif(os.environ.get("REQUIRE_TOOLS") != "1", reason="heavy: set REQUIRE_TOOLS=1")
 
@@ -48,7 +50,7 @@ def read_refusal(client):
 
 
 def upload_head(length):
-    return wire.request_head("POST", "/v1/upload", [wire.JSON, ("Content-Length", length)])
+    return wire.request_head("POST", "/v1/stub/upload", [wire.JSON, ("Content-Length", length)])
 
 
 def _follow(response):
@@ -57,7 +59,7 @@ def _follow(response):
         events = [(time.monotonic(), line.removeprefix(b"data: ")) for line in response if line.strip()]
     assert events[-1][1] == b"[DONE]\n"
     choices = [json.loads(data)["choices"][0] for _, data in events[:-1]]
-    assert [int(choice["text"]) for choice in choices] == list(range(len(choices)))
+    assert [choice["text"] for choice in choices] == [f" t{number}" for number in range(len(choices))]
     assert choices[-1]["finish_reason"] == "stop"
     return max(later[0] - earlier[0] for earlier, later in itertools.pairwise(events))
 
@@ -116,7 +118,7 @@ class Rig:
                     with self._clients:
                         yield
                 finally:
-                    eventually(lambda: self.ask(wire.post("/v1/finish"))[0] == 200, "room for a request")
+                    eventually(lambda: self.ask(wire.post("/v1/stub/finish"))[0] == 200, "room for a request")
                     gap_s = max(stream.result() for stream in streams)
             self.check_serves()
         grown_mib = self.memory_mib("VmHWM") - before_mib
@@ -135,6 +137,7 @@ class Rig:
 
 @contextlib.contextmanager
 def running(patience_s=PROCESS_S, **settings):
-    command = [sys.executable, "-m", "tests.abuse.unruly_worker", "{socket}"]
-    with TailraceProcess("serve", "--", *command, DRAIN_TIMEOUT=1, **settings) as tailrace:
+    with TailraceProcess(
+        "serve", "--", *COMMAND, "--uds", "{socket}", DRAIN_TIMEOUT=1, **settings
+    ) as tailrace:
         yield Rig(tailrace, patience_s)

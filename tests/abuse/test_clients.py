@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.xdist_group("abuse"), pytest.mark.timeout(300)]
 def test_requests_sent_a_byte_at_a_time_are_served(rig):
     with rig.under_load():
         clients = [rig.connect() for _ in range(20)]
-        for byte in wire.post("/v1/upload", b" " * 300):
+        for byte in wire.post("/v1/stub/upload", b" " * 300):
             for client in clients:
                 client.sendall(bytes([byte]))
         assert [read_answer(client) for client in clients] == [(200, {"bytes": 300})] * 20
@@ -42,7 +42,7 @@ def test_heads_and_bodies_that_trickle_without_end_time_out():
 @heavy
 def test_a_body_of_one_byte_chunks_is_served(rig):
     with rig.under_load():
-        head = wire.request_head("POST", "/v1/upload", [wire.JSON, wire.CHUNKED])
+        head = wire.request_head("POST", "/v1/stub/upload", [wire.JSON, wire.CHUNKED])
         assert rig.ask(head + wire.chunk(b" ") * 300_000 + wire.LAST_CHUNK) == (200, {"bytes": 300_000})
 
 
@@ -115,7 +115,7 @@ def test_small_requests_pass_slow_uploads_that_fill_the_budget(rig, sizes):
 
 def test_pipelined_requests_are_answered_in_order(rig):
     with rig.under_load():
-        client = rig.connect(b"".join(wire.post("/v1/upload", bytes(size)) for size in range(100)))
+        client = rig.connect(b"".join(wire.post("/v1/stub/upload", bytes(size)) for size in range(100)))
         with client.makefile("rb") as answers:
             for size in range(100):
                 assert answers.readline().startswith(b"HTTP/1.1 200")

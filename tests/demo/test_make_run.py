@@ -3,12 +3,10 @@ import dataclasses
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
@@ -17,11 +15,10 @@ from deploy.demo import worker
 from tests.demo.job import MakeRun, clean_environ, make
 from tests.demo.nvidia_smi import answering
 from tests.support.needs import program
-from tests.support.process import TailraceProcess
+from tests.support.process import STUB, TailraceProcess
 from tests.support.waiting import PROCESS_S, eventually
 
-STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("stand_in_worker.py"))])
-COMMAND = STAND_IN + " serve {model} --uds {socket}"
+COMMAND = STUB + " serve {model} --uds {socket}"
 CRASH_LINE = r"curl .* kill -9 .*\n"
 NO_PACKAGES = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
 
@@ -53,6 +50,11 @@ def answer_to(line):
         return curl.communicate(timeout=PROCESS_S)[0]
 
 
+def answer_from(model):
+    """Only a whole event of a stream has this."""
+    return f'"model": "{model}", "choices"'
+
+
 @pytest.mark.parametrize(
     ("nvidia_smi", "env", "expected"),
     [
@@ -66,11 +68,11 @@ def answer_to(line):
 def test_the_worker_suits_the_machine_and_serves_the_default_model(tmp_path, nvidia_smi, env, expected):
     venv = tmp_path / ".venv-worker"
     script(tmp_path / "bin/nvidia-smi", nvidia_smi)
-    script(venv / "bin" / expected.command.split()[0], f'[ "$1" = -m ] && shift 2; exec {STAND_IN} "$@"')
+    script(venv / "bin" / expected.command.split()[0], f'[ "$1" = -m ] && shift 2; exec {STUB} "$@"')
     shutil.copyfile(expected.requirements, venv / "installed.txt")
     env = env | NO_PACKAGES | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     with MakeRun(tmp_path, env, MODEL="", WORKER_URL="") as job:
-        assert "answer from HuggingFaceTB/SmolLM2-135M-Instruct" in answer_to(job.curl_line())
+        assert answer_from("HuggingFaceTB/SmolLM2-135M-Instruct") in answer_to(job.curl_line())
     assert ("will run on the CPU" in job.output) == (expected is worker.TRANSFORMERS)
 
 
@@ -87,18 +89,18 @@ def test_a_vllm_that_does_not_start_leads_to_the_cpu(tmp_path):
 def test_the_curl_line_follows_a_unix_socket_and_quotes_the_model(tmp_path, socket_dir):
     listen = f"unix:{socket_dir}/a b.sock"
     with MakeRun(tmp_path, WORKER_COMMAND=COMMAND, LISTEN=listen, MODEL="it's $mine") as job:
-        assert "answer from it's $mine" in answer_to(job.curl_line())
+        assert answer_from("it's $mine") in answer_to(job.curl_line())
     assert not (tmp_path / ".venv-worker").exists()
 
 
 def test_an_idle_demo_prints_nothing_after_its_curl_lines(tmp_path):
-    with MakeRun(tmp_path, WORKER_COMMAND=STAND_IN + " serve {model} --port {port}") as job:
+    with MakeRun(tmp_path, WORKER_COMMAND=STUB + " serve {model} --port {port}") as job:
         last_line = job.wait_output(CRASH_LINE)
         port = job.wait_output(r"(?<=--port )\d+")
 
         def probes():
-            with urlopen(f"http://127.0.0.1:{port}/probes", timeout=PROCESS_S) as answer:
-                return int(answer.read())
+            with urlopen(f"http://127.0.0.1:{port}/stub/state", timeout=PROCESS_S) as answer:
+                return json.load(answer)["probes"]
 
         before = probes()
         eventually(lambda: probes() >= before + 2, probes)
@@ -107,13 +109,13 @@ def test_an_idle_demo_prints_nothing_after_its_curl_lines(tmp_path):
 
 
 def test_the_crash_line_kills_the_worker_and_gets_the_whole_answer(tmp_path):
-    command = f"{STAND_IN} serve {{model}} --uds {{socket}} --counts"
+    command = f"{STUB} serve {{model}} --uds {{socket}} --hold-after 10 --hold-until {tmp_path}/never"
     with MakeRun(tmp_path, WORKER_COMMAND=command, ADMIN_TOKEN="a-long-secret-token") as job:
         line = job.wait_output(CRASH_LINE)
         events = re.findall(r"(?m)^data: (.*)", answer_to(line))
         assert events.pop() == "[DONE]"
         text = "".join(json.loads(event)["choices"][0]["delta"].get("content", "") for event in events)
-        assert text == "".join(f" {number}" for number in range(20))
+        assert text == "".join(f" t{number}" for number in range(100))
         job.wait_output('"recovery":"continued"')
         # The next worker gets a line with its own pid.
         eventually(lambda: len(set(re.findall(CRASH_LINE, job.output))) == 2, lambda: job.output)
@@ -121,45 +123,45 @@ def test_the_crash_line_kills_the_worker_and_gets_the_whole_answer(tmp_path):
 
 def test_a_model_without_a_chat_template_gets_a_completions_line(tmp_path):
     with MakeRun(tmp_path, WORKER_COMMAND=COMMAND + " --no-chat-template", MODEL="base") as job:
-        assert "answer from base" in answer_to(job.curl_line())
+        assert answer_from("base") in answer_to(job.curl_line())
 
 
 def test_an_attached_worker_is_asked_for_its_model_and_left_running(tmp_path, socket_dir):
     socket = socket_dir / "w.sock"
-    with running(f"{STAND_IN} serve theirs --uds {socket}") as attached:
+    with running(f"{STUB} serve theirs --uds {socket}") as attached:
         with MakeRun(tmp_path, WORKER_URL=f"unix:{socket}") as job:
-            assert "answer from theirs" in answer_to(job.curl_line())
+            assert answer_from("theirs") in answer_to(job.curl_line())
         assert attached.poll() is None
     assert "kill" not in job.output
     assert not (tmp_path / ".venv-worker").exists()
 
 
 def test_a_slow_load_shows_progress_and_ctrl_c_ends_it(tmp_path):
-    with MakeRun(tmp_path, WORKER_COMMAND=COMMAND + " --never-ready") as job:
+    with MakeRun(tmp_path, WORKER_COMMAND=COMMAND + " --sick") as job:
         job.wait_output(r"Waiting for the worker .* \(\d+ s\)")
-        assert any("--never-ready" in process.cmdline() for process in job.survivors())
+        assert any("--sick" in process.cmdline() for process in job.survivors())
     assert "curl" not in job.output
     assert "Traceback" not in job.output
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
 def test_one_signal_to_the_job_lets_an_open_stream_finish(tmp_path, number):
-    command = f"{COMMAND} --finish-when {tmp_path}/finish"
+    command = f"{COMMAND} --hold-until {tmp_path}/finish"
     with MakeRun(tmp_path, WORKER_COMMAND=command) as job, paste(job.curl_line()) as curl:
-        assert "answer from" in curl.stdout.readline()
+        assert " t0" in curl.stdout.readline()
         job.signal_job(number)
         job.wait_output("draining")
         # A whole request later, a second signal would have cut the stream.
         assert "draining" in answer_to(job.curl_line())
         (tmp_path / "finish").touch()
-        assert curl.stdout.read().endswith('"stop"}]}\n\ndata: [DONE]\n\n')
+        assert curl.stdout.read().endswith('"length"}]}\n\ndata: [DONE]\n\n')
         job.wait()
 
 
 def test_a_second_ctrl_c_does_not_wait_for_an_open_stream(tmp_path):
-    command = f"{COMMAND} --finish-when {tmp_path}/never"
+    command = f"{COMMAND} --hold-until {tmp_path}/never"
     with MakeRun(tmp_path, WORKER_COMMAND=command) as job, paste(job.curl_line()) as curl:
-        assert "answer from" in curl.stdout.readline()
+        assert " t0" in curl.stdout.readline()
         job.signal_job(signal.SIGINT)
         job.wait_output("draining")
         job.signal_job(signal.SIGINT)

@@ -1,8 +1,6 @@
 """No answer is continued by another model, though that is served under the same name."""
 
 import contextlib
-import shlex
-import sys
 
 import psutil
 import pytest
@@ -12,7 +10,7 @@ from proxy.settings import Configuration
 from proxy.worker.launch import Launch, Model
 from tests.recovery.rig import ask, begin, crash, hear, shows_error, until_waiting
 from tests.support.engine import ANSWER, json_response
-from tests.support.process import attached, driven, environ_with, managed
+from tests.support.process import STUB, attached, driven, environ_with, managed
 from tests.support.streams import MODEL
 
 KEY = [("Authorization", "Bearer k")]
@@ -102,9 +100,9 @@ async def test_an_answer_that_has_not_begun_may_come_from_other_weights(start, e
 
 @pytest.mark.parametrize(("change", "recovery"), [("MODEL=b", "unsupported"), ("MAX_QUEUE=7", "continued")])
 async def test_no_stream_is_continued_across_a_changed_command(socket_dir, tmp_path, change, recovery):
-    engine = shlex.join([sys.executable, "-m", "tests.recovery.engine_process"])
+    serve = f'{STUB} serve {MODEL} --uds "$0" --hold-until {tmp_path}/never'
     # The second model never becomes ready, so the client must be told without waiting for it.
-    script = f'[ {{model}} = b ] && exec sleep 600; exec {engine} "$0" {shlex.quote(str(tmp_path))}'
+    script = f"[ {{model}} = b ] && exec sleep 600; exec {serve}"
     async with driven(managed(socket_dir, script, MODEL="a", RECOVER="true", DRAIN_TIMEOUT=1)) as tailrace:
         cut = await (await tailrace.send(ask())).read_head()
         await cut.read_body(1)

@@ -1,14 +1,15 @@
 """Recovery with real processes: a managed worker that is killed, and relays that are replaced."""
 
 import json
-import shlex
-import sys
 
 import psutil
 
 from tests.recovery.rig import USAGE, ask, begin, crash, hear, next_generation, until_waiting
+from tests.support import wire
+from tests.support.client import fetch
 from tests.support.engine import ANSWER
-from tests.support.process import attached, driven, managed, until_gone
+from tests.support.process import STUB, attached, driven, managed, until_gone
+from tests.support.streams import MODEL
 from tests.support.waiting import until
 from tests.traces.receiver import Receiver, attributes
 
@@ -18,19 +19,26 @@ def named(request_id, **fields):
 
 
 async def test_the_requests_of_a_killed_worker_finish_on_the_next_one(socket_dir, tmp_path):
-    engine = shlex.join([sys.executable, "-m", "tests.recovery.engine_process"])
-    script = f'exec {engine} "$0" {shlex.quote(str(tmp_path))}'
+    script = f'exec {STUB} serve {MODEL} --uds "$0" --hold-after 2 --hold-until {tmp_path}/killed'
+    whole = " t0 t1 t2 t3"
     async with driven(managed(socket_dir, script, RECOVER="true", DRAIN_TIMEOUT=1)) as tailrace:
-        stream = await (await tailrace.send(named("stream", **USAGE))).read_head()
+        stream = await (await tailrace.send(named("stream", max_tokens=4, **USAGE))).read_head()
         await stream.read_body(1)
         plain = await tailrace.send(named("plain", stream=False))
-        await until((tmp_path / "plain").exists, "the plain request to reach the worker")
+        worker_address = (await tailrace.wait_log(event="listening"))["worker_address"]
+
+        async def has_both():
+            return (await fetch(worker_address, wire.get("/stub/state"))).json()["answering"] == 2
+
+        await until(has_both, "the plain request to reach the worker")
 
         psutil.Process((await tailrace.wait_log(event="worker_launched"))["pid"]).kill()
+        await tailrace.wait_log(event="worker_state", state="stopping")
+        (tmp_path / "killed").touch()
         await tailrace.request_line(2)
 
-        assert hear(await stream.read_to_end()).text == ANSWER
-        assert (await plain.read_response()).json()["choices"][0]["message"]["content"] == ANSWER
+        assert hear(await stream.read_to_end()).text == whole
+        assert (await plain.read_response()).json()["choices"][0]["message"]["content"] == whole
         lines = tailrace.log.find(event="request", outcome="completed")
         results = {line["request_id"]: line["recovery"] for line in lines}
         assert results == {"stream": "continued", "plain": "retried"}

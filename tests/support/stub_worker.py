@@ -1,39 +1,62 @@
 """A worker process that starts at once, since it needs only the standard library.
 
-    python stub_worker.py (--uds PATH | --port N) [--start-delay S] [--pace S]
+    python stub_worker.py [serve MODEL] (--uds PATH | --port N) [OPTIONS]
 
 It serves /health, /health_generate, /v1/models, /v1/chat/completions and /v1/completions. An answer
 has `max_tokens` tokens (default 4), `pace` seconds apart. A request's own `pace` field overrides that.
+
+With `serve MODEL` it is more like vLLM: it refuses other models, logs each request, has /tokenize and
+/detokenize, and can continue a chat's final message. `main` lists the options.
+
+These routes are also under /v1/stub/, which tailrace relays.
 
 POST /stub/hang (or SIGUSR1)    no more output; /health stays green and /health_generate times out
 POST /stub/wake                 undoes hang and sick
 POST /stub/sick                 /health answers 503
 POST /stub/cut (or SIGUSR2)     drops the connection of every answer in progress
+POST /stub/finish               every stream in progress ends well, with its next token
 POST /stub/exit?status=N        exits at once
 POST /stub/pace?s=S             sets the pace
-GET  /stub/state                its pid, and the number of answers in progress
+GET  /stub/state                its pid, and the numbers of answers in progress and of probes so far
+POST /stub/upload               reads the body without keeping it, and says how long it was
+POST /stub/raw                  sends `start`, `times` times `block`, and `end`; with no `end` it stays open
 """
 
 import argparse
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import socketserver
 import sys
 import time
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 COMMAND = [sys.executable, "-S", __file__]
 MODEL = "stub"
+_TOKEN = re.compile(r" t(\d+)|(.)", re.DOTALL)
+_FIRST_WORD = sys.maxunicode + 1  # the id of " t0"; any other character is a token by itself
+
+
+def tokenize(text):
+    return [_FIRST_WORD + int(word) if word else ord(other) for word, other in _TOKEN.findall(text)]
+
+
+def detokenize(ids):
+    return "".join(f" t{one - _FIRST_WORD}" if one >= _FIRST_WORD else chr(one) for one in ids)
 
 
 class Engine:
-    def __init__(self, pace_s):
-        self.pace_s = pace_s
-        self.hung = self.sick = False
+    def __init__(self, options):
+        self.options = options
+        self.model = options.model or MODEL
+        self.pace_s = options.pace
+        self.hung, self.sick = False, options.sick
+        self.probes = self.finishes = 0
         self.answering = set()
 
     def hang(self, *_):
@@ -50,15 +73,26 @@ class Engine:
             time.sleep(0.01)
         return not self.hung
 
-    def tokens(self, count, pace_s):
+    def tokens(self, first, count, pace_s, finishes):
+        """Each token, with its finish reason. `finishes` is that count when the request came."""
         for index in range(count):
             time.sleep(self.pace_s if pace_s is None else pace_s)
             self.runs_within(float("inf"))
-            yield f" t{index}"
+            if self.options.hold_until and not first and index == self.options.hold_after:
+                while not self.options.hold_until.exists():
+                    time.sleep(0.01)
+            if self.finishes > finishes:
+                yield f" t{first + index}", "stop"
+                return
+            yield f" t{first + index}", "length" if index == count - 1 else None
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+
+    def log_request(self, status):
+        if self.server.engine.options.model:
+            print(f'INFO:     127.0.0.1:0 - "{self.requestline}" {status}', file=sys.stderr)
 
     def log_message(self, *_):
         pass
@@ -69,9 +103,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         engine, url = self.server.engine, urlsplit(self.path)
-        query = dict(parse_qsl(url.query))
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        query, length = dict(parse_qsl(url.query)), int(self.headers.get("Content-Length", 0))
+        if url.path.startswith(("/stub/", "/v1/stub/")):
+            self.control(url.path.rpartition("/")[2], query, length)
+            return
+        body = self.rfile.read(length)
         if url.path == "/health":
+            engine.probes += 1
             self.answer(503 if engine.sick else 200, {})
         elif url.path == "/health_generate":
             if engine.runs_within(float(query.get("timeout_s", 1))):
@@ -79,23 +117,33 @@ class Handler(BaseHTTPRequestHandler):
             else:
                 self.answer(503, {"status": "unhealthy", "reason": "probe_timeout"})
         elif url.path == "/v1/models":
-            self.answer(200, {"object": "list", "data": [{"id": MODEL, "object": "model"}]})
+            self.answer(200, {"object": "list", "data": [{"id": engine.model, "object": "model"}]})
         elif url.path in ("/v1/chat/completions", "/v1/completions"):
             engine.answering.add(self.connection)
             try:
                 self.generate(json.loads(body), chat="chat" in url.path)
             finally:
                 engine.answering.discard(self.connection)
-        elif url.path.startswith("/stub/"):
-            self.control(url.path.removeprefix("/stub/"), query)
+        elif url.path == "/tokenize" and engine.options.model:
+            text = "".join(message["content"] for message in json.loads(body)["messages"])
+            self.answer(200, {"tokens": tokenize(text)})
+        elif url.path == "/detokenize" and engine.options.model:
+            self.answer(200, {"prompt": detokenize(json.loads(body)["tokens"])})
         else:
             self.answer(404, {"detail": "Not Found"})
 
     def do_POST(self):
         self.do_GET()
 
-    def control(self, action, query):
+    def control(self, action, query, length):
         engine = self.server.engine
+        if action == "raw":
+            self.send_raw(**json.loads(self.rfile.read(length)))
+            return
+        read = sum(len(self.rfile.read(min(2**20, length - at))) for at in range(0, length, 2**20))
+        if action == "upload":
+            self.answer(200, {"bytes": read})
+            return
         if action == "hang":
             engine.hang()
         elif action == "wake":
@@ -104,34 +152,55 @@ class Handler(BaseHTTPRequestHandler):
             engine.sick = True
         elif action == "cut":
             engine.cut()
+        elif action == "finish":
+            engine.finishes += 1
         elif action == "pace":
             engine.pace_s = float(query["s"])
-        self.answer(200, {"pid": os.getpid(), "answering": len(engine.answering)})
+        self.answer(200, {"pid": os.getpid(), "answering": len(engine.answering), "probes": engine.probes})
         if action == "exit":
             os._exit(int(query.get("status", 0)))
 
+    def send_raw(self, start, block, times, end):
+        """The text is Latin-1, so that it can hold any byte."""
+        self.wfile.write(start.encode("latin-1"))
+        for _ in range(times):
+            self.wfile.write(block.encode("latin-1"))
+        if end:
+            self.wfile.write(end.encode("latin-1"))
+        else:
+            self.rfile.read()
+
     def generate(self, asked, chat):
+        engine = self.server.engine
+        if engine.options.model and asked.get("model") != engine.model:
+            self.answer(404, {"detail": "No such model"})
+            return
+        if chat and engine.options.no_chat_template:
+            self.answer(400, {"detail": "No chat template"})
+            return
+        said = asked["messages"][-1]["content"] if asked.get("continue_final_message") else ""
         count = asked.get("max_tokens") or 4
-        tokens = self.server.engine.tokens(count, asked.get("pace"))
+        tokens = engine.tokens(len(tokenize(said)), count, asked.get("pace"), engine.finishes)
         usage = {"prompt_tokens": 1, "completion_tokens": count, "total_tokens": count + 1}
         streams = asked.get("stream")
         kind = ("chat.completion.chunk" if streams else "chat.completion") if chat else "text_completion"
-        head = {"id": "cmpl-stub", "object": kind, "created": 1, "model": MODEL}
+        head = {"id": "cmpl-stub", "object": kind, "created": 1, "model": engine.model}
 
-        def piece(text, finish_reason=None):
-            message = {"delta" if streams else "message": {"role": "assistant", "content": text}}
+        def piece(text, finish_reason, is_first=True):
+            role = {"role": "assistant"} if is_first else {}
+            message = {"delta" if streams else "message": role | {"content": text}}
             choice = {"index": 0, **(message if chat else {"text": text}), "finish_reason": finish_reason}
             return head | {"choices": [choice]}
 
         if not streams:
-            self.answer(200, piece("".join(tokens), "length") | {"usage": usage})
+            self.answer(200, piece("".join(text for text, _ in tokens), "length") | {"usage": usage})
             return
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        for number, token in enumerate(tokens, 1):
-            self.event(json.dumps(piece(token, "length" if number == count else None)))
+        for number, token in enumerate(tokens):
+            self.event(json.dumps(piece(*token, is_first=not number)))
         if (asked.get("stream_options") or {}).get("include_usage"):
             self.event(json.dumps(head | {"choices": [], "usage": usage}))
         self.event("[DONE]")
@@ -158,13 +227,21 @@ class Server(socketserver.ThreadingTCPServer):
 
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("verb", nargs="?", choices=["serve"])
+    parser.add_argument("model", nargs="?")
     parser.add_argument("--uds")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
     parser.add_argument("--start-delay", type=float, default=0)
     parser.add_argument("--pace", type=float, default=0)
-    options = parser.parse_args()
-    engine = Engine(options.pace)
+    parser.add_argument("--sick", action="store_true", help="/health answers 503 from the start")
+    parser.add_argument("--no-chat-template", action="store_true")
+    parser.add_argument("--hold-until", type=Path, help="a new answer pauses until this file exists")
+    parser.add_argument("--hold-after", type=int, default=1, help="the number of tokens before that pause")
+    options, unknown = parser.parse_known_args()
+    if unknown and not options.verb:  # after `serve` they are a real server's flags
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    engine = Engine(options)
     signal.signal(signal.SIGUSR1, engine.hang)
     signal.signal(signal.SIGUSR2, engine.cut)
     time.sleep(options.start_delay)
