@@ -41,7 +41,7 @@ async def launch(worker):
 
 async def generate(call):
     for piece in [wire.STREAM_HEAD, *map(wire.chunk, chat_events()), wire.LAST_CHUNK]:
-        await asyncio.sleep(0.005)
+        await asyncio.sleep(0.005)  # so that a stop finds streams under way
         call.send(piece)
 
 

@@ -63,7 +63,7 @@ async def test_time_in_the_queue_is_logged_and_is_not_a_slow_body(start, worker)
     tailrace = await start(MAX_INFLIGHT=1, BODY_TIMEOUT="100ms")
     _, call = await tailrace.begin()
     client = await enqueue(tailrace, wire.post("/v1/waiter"))
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.2)  # longer than BODY_TIMEOUT
     worker.script = OK
     call.send(OK)
 
@@ -97,7 +97,7 @@ async def test_a_burst_never_puts_more_than_the_limit_on_the_worker(start, worke
         nonlocal most
         working.add(call)
         most = max(most, len(working))
-        await asyncio.sleep(0.005)
+        await asyncio.sleep(0.005)  # work, during which one request too many could arrive
         working.remove(call)
         call.send(OK)
 

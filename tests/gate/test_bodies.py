@@ -142,7 +142,7 @@ async def test_a_steady_upload_may_take_longer_than_the_timeout(start, worker):
     worker.script = wire.response()
     client = await tailrace.send(announce(20 * 2**16))
     for _ in range(20):
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.02)  # the upload's pace
         await client.send(b" " * 2**16)
     assert (await client.read_response()).status == 200
 

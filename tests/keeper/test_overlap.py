@@ -150,7 +150,7 @@ async def test_an_old_relays_silent_stream_shows_a_hang_and_its_output_disproves
         worker.probes["/health_generate"] = wire.response(b"{}", status="503 Service Unavailable")
         for _ in range(60):
             call.send(token("t"))
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.05)  # output for three times WORKER_STALL_TIMEOUT
         assert not tailrace.log.find(state="stopping")
         await tailrace.post("/cancel?id=starved")
         assert (await tailrace.wait_log(state="stopping"))["reason"] == "hung"

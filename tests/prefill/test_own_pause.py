@@ -39,7 +39,7 @@ async def test_an_upload_and_a_hand_off_outlive_a_pause_longer_than_their_timeou
         try:
             await uploading.send(BODY[-1:])
             call.send(PREFILLED)
-            await asyncio.sleep(1.25 * TIMEOUT_S)
+            await asyncio.sleep(1.25 * TIMEOUT_S)  # the pause itself
         finally:
             process.relay.send_signal(signal.SIGCONT)
         assert [(await client.read_response()).body for client in (uploading, handing_off)] == [TEXT, TEXT]

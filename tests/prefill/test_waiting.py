@@ -73,7 +73,7 @@ async def test_a_slow_prefill_counts_in_ttft_and_not_against_our_worker(split, p
     worker.probes[CANARY] = unavailable("probe_timeout")
     canaries = len(asked(worker, CANARY))
     client, call = await begin_prefill(tailrace, prefiller)
-    await asyncio.sleep(0.6)
+    await asyncio.sleep(0.6)  # longer than both timeouts
     call.send(PREFILLED)
     assert (await client.read_response()).body == TEXT
     line = await tailrace.request_line(outcome="completed")

@@ -99,7 +99,7 @@ async def test_a_slow_client_that_keeps_reading_is_not_cut(start, socket_dir, li
     call.send(wire.chunked(events))
     while not response.ending:
         await response.read_body(len(response.body) + 2**14, read_size=2**14)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)  # the client's pace
 
     assert response.ending == "complete"
     assert response.body == b"".join(events)
@@ -123,7 +123,7 @@ async def test_a_client_too_slow_to_take_one_whole_read_in_the_timeout_is_not_cu
     call.send(wire.chunked([body]))
     for _ in range(50):
         await response.read_body(len(response.body) + 1, read_size=2**10)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)  # the client's pace
     assert not tailrace.log.find(event="request")
 
     await response.read_to_end()

@@ -18,7 +18,7 @@ async def test_the_line_describes_the_request(start):
     tailrace = await start(CLIENT_HEADER="X-Team")
     headers = [("User-Agent", "tester/1.0"), ("x-team", "search"), ("X-Request-Id", "r-1")]
     _, call, response = await tailrace.begin_stream(wire.post(CHAT + "?a=1", request_body(), headers))
-    await asyncio.sleep(0.03)
+    await asyncio.sleep(0.03)  # a duration to be measured
     call.send(wire.chunked(chat_events()))
     await response.read_to_end()
     line = await tailrace.request_line()

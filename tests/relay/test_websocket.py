@@ -209,7 +209,7 @@ async def test_a_slow_worker_gets_all_that_the_client_sent_before_it_closed(star
             await asyncio.sleep(0)
         if not call.closed:
             call.transport.pause_reading()
-            await asyncio.sleep(0.03)
+            await asyncio.sleep(0.03)  # longer than a sweep's period
     assert call.after_request == sent
     assert await tailrace.verdict() == (101, "completed", None)
 

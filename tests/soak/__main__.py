@@ -16,6 +16,7 @@ from tests.soak import checks
 from tests.soak.traffic import MAX_BODY, STALL_TIMEOUT_S, Traffic
 from tests.support import stub_worker
 from tests.support.process import TailraceProcess
+from tests.support.waiting import eventually
 
 CLIENTS = 12
 # Fewer places than clients, so that requests queue and some are refused.
@@ -51,7 +52,7 @@ async def held_at_rest(tailrace):
     """The least of several readings, since a health probe holds a task and a descriptor for a moment."""
     readings = []
     for _ in range(10):
-        await asyncio.sleep(0.23)
+        await asyncio.sleep(0.23)  # out of step with the probes
         readings.append(await read_metrics(tailrace))
     return {name: min(reading[metric] for reading in readings) for name, metric in HELD.items()}
 
@@ -75,12 +76,12 @@ async def harm_worker(tailrace, rng, stop, period_s):
 
 
 async def wait_replaced(tailrace, starts):
-    async with asyncio.timeout(90):
-        while True:
-            states = [line["state"] for line in tailrace.log.find(event="worker_state")]
-            if states.count("starting") > starts and states[-1] == "ready":
-                return
-            await asyncio.sleep(0.25)
+    def is_replaced():
+        states = [line["state"] for line in tailrace.log.find(event="worker_state")]
+        return states.count("starting") > starts and states[-1] == "ready"
+
+    # Each look reads the whole log, which is long.
+    await asyncio.to_thread(eventually, is_replaced, "the next worker", timeout=90, period_s=0.25)
 
 
 async def soak(tailrace, seconds, seed):

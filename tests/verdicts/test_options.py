@@ -117,7 +117,7 @@ class TestIdleTimeout:
         _, call, response = await tailrace.begin_stream(ask())
         for piece in [ROLE, *[text_event("word")] * 9]:
             await deliver(call, response, [piece])
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.05)  # each gap is under IDLE_TIMEOUT, and their sum is over it
         call.send(wire.chunked([FINISH, DONE]))
 
         assert await tailrace.verdict() == COMPLETED

@@ -92,7 +92,7 @@ async def test_the_line_has_the_type_and_code_of_the_workers_error(tailrace):
 async def test_the_metrics_add_up(tailrace):
     _, call, response = await tailrace.begin_stream(ask())
     for piece in GOOD:
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)  # a gap to be measured
         await deliver(call, response, [piece])
     call.send(wire.LAST_CHUNK)
     first = await tailrace.request_line()

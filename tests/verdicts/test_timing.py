@@ -1,4 +1,4 @@
-"""Times in the log line, and the rules that read them."""
+"""Times in the log line, and the rules that read them. Each sleep here is a time to be measured."""
 
 import asyncio
 

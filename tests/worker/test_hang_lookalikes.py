@@ -157,7 +157,7 @@ async def test_a_pause_of_tailrace_itself_while_a_canary_is_out(worker):
             worker.probes[CANARY] = OK
             process.relay.send_signal(signal.SIGSTOP)
             try:
-                await asyncio.sleep(2 * stall_s)
+                await asyncio.sleep(2 * stall_s)  # the pause itself
             finally:
                 process.relay.send_signal(signal.SIGCONT)
 

@@ -52,7 +52,7 @@ def filling_cache():
 def giving_up(tailrace, request, after_s, pause_s):
     async def give_up():
         client = await tailrace.send(request)
-        await asyncio.sleep(after_s)
+        await asyncio.sleep(after_s)  # the client's patience
         client.close()
 
     return repeating(give_up, pause_s)
@@ -98,7 +98,7 @@ async def test_short_waits_count_while_they_overlap(refusing):
 
     async def take_over():
         clients.append(await tailrace.send(PLAIN))
-        await asyncio.sleep(IDLE_S / 30)
+        await asyncio.sleep(IDLE_S / 30)  # the overlap
         clients.pop(0).close()
 
     async with repeating(take_over, 0):
