@@ -11,7 +11,7 @@ from aiohttp import web
 from proxy.diagnose import conformance
 from proxy.diagnose.doctor import Steps
 from proxy.diagnose.endpoint import UnreachableError, root_of
-from tests.diagnose.doctor_rig import Worker, doctor, nginx_before, report, serving
+from tests.diagnose.targets import Worker, doctor, nginx_before, report, serving
 from tests.support.needs import program
 from tests.support.waiting import until
 from tests.support.wire import reserved_address

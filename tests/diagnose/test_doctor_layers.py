@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.diagnose.doctor_rig import Worker, doctor, nginx_before, report, serving
+from tests.diagnose.targets import Worker, doctor, nginx_before, report, serving
 from tests.support.process import TailraceProcess
 
 PACE_S = 0.008

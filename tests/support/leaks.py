@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import inspect
+import os
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,15 @@ def open_sockets():
     return {target for target in targets if target.startswith("socket:")}
 
 
+def children():
+    """psutil reads about every process on the machine, so the kernel is first asked whether there are any."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
+    return set(psutil.Process().children())
+
+
 def socket_leaks(before):
     # By number, since uvloop makes itself a new pair each time that it is run.
     leaked = len(open_sockets()) - len(before)
@@ -33,14 +43,14 @@ def socket_leaks(before):
 @pytest.fixture(autouse=True)
 def no_leaks(request):
     # Direct children only: a server of a wider fixture may start processes of its own at any time.
-    sockets, children = open_sockets(), set(psutil.Process().children())
+    sockets, before = open_sockets(), children()
     # A loop has sockets of its own, so an async test's are counted while its loop runs.
     is_async = inspect.iscoroutinefunction(getattr(request, "function", None))
     if is_async:
         request.getfixturevalue("no_leaks_on_the_loop")
     yield
     leaks = [] if is_async else socket_leaks(sockets)
-    for child in set(psutil.Process().children()) - children:
+    for child in children() - before:
         leaks.append(f"leaked process {child.pid}")
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in [*child.children(recursive=True), child]:
