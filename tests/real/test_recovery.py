@@ -139,8 +139,7 @@ def assert_recovered(tailrace, answers, undisturbed, via):
 @pytest.fixture(scope="module")
 def replicas():
     settings = {"RECOVER": "true", "WORKER_STALL_TIMEOUT": STALL_TIMEOUT_S, "GRPC_LISTEN": "127.0.0.1:0"}
-    # In bfloat16, a text gives slightly different numbers as a prompt than it did while it was generated.
-    first, second = (launched_vllm(port, "--dtype=float32", **settings) for port in free_ports(2))
+    first, second = (launched_vllm(port, **settings) for port in free_ports(2))
     with first as ours, second as other:
         for tailrace, _ in (ours, other):
             tailrace.wait_ready(START_TIMEOUT_S)

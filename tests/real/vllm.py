@@ -27,9 +27,11 @@ FLAGS = [
     "--tool-call-parser=hermes",
     # A request and its repeat must do the same arithmetic, since their logprobs are compared exactly.
     "--no-enable-prefix-caching",
-    # On a processor with AMX, vLLM wants kernels for 16-bit weights that the tests' build lacks.
-    *(["--dtype=float32"] if "amx_tile" in Path("/proc/cpuinfo").read_text() else []),
+    # In bfloat16 a prompt takes four times as long, and gives slightly different numbers than its text did
+    # while it was generated. On a processor with AMX, that type also needs kernels that this build lacks.
+    "--dtype=float32",
 ]
+QUICK_START = f"PYTHONPATH={Path(__file__).with_name('quick_start')}"
 
 
 @dataclass
@@ -68,7 +70,7 @@ def serve_command(model, port, *flags):
     if not os.environ.get("TEST_VLLM"):
         missing("a real vLLM (set TEST_VLLM to the path of the vllm command)")
     vllm = program("vllm", "TEST_VLLM")
-    return [vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags]
+    return ["env", QUICK_START, vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags]
 
 
 @contextlib.contextmanager
