@@ -19,25 +19,16 @@ from tests.chaos.crowd import PATIENCE_S
 from tests.support.process import relays_of
 from tests.support.waiting import eventually
 
-WITNESS = str(Path(__file__).with_name("witness.py"))
+WORKER = str(Path(__file__).with_name("journaling_worker.py"))
 MAX_INFLIGHT = 3
 IDLE_STOP_S = 0.4
 KILLS = ("kill_leader", "kill_old", "kill_starting")
-NAMES_THREADS = """
-import os, pathlib, signal, threading
-
-def name_threads(*_):
-    draft = pathlib.Path(os.environ["TMPDIR"], "threads.new")
-    draft.write_text("\\n".join(thread.name for thread in threading.enumerate()))
-    draft.replace(draft.with_suffix(""))
-
-signal.signal(signal.SIGUSR1, name_threads)
-"""
-"""A `sitecustomize`. From outside, a leaked thread looks the same as one of asyncio's growing pool."""
+THREAD_NAMES = str(Path(__file__).with_name("thread_names"))
+"""For the keeper's PYTHONPATH."""
 
 
 def worker_command(folder, variant):
-    words = [sys.executable, "-S", WITNESS, str(folder / "journal"), variant]
+    words = [sys.executable, "-S", WORKER, str(folder / "journal"), variant]
     return shlex.join([*words, "--start-delay", "0.1", "--uds", "{socket}"])
 
 
@@ -108,7 +99,7 @@ class Episode:
                 assert self.done(*KILLS, "stop"), f"{method} {path} was cut"
         return None, b""
 
-    def keepers_holdings(self):
+    def keepers_resources(self):
         """Its descriptors and threads, without those that come and go as it scans for processes."""
         held = Counter()
         for entry in Path(f"/proc/{self.tailrace.pid}/fd").iterdir():
@@ -192,7 +183,7 @@ class Episode:
     def crash_worker(self, rng):
         with contextlib.suppress(psutil.Error):
             for child in self._keeper.children():
-                if WITNESS in child.cmdline():
+                if WORKER in child.cmdline():
                     self._signal("crash_worker", child, signal.SIGKILL)
 
     def lull(self, rng):

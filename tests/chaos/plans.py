@@ -9,6 +9,7 @@ from tests.support.streams import CHAT, DONE, EVENTS_BY_PATH, MODEL, event, requ
 COMPLETED = ("completed", None)
 NO_ANSWER = ("failed", "upstream_closed")
 CUT = ("truncated", "upstream_closed")
+NOT_READY = ("rejected", "not_ready")
 ERROR_STATUSES = {400: "worker_4xx", 404: "worker_4xx", 429: "worker_overloaded", 500: "worker_5xx"}
 ERROR_STATUSES[503] = "worker_overloaded"
 WORKERS_OWN = "the worker's own words"
@@ -32,11 +33,29 @@ class Plan:
     good_answer: bytes = field(default=b"", repr=False)
     writes: list = field(default_factory=list, repr=False)
     chunked: bool = True
+    protocol: str = "http"
+    comes_late: bool = False
+    """It is sent once the outage has begun."""
+    leaves: bool = False
+    """Its client leaves during the outage, or after it."""
+    outlasts_outage: bool = False
+    """Its client neither reads nor leaves until the outage is over."""
+
+    def prepare(self, engine, call, *, is_first):
+        """The request has reached a worker. This plan's `writes` do not depend on what was asked there."""
 
     @property
     def request(self):
         body = request_body(self.path, stream=self.stream)
         return wire.post(self.path, body, [("X-Request-Id", self.request_id)], self.version)
+
+    @property
+    def uploads_slowly(self):
+        return self.fault in ("pause", "endless_upload")
+
+    @property
+    def last_event(self):
+        return self.payloads[-1]
 
     @property
     def head(self):
@@ -62,6 +81,7 @@ def draw(rng, request_id, fault):
     stream = fault in NEEDS_A_STREAM or rng.random() < 0.65
     version = rng.choice(["1.1", "1.1", "1.0"])
     plan = Plan(request_id, fault, path, stream, version, rng.uniform(0, 0.03), rng.random() < 0.5)
+    plan.comes_late = fault.startswith("during_")
     words = rng.choices([" water", " ροή", " 🌊", " error", " [DONE]", "\n\n"], k=rng.randint(1, 12))
     if fault == "stall":
         # More than the kernel's buffers take.
@@ -125,12 +145,15 @@ def garbage_event(rng, plan):
     return plan.whole, COMPLETED
 
 
+def error_events(path, code):
+    error = {"message": WORKERS_OWN, "type": "SomeError", "code": code}
+    has_done = EVENTS_BY_PATH[path]()[-1] == DONE
+    return [event({"error": error}), DONE] if has_done else [typed_event("error", error=error)]
+
+
 def inband_error(rng, plan):
     code = rng.choice([400, 500])
-    error = {"message": WORKERS_OWN, "type": "SomeError", "code": code}
-    has_done = plan.payloads[-1] == DONE
-    last = [event({"error": error}), DONE] if has_done else [typed_event("error", error=error)]
-    plan.payloads = plan.payloads[: rng.randint(0, plan.before_finish)] + last
+    plan.payloads = plan.payloads[: rng.randint(0, plan.before_finish)] + error_events(plan.path, code)
     plan.worker_closes = rng.random() < 0.3
     sent = plan.up_to(None) if plan.worker_closes else plan.whole
     return sent, ("failed", "inband_4xx" if code == 400 else "inband_error")
@@ -160,6 +183,11 @@ def stop_midway(*expected, after_head=False):
     return fault
 
 
+EVERYDAY = [
+    *["cut"] * 5,
+    *("garbage_head", "garbage_framing", "garbage_event", "inband_error", "unfinished", "error_status"),
+    *("leave", "leave_at_the_end", "cancel", "cancel_in_a_race"),
+]
 FAULTS = {
     "none": lambda _, plan: (plan.whole, COMPLETED),
     "cut": cut,
@@ -181,11 +209,10 @@ FAULTS = {
     "crash": stop_midway(CUT, NO_ANSWER),
     "hung_rank": stop_midway(("timed_out", "worker_hung")),
     "sickness": stop_midway(CUT, NO_ANSWER),
-    "held_crash": stop_midway(CUT, NO_ANSWER),
     "pause": lambda _, plan: (plan.whole, COMPLETED),
-    "during_held_crash": lambda _, plan: (plan.whole, COMPLETED),
-    "during_sickness": lambda _, plan: (plan.whole, ("rejected", "not_ready")),
-    "during_hang": lambda _, plan: (plan.whole, ("rejected", "not_ready")),
+    "during_brief_crash": lambda _, plan: (plan.whole, COMPLETED),
+    "during_sickness": lambda _, plan: (plan.whole, NOT_READY),
+    "during_hang": lambda _, plan: (plan.whole, NOT_READY),
     "during_drain": lambda _, plan: (plan.whole, ("rejected", "draining")),
-    "during_crash": lambda _, plan: (plan.whole, ("rejected", "not_ready")),
+    "during_crash": lambda _, plan: (plan.whole, NOT_READY),
 }

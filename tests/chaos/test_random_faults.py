@@ -3,23 +3,16 @@
 import math
 import os
 import random
-from collections import Counter
 from dataclasses import dataclass
 
 import pytest
 
 from tests.chaos.agreement import assert_agrees
-from tests.chaos.plans import CUT, NO_ANSWER, draw
+from tests.chaos.plans import CUT, EVERYDAY, NO_ANSWER, NOT_READY, draw
 from tests.chaos.stage import Stage
 
 SEED = os.environ.get("TEST_CHAOS_SEED", "1")
 WAVES, FAULTS_PER_WAVE, HEALTHY_PER_WAVE = 2, 20, 5
-EVERYDAY = [
-    *["cut"] * 5,
-    *("garbage_head", "garbage_framing", "garbage_event", "inband_error", "unfinished", "error_status"),
-    *("leave", "leave_at_the_end", "cancel", "cancel_in_a_race"),
-]
-NOT_READY = ("rejected", "not_ready")
 
 
 @dataclass
@@ -55,7 +48,7 @@ SCENES = {
     ),
     "crash": Scene({}, ["crash"] * 4 + ["during_crash"] * 3, "crash", (NOT_READY, NO_ANSWER)),
     "held crash": Scene(
-        {"HOLD_TIMEOUT": 30}, ["held_crash"] * 4 + ["during_held_crash"] * 3, "held_crash", (NO_ANSWER,)
+        {"HOLD_TIMEOUT": 30}, ["crash"] * 4 + ["during_brief_crash"] * 3, "crash", (NO_ANSWER,)
     ),
     "hung rank": Scene(
         {"WORKER_STALL_TIMEOUT": "400ms"},
@@ -83,33 +76,20 @@ async def test_each_request_has_one_verdict_and_it_agrees_with_what_its_client_r
     start, worker, name, turn
 ):
     scene, rng = SCENES[name], random.Random(f"{SEED}-{name}-{turn}")
-    tailrace = await start(**scene.settings)
-    stage = Stage(tailrace)
+    stage = Stage(await start(**scene.settings))
     for wave in range(WAVES):
         faults = scene.faults + rng.choices(EVERYDAY, k=FAULTS_PER_WAVE - len(scene.faults))
         faults += ["none"] * HEALTHY_PER_WAVE
-        await stage.play([draw(rng, f"{wave}-{n}", fault) for n, fault in enumerate(faults)], scene.outage)
-    await tailrace.wait_idle()
-    counted = Counter()
-    for sample in await tailrace.samples():
-        if sample.name == "tailrace_requests_total":
-            labels = sample.labels
-            counted[labels["route"], labels["outcome"], labels["reason"]] += sample.value
-    # The log keeps its order, so no second verdict is still on its way behind this line.
-    tailrace.request_stop()
-    await tailrace.wait_log(event="worker_state", state="stopped")
-    await tailrace.task
+        plans = [draw(rng, f"{wave}-{n}", fault) for n, fault in enumerate(faults)]
+        await stage.play(plans, scene.outage, is_brief="HOLD_TIMEOUT" in scene.settings)
+    _, lines = await stage.finish()
 
-    lines = tailrace.log.find(event="request")
-    assert sorted(line["request_id"] for line in lines) == sorted(stage.plans)
-    assert counted == Counter((line["path"], line["outcome"], line["reason"] or "") for line in lines)
-    times_at_worker = Counter(call.header("X-Request-Id") for call in worker.calls)
     took_effect = set()
     for line in lines:
         plan, response = stage.plans[line["request_id"]], stage.responses[line["request_id"]]
         verdict = line["outcome"], line["reason"]
         try:
-            assert_agrees(plan, response, line, times_at_worker[plan.request_id])
+            assert_agrees(plan, response, line, len(stage.calls[plan.request_id]))
             assert verdict in {*plan.expected, *scene.side_effects}
         except AssertionError as error:
             error.add_note(f"seed {SEED}: {plan}\n{line}\n{response.ending}: {response.body[-400:]}")

@@ -18,7 +18,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.chaos.crowd import PATIENCE_S, Crowd
-from tests.chaos.episode import IDLE_STOP_S, KILLS, MAX_INFLIGHT, NAMES_THREADS, Episode, worker_command
+from tests.chaos.episode import IDLE_STOP_S, KILLS, MAX_INFLIGHT, THREAD_NAMES, Episode, worker_command
 from tests.support.process import TailraceProcess
 from tests.support.waiting import eventually
 from tests.support.wire import reserved_address
@@ -84,7 +84,7 @@ def test_overlapping_faults_harm_only_what_they_must_and_leave_nothing_behind(so
     rng = random.Random(seed)
     *waves, last_wave = draw_waves(scene, rng, turn)
     with staged(scene, socket_dir, seed) as episode:
-        baseline = episode.keepers_holdings()
+        baseline = episode.keepers_resources()
         for wave in waves:
             episode.play(wave, rng)
         wait_until_settled(episode, baseline)
@@ -107,14 +107,13 @@ def test_overlapping_faults_harm_only_what_they_must_and_leave_nothing_behind(so
 @contextlib.contextmanager
 def staged(scene, folder, seed):
     (folder / "journal").touch()
-    (folder / "sitecustomize.py").write_text(NAMES_THREADS)
     # The ports stay ours after the exit, so that a late request cannot reach a stranger.
     with (
         reserved_address() as address,
         reserved_address() as admin_address,
         TailraceProcess(
             "serve",
-            env={"TMPDIR": str(folder), "PYTHONPATH": str(folder)},
+            env={"TMPDIR": str(folder), "PYTHONPATH": THREAD_NAMES},
             LISTEN=address,
             ADMIN_LISTEN=admin_address,
             WORKER_COMMAND=worker_command(folder, "first"),
@@ -154,9 +153,9 @@ def wait_until_settled(episode, baseline):
 
     eventually(is_settled, timeout=PATIENCE_S)
     with contextlib.suppress(AssertionError):
-        eventually(lambda: episode.keepers_holdings() == baseline, timeout=PATIENCE_S)
+        eventually(lambda: episode.keepers_resources() == baseline, timeout=PATIENCE_S)
         return
-    assert episode.keepers_holdings() == baseline
+    assert episode.keepers_resources() == baseline
 
 
 def assert_metrics_count_every_answer(episode):

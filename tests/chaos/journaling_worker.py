@@ -1,6 +1,6 @@
 """The stub worker, with a journal of what it saw. Unlike tailrace's log, that loses no line to a kill.
 
-python witness.py JOURNAL VARIANT --uds PATH
+python journaling_worker.py JOURNAL VARIANT --uds PATH
 """
 
 import fcntl
