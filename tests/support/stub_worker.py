@@ -92,7 +92,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_request(self, status):
         if self.server.engine.options.model:
-            print(f'INFO:     127.0.0.1:0 - "{self.requestline}" {status}', file=sys.stderr)
+            # In one write, or the lines of two threads would mix.
+            sys.stderr.write(f'INFO:     127.0.0.1:0 - "{self.requestline}" {status}\n')
 
     def log_message(self, *_):
         pass
