@@ -72,6 +72,8 @@ class GrpcSink:
         self._texts: list[bytearray] = []
         self._folded = Allowance(folding_budget)
         self._sent_last = False
+        self._has_done = False
+        """What follows [DONE] is no part of the answer, as the verdict has it."""
         self._reasons: list[str] = []
         self._folded_characters = 0
         self._status = 0
@@ -149,11 +151,14 @@ class GrpcSink:
             self._error_body = (self._error_body + payload)[:_MAX_ERROR_BYTES]
             return
         self._splitter.feed(payload, self)
-        if self._findings.skipped_events:
+        if self._findings.skipped_events and not self._has_done:
             self._give_up(_UNREADABLE)
 
     def on_event(self, name: bytes, data: bytes) -> None:
-        if self._problem or data.strip() == DONE or name not in (b"", b"message", b"error"):
+        if self._findings.skipped_events:
+            return  # `write` gives up, even if the same chunk has [DONE]
+        self._has_done |= data.strip() == DONE
+        if self._problem or self._has_done or name not in (b"", b"message", b"error"):
             return
         event = decode_or_none(_EVENT, data)
         if name == b"error" or (event and (event.object == "error" or not is_null(event.error))):
@@ -166,7 +171,8 @@ class GrpcSink:
             self._take(event.choices)
 
     def on_error_field(self, value: bytes) -> None:
-        self._problem = self._problem or _read_error(value)
+        if not self._has_done:
+            self._problem = self._problem or _read_error(value)
 
     def end(self, trailers: Sequence[tuple[bytes, bytes]]) -> None:
         pass
@@ -196,6 +202,7 @@ class GrpcSink:
         self._folded.give_back(sum(map(len, self._texts)))
         self._texts, self._reasons = [bytearray() for _ in self._texts], [""] * len(self._reasons)
         self._status = self._folded_characters = 0
+        self._has_done = False
         self._allowance.close()
         self._splitter = Splitter(self._findings, self._allowance)
         return True

@@ -136,6 +136,22 @@ async def test_a_failed_or_truncated_stream_is_an_error(serve, worker):
         assert not any(map(is_final, earlier))
 
 
+async def test_nothing_that_follows_the_last_event_changes_the_reply(serve, worker):
+    """The log calls such an answer completed, and an HTTP client stops reading there too."""
+    tailrace = await serve()
+    for late in (
+        event({"error": {"message": "dying"}}),
+        b"error: dying\n\n",
+        b"data: junk\n\n",
+        piece("more"),
+    ):
+        worker.script = answer(piece("a", "stop"), DONE, late)
+        assert output(await tailrace.stub.ModelInfer(request())) == ["a"]
+        [reply] = await stream_all(tailrace.stub, request(stream=True))
+        assert (output(reply), reply.error_message) == (["a"], "")
+    await tailrace.request_line(8, outcome="completed")
+
+
 async def test_stop_loops_ends_a_call_and_its_generation(serve, worker):
     tailrace = await serve(STOP_LOOPS="true")
     worker.script = wire.STREAM_HEAD + wire.chunk(piece("Wait, 水. " * 10)) * 100
