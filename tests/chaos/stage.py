@@ -76,7 +76,7 @@ class Stage:
         plan = self.plans[call.header("X-Request-Id")]
         calls = self.calls[plan.request_id]
         calls.append(call)
-        if self._last_words and len(calls) == 1:
+        if self._last_words and len(calls) == 1 and call in self.worker.calls:
             self._last_words(call, plan)
         else:
             plan.prepare(self.engine, call, is_first=len(calls) == 1)

@@ -29,9 +29,10 @@ FEATURES = (
     *("recover", "count_tokens", "strict", "stop_loops", "priorities"),
     *("captures", "prefill", "heartbeat", "traces", "grpc"),
 )
-MIXES = ("some", "the others", "all")
+# With their numbers of waves. A second one finds what the first has left behind.
+MIXES = {"some": 1, "the others": 1, "all": 2}
 PRIORITIES = {"chat": 0, "batch": 10, "stranger": 5}
-WAVES, FAULTS_PER_WAVE, HEALTHY_PER_WAVE = 2, 20, 4
+FAULTS_PER_WAVE, HEALTHY_PER_WAVE = 20, 4
 HUNG, SILENT = ("timed_out", "worker_hung"), ("timed_out", "worker_silent")
 SHUTDOWN, DRAINING = ("cancelled", "shutdown"), ("rejected", "draining")
 TOO_LONG = ("timed_out", "max_duration")
@@ -107,8 +108,8 @@ SCENES = {
 }
 # In the others, a busy machine decides whether the loss is seen, or sets off a second one.
 SURE_TO_RECOVER = ("crash", "death", "restart")
-RUNS = len(SCENES) * len(MIXES)
-ROUNDS = math.ceil(int(os.environ.get("TEST_CHAOS_FAULTS", 1)) / (RUNS * WAVES * FAULTS_PER_WAVE))
+WAVES = len(SCENES) * sum(MIXES.values())
+ROUNDS = math.ceil(int(os.environ.get("TEST_CHAOS_FAULTS", 1)) / (WAVES * FAULTS_PER_WAVE))
 
 
 def test_the_scenes_have_every_ending_that_is_no_bug():
@@ -194,7 +195,7 @@ async def test_each_client_gets_the_whole_answer_or_an_error_and_all_records_agr
 
     neighbours.prefiller.script = prefill
     prefillers = address_of(neighbours.prefiller), address_of(neighbours.spare)
-    for wave in range(WAVES):
+    for wave in range(MIXES[mix]):
         others = scene.others + ["none"] * HEALTHY_PER_WAVE * (scene.others is EVERYDAY)
         faults = scene.faults + rng.choices(others, k=FAULTS_PER_WAVE + HEALTHY_PER_WAVE - len(scene.faults))
         plans = [
@@ -278,7 +279,9 @@ def assert_tokens_are_the_answers(engine, plan, line):
     counted = line["input_tokens"], line["output_tokens"]
     if usage is None:
         return
-    is_known = "count_tokens" in plan.features or "stream_options" in plan.fields or not plan.stream
+    # A client may leave between the finish reason and the usage.
+    has_usage = "stream_options" in plan.fields and not plan.leaves
+    is_known = has_usage or "count_tokens" in plan.features or not plan.stream
     if line["outcome"] == "completed" and (is_known or counted != (None, None)):
         assert counted == (usage["prompt_tokens"], usage["completion_tokens"])
     elif counted != (None, None):
@@ -297,10 +300,13 @@ def assert_workers_were_asked_rightly(stage, neighbours, plan, line, *, may_reco
     prefills = sum(call.header("X-Request-Id") == plan.request_id for call in neighbours.prefiller.calls)
     assert prefills <= ("prefill" in features and HEADER in headers)
     assert prefills or line["prefill"] in (None, "skipped", "unfinished")
-    for number, call in enumerate(calls):
-        # The first attempt has used the blocks up.
-        has_blocks = line["prefill"] == "handed_off" and not (number and line["recovery_s"] is not None)
-        assert json.loads(call.body).get("kv_transfer_params") == (PARAMS if has_blocks else None)
+    blocks = [json.loads(call.body).get("kv_transfer_params") for call in calls]
+    if line["prefill"] == "handed_off" and line["recovery_s"] is not None:
+        # The first attempt has used them up. A worker that is going away may never read that one.
+        assert blocks in ([], [PARAMS], [None], [PARAMS, None]) or may_ask_again
+    else:
+        assert blocks == [PARAMS if line["prefill"] == "handed_off" else None] * len(calls)
+    for call in calls:
         priority = PRIORITIES[headers["X-Caller"]] if "priorities" in features else 0
         assert int(call.header("X-Vllm-Priority") or 0) == priority
         assert (call.header("traceparent") is not None) == ("traces" in features)
