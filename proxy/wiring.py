@@ -133,14 +133,14 @@ class Wiring:
         if self._settings.grpc_listen is None:
             return None
         try:
-            from proxy.kserve.front import GrpcParts
+            from proxy.kserve.front import GrpcOptions
             from proxy.kserve.server import GrpcServer
         except ImportError as error:
             raise SettingsError(
                 f"{PREFIX}GRPC_LISTEN needs the grpc extra, and {error.name} is missing. "
                 "In a clone of tailrace, run: pip install '.[grpc]'"
             ) from None
-        needed = GrpcParts(
+        needed = GrpcOptions(
             self._settings,
             self.relay,
             self.admission,

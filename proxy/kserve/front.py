@@ -66,7 +66,7 @@ class WorkerIds:
 
 
 @dataclass(frozen=True)
-class GrpcParts:
+class GrpcOptions:
     """What the gRPC front end needs of the rest of tailrace."""
 
     settings: Settings
@@ -83,14 +83,14 @@ class GrpcParts:
 class InferenceService:
     """The KServe v2 calls, under their names in the .proto file."""
 
-    def __init__(self, parts: GrpcParts) -> None:
-        self._parts = parts
-        self._screen = Screen(parts.settings)
+    def __init__(self, options: GrpcOptions) -> None:
+        self._options = options
+        self._screen = Screen(options.settings)
         self._listings = asyncio.Semaphore(_MAX_OPEN_LISTINGS)
-        self._inbox = Inbox(parts.settings)
-        self._worker_ids = WorkerIds(parts.relay.live)
+        self._inbox = Inbox(options.settings)
+        self._worker_ids = WorkerIds(options.relay.live)
         # Apart from the bodies' own, so that clients who read nothing cannot keep requests out.
-        self._folding_budget = Budget(parts.settings.body_budget_bytes // 4)
+        self._folding_budget = Budget(options.settings.body_budget_bytes // 4)
 
     def handler(self) -> Any:
         """Every call is read as a stream, which is the same on the wire.
@@ -118,7 +118,7 @@ class InferenceService:
         return service_pb2.ServerLiveResponse(live=True)
 
     async def ServerReady(self, request: Any, context: Any) -> Any:
-        return service_pb2.ServerReadyResponse(ready=self._parts.is_ready())
+        return service_pb2.ServerReadyResponse(ready=self._options.is_ready())
 
     async def ServerMetadata(self, request: Any, context: Any) -> Any:
         return service_pb2.ServerMetadataResponse(
@@ -126,7 +126,7 @@ class InferenceService:
         )
 
     async def ModelReady(self, request: Any, context: Any) -> Any:
-        ready = self._parts.is_ready() and not await self._model_problem(request, context)
+        ready = self._options.is_ready() and not await self._model_problem(request, context)
         return service_pb2.ModelReadyResponse(ready=ready)
 
     async def ModelMetadata(self, request: Any, context: Any) -> Any:
@@ -141,11 +141,11 @@ class InferenceService:
 
     async def ModelInfer(self, _: Any, context: Any) -> None:
         call = Call(context, unary=True)
-        await call.run(self._serve_one(call), self._parts.settings.client_stall_timeout_s)
+        await call.run(self._serve_one(call), self._options.settings.client_stall_timeout_s)
 
     async def ModelStreamInfer(self, _: Any, context: Any) -> None:
         call = Call(context, unary=False)
-        await call.run(self._serve_all(call), self._parts.settings.client_stall_timeout_s)
+        await call.run(self._serve_all(call), self._options.settings.client_stall_timeout_s)
 
     async def _serve_one(self, call: Call) -> Problem | None:
         try:
@@ -157,7 +157,7 @@ class InferenceService:
 
     async def _serve_all(self, call: Call) -> Problem | None:
         """Returns once the client has sent its last request and all are answered."""
-        settings, kind = self._parts.settings, service_pb2.ModelInferRequest
+        settings, kind = self._options.settings, service_pb2.ModelInferRequest
         # One more than can be admitted or queued, so that the excess is refused and not left to wait.
         places = asyncio.Semaphore(settings.max_inflight + settings.max_queue + 1)
         fatal: asyncio.Future[Problem] = asyncio.get_running_loop().create_future()
@@ -194,7 +194,7 @@ class InferenceService:
             started_at=time.monotonic(),
             protocol="grpc",
             peer=call.peer,
-            client=call.loggable(self._parts.settings.client_header),
+            client=call.loggable(self._options.settings.client_header),
             user_agent=call.loggable("user-agent"),
             method="POST",
             path=call.path,
@@ -202,9 +202,9 @@ class InferenceService:
             model=None if arrival.ending else model[:MAX_LOGGED_CHARACTERS],
         )
         refusals = Replies(model, offered_id or exchange.request_id, unary=call.unary)
-        sink = GrpcSink(refusals, call.outbox, self._parts.budget, self._folding_budget)
+        sink = GrpcSink(refusals, call.outbox, self._options.budget, self._folding_budget)
         call.sinks.add(sink)
-        await self._parts.relay.serve(
+        await self._options.relay.serve(
             exchange, sink, functools.partial(self._receive, call, arrival, sink), call.metadata
         )
         problem = sink.conclude(exchange)
@@ -237,7 +237,7 @@ class InferenceService:
         Returns the models to check, their version, and whether the client gave an id.
         """
         self._screen.check_route(_ROUTE)
-        self._parts.admission.check()
+        self._options.admission.check()
         inference = read_inference(request, may_stream=not call.unary)
         live.body.add(inference.body)
         reply_id = request.id or live.exchange.request_id
@@ -261,11 +261,11 @@ class InferenceService:
             raise refusal(
                 404, "route", f"Each model has version {replies.VERSION} alone. Leave the version out."
             )
-        if name in self._parts.models:
+        if name in self._options.models:
             return True
         # The list may be stale, or closed to us and open to this caller's key.
         async with self._listings:
-            listed = await self._parts.workers.serving.models_for(metadata.get("authorization") or _NO_KEY)
+            listed = await self._options.workers.serving.models_for(metadata.get("authorization") or _NO_KEY)
         if listed in (401, 403):
             raise refusal(
                 401, "bad_request", "The worker needs its API key: send `authorization: Bearer KEY`."

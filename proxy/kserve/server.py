@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from proxy.kserve.bridge import Bridge
 from proxy.kserve.call import SERVICE
-from proxy.kserve.front import GrpcParts, InferenceService
+from proxy.kserve.front import GrpcOptions, InferenceService
 from proxy.kserve.inbox import max_message_bytes
 from proxy.runtime.tasks import Changes, within
 from proxy.settings import PREFIX, Settings, SettingsError
@@ -73,7 +73,7 @@ class HealthService:
         return HealthCheckResponse.SERVING if self._is_ready() else HealthCheckResponse.NOT_SERVING
 
 
-def _options(settings: Settings) -> list[tuple[str, int]]:
+def _channel_options(settings: Settings) -> list[tuple[str, int]]:
     idle_ms = max(1000, round(settings.body_timeout_s * 1000))
     limits = {
         "grpc.max_receive_message_length": max_message_bytes(settings),
@@ -94,10 +94,10 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
 class GrpcServer:
     """Serves on the keeper's sockets, where connections wait while no relay accepts them."""
 
-    def __init__(self, ports: list[socket.socket], parts: GrpcParts) -> None:
-        self._health = HealthService(parts.is_ready, parts.changes)
-        handlers = [InferenceService(parts).handler(), self._health.handler()]
-        self._server = grpc.aio.server(handlers=handlers, options=_options(parts.settings))
+    def __init__(self, ports: list[socket.socket], options: GrpcOptions) -> None:
+        self._health = HealthService(options.is_ready, options.changes)
+        handlers = [InferenceService(options).handler(), self._health.handler()]
+        self._server = grpc.aio.server(handlers=handlers, options=_channel_options(options.settings))
         with ExitStack() as held:
             self._bridge = Bridge(ports, self._bind(held), send_timeout_s=2 * _PING_MS / 1000)
             self._held = held.pop_all()

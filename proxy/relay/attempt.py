@@ -15,6 +15,7 @@ from proxy.relay.events import MAX_HELD_BYTES, Stages
 from proxy.relay.feed import BATCH_SIZES, SMALL_CHUNK_BYTES, Feed
 from proxy.relay.framing import CRLF, Head, Received, ResponseReader, frame
 from proxy.relay.response import Response
+from proxy.relay.turns import LARGE_BYTES
 from proxy.runtime import sockets
 from proxy.runtime.address import Address
 from proxy.runtime.deadline import Deadline
@@ -51,18 +52,10 @@ class Attempt(asyncio.BufferedProtocol):
 
     __slots__ = (
         *("_backlog_bytes", "_batch_size", "_connecting", "_descriptor", "_end", "_fault", "_feed"),
-        *(
-            "_has_read_all",
-            "_held_bytes",
-            "_is_between_events",
-            "_is_closing",
-            "_is_fast",
-            "_may_read",
-            "_news",
-            "_payloads",
-        ),
-        *("_pool", "_reader", "_response", "_times", "_transport", "_trickles", "_wants_bytes", "ending"),
-        *("head", "held", "holds_doubts", "on_worker_reading", "stages", "worker"),
+        *("_has_read_all", "_held_bytes", "_is_between_events", "_is_closing", "_is_fast", "_is_reused"),
+        *("_may_read", "_news", "_payloads", "_pool", "_reader", "_response", "_times", "_transport"),
+        *("_trickles", "_wants_bytes", "ending", "head", "held", "holds_doubts", "on_worker_reading"),
+        *("stages", "worker"),
     )
 
     def __init__(self, method: str, worker: Worker | None = None, *, websocket: bool = False) -> None:
@@ -88,7 +81,7 @@ class Attempt(asyncio.BufferedProtocol):
         self._fault: Exception | None = None
         self._held_bytes, self._wants_bytes = 0, MAX_HELD_BYTES
         self._may_read = self._trickles = self._is_between_events = True
-        self._is_fast = self._has_read_all = False
+        self._is_fast = self._has_read_all = self._is_reused = False
         self._feed: Feed | None = None
 
     # For the task that makes the attempt.
@@ -98,7 +91,8 @@ class Attempt(asyncio.BufferedProtocol):
         self._pool, self._transport = idle, idle.take()
         if self._transport:
             self._transport.set_protocol(self)
-        return self._transport is not None
+            self._is_reused = True
+        return self._is_reused
 
     async def connect(self, address: Address, lost_s: Callable[[], float]) -> bool:
         """If it returns False, `ending` says why."""
@@ -144,10 +138,10 @@ class Attempt(asyncio.BufferedProtocol):
                 await self._until_news()
                 continue
             held, held_bytes, self.held = self.held, self._held_bytes, Received()
-            if is_costly := response.is_costly(held):
-                await response.wait_for_turn(held)
+            if costly_bytes := self._costly_bytes(held, response):
+                await response.turns.take(costly_bytes)
             self._pass_stages(held)
-            if is_costly:
+            if costly_bytes:
                 await response.observe_in_turns(held)
             self._response, self._held_bytes = response, self._held_bytes - held_bytes
             self._deliver(held, response)
@@ -289,8 +283,10 @@ class Attempt(asyncio.BufferedProtocol):
                 self._is_between_events = received.payloads[-1].endswith(EVENT_ENDS)
             self._has_read_all = received.broken or received.trailers is not None
             if received.broken or not data:
+                if self._is_reused and self._pool and self.head is None:
+                    self._pool.close()  # the request may have crossed the worker's close, and so may the next
                 self._hang_up()
-            if (response := self._response) and not response.is_costly(received):
+            if (response := self._response) and not self._costly_bytes(received, response):
                 self._pass_stages(received)
                 self._deliver(received, response)
             else:
@@ -303,6 +299,18 @@ class Attempt(asyncio.BufferedProtocol):
             # libuv would read a full socket 32 times running; let the other streams have their turn.
             self._transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._read_again)
+
+    def _costly_bytes(self, received: Received, response: Response) -> int:
+        """If it is large, or may end something that is, what its turn must cover. Otherwise 0."""
+        size = sum(map(len, received.payloads))
+        unread_bytes = response.feed.unread_bytes if response.feed else 0
+        if self.stages:
+            unread_bytes += self.stages.held_bytes
+        if size + unread_bytes < LARGE_BYTES or (self.head and self.head.status == 101):
+            return 0
+        # The observer stops for turns of its own. A stage cannot, and nor can the end of the answer.
+        may_end = received.is_over or (self.stages and any(b"\n" in payload for payload in received.payloads))
+        return size + (unread_bytes if may_end else 0)
 
     def _hold(self, received: Received) -> None:
         held = self.held
@@ -414,11 +422,12 @@ class Attempt(asyncio.BufferedProtocol):
         transport, head, self._is_fast = self._transport, self.head, False
         if transport is None:
             return
-        may_reuse = may_reuse and head is not None and head.keeps_alive and not self._reader.has_stray_bytes
-        if may_reuse and self._pool and not transport.get_write_buffer_size():
+        # If we have ever been behind, the worker may have ended its answer long ago, and be about to close.
+        may_reuse = may_reuse and self._trickles and not self._reader.has_stray_bytes
+        if may_reuse and head and head.keeps_alive and self._pool and not transport.get_write_buffer_size():
             self._stop_trickling()
             transport.resume_reading()
-            self._pool.put(transport)
+            self._pool.put(transport, was_chunked=head.chunked)
         else:
             transport.abort()  # `close` would wait to send the rest of a body
         self._transport = None

@@ -72,6 +72,11 @@ class Stages:
                 return end
         return None
 
+    @property
+    def held_bytes(self) -> int:
+        """Of the event that has yet to end."""
+        return len(self._held)
+
     def take(self, payload: bytes) -> bytes:
         """What the client gets for it."""
         # The usual payload is one event of one line, which needs no splitter.

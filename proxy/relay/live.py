@@ -21,6 +21,7 @@ FINAL_BYTES_WAIT_S = 0.25
 _ENDING_BY_FAILURE = {"hung": WORKER_HUNG, "operator": RESTART_CUT}
 MAX_LISTED = 500
 _MAX_FOUND = 50
+_MAX_POOLS = 8
 
 
 class Listing(msgspec.Struct):
@@ -77,7 +78,7 @@ class LiveRequests:
         self._all: dict[Request, None] = {}
         self._finishes = Changes()
         self._used_at = float("-inf")
-        self._pool = Pool(None)
+        self._pools: dict[int, Pool] = {}
 
     def add(self, request: Request) -> None:
         self._all[request] = None
@@ -89,10 +90,11 @@ class LiveRequests:
         self._finishes.announce()
 
     def pool_for(self, worker: Worker) -> Pool:
-        if self._pool.worker_id != worker.id:
-            self._pool.close()
-            self._pool = Pool(worker.id)
-        return self._pool
+        if (pool := self._pools.get(worker.id)) is None:
+            pool = self._pools[worker.id] = Pool()
+            if len(self._pools) > _MAX_POOLS:
+                self._pools.pop(min(self._pools)).close()
+        return pool
 
     def __iter__(self) -> Iterator[Request]:
         return iter(list(self._all))
@@ -129,13 +131,13 @@ class LiveRequests:
         self._admission.trust(asked_at)
 
     async def end_all(self, worker_id: int, failure: Failure) -> None:
-        if self._pool.worker_id == worker_id:
-            self._pool.close()
+        if pool := self._pools.get(worker_id):
+            pool.close()
         if failure.reason == "exit":
             # What it wrote as it died, such as vLLM's error events, may still be in the sockets.
             await within(FINAL_BYTES_WAIT_S, self._finishes.until(lambda: not self.is_waiting(worker_id)))
         for request in self._at(worker_id):
-            if request.attempt:
+            if request.attempt and request.phase != "flushing":
                 request.attempt.lose(_ENDING_BY_FAILURE.get(failure.reason, WORKER_LOST))
 
     def clear_for_restart(self) -> None:
@@ -163,7 +165,8 @@ class LiveRequests:
                 request.end(self._admission.not_ready)
 
     def close(self) -> None:
-        self._pool.close()
+        for pool in self._pools.values():
+            pool.close()
 
     def _at(self, worker_id: int) -> Iterator[Request]:
         for request in self:

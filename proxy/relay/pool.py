@@ -62,42 +62,54 @@ class _Idle(asyncio.BufferedProtocol):
 class Pool:
     """One worker's idle connections. There are never more of them than there were requests at once."""
 
-    def __init__(self, worker_id: int | None) -> None:
-        self.worker_id = worker_id
+    def __init__(self) -> None:
         self._idle: deque[_Idle] = deque()
-        self._is_closed = self._has_passed_trial = False
+        self._is_closed = False
         self._timer: asyncio.TimerHandle | None = None
+        # Both are by whether the answer was chunked, since a server may close after one kind alone.
+        self._trials: dict[bool, tuple[_Idle, asyncio.TimerHandle]] = {}
+        self._has_passed: dict[bool, bool] = {}
 
     def take(self) -> asyncio.Transport | None:
         """The newest, so that those which a burst left over grow old."""
-        if not (self._has_passed_trial and self._idle and monotonic() - self._idle[-1].since < REUSE_S):
+        if not (self._idle and monotonic() - self._idle[-1].since < REUSE_S):
             return None
         if not self._idle[-1].is_open():
             self.close()  # a worker that closes by itself could next do so under a request
             return None
         return self._idle.pop().transport
 
-    def put(self, transport: asyncio.Transport) -> None:
-        if self._is_closed or (self._idle and not self._has_passed_trial):
+    def put(self, transport: asyncio.Transport, *, was_chunked: bool) -> None:
+        has_passed = self._has_passed.get(was_chunked)
+        if self._is_closed or has_passed is False or was_chunked in self._trials:
             transport.abort()
             return
         transport.set_protocol(idle := _Idle(transport))
+        if not has_passed:
+            timer = asyncio.get_running_loop().call_later(TRIAL_S, self._end_trial, was_chunked)
+            self._trials[was_chunked] = idle, timer
+            return
         self._idle.append(idle)
         if self._timer is None:
-            wait_s = REUSE_S if self._has_passed_trial else TRIAL_S
-            self._timer = asyncio.get_running_loop().call_later(wait_s, self._close_old)
+            self._timer = asyncio.get_running_loop().call_later(REUSE_S, self._close_old)
 
     def close(self) -> None:
+        """No connection is reused from now on."""
         self._is_closed = True
         if self._timer:
             self._timer.cancel()
+        for idle, timer in self._trials.values():
+            timer.cancel()
+            idle.transport.abort()
         while self._idle:
             self._idle.pop().transport.abort()
 
+    def _end_trial(self, was_chunked: bool) -> None:
+        idle, _ = self._trials.pop(was_chunked)
+        self._has_passed[was_chunked] = idle.is_open()
+        idle.transport.abort()
+
     def _close_old(self) -> None:
-        if not (self._has_passed_trial or self._idle[0].is_open()):
-            self.close()
-        self._has_passed_trial = True
         while self._idle and monotonic() - self._idle[0].since >= REUSE_S:
             self._idle.popleft().transport.abort()
         loop = asyncio.get_running_loop()

@@ -19,7 +19,7 @@ from proxy.relay.cutoff import Cutoff, cannot_hide_an_end
 from proxy.relay.feed import Feed
 from proxy.relay.framing import Head, Received
 from proxy.relay.headers import Headers
-from proxy.relay.turns import LARGE_BYTES, Turns
+from proxy.relay.turns import Turns
 from proxy.runtime.activity import Activity
 from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
@@ -169,17 +169,6 @@ class Response:
             self.is_whole = True
         return None
 
-    def is_costly(self, received: Received) -> bool:
-        """Whether it is large, or may end something that is. Then it must wait for `observe_in_turns`."""
-        size = sum(map(len, received.payloads)) + (self.feed.unread_bytes if self.feed else 0)
-        return size >= LARGE_BYTES and not (self.head and self.head.status == 101)
-
-    async def wait_for_turn(self, received: Received) -> None:
-        size = sum(map(len, received.payloads))
-        await self._options.turns.take(
-            size + (self.feed.unread_bytes if self.feed and received.is_over else 0)
-        )
-
     async def observe_in_turns(self, received: Received) -> None:
         """Takes its heads and payloads out of it. The client gets those with the next `deliver`.
 
@@ -197,7 +186,7 @@ class Response:
             feed.end()
         received.heads, received.payloads = (), []
         while feed.observer.is_behind:
-            await self._options.turns.take(TURN_BYTES)
+            await self.turns.take(TURN_BYTES)
             feed.take_turn()
         observer.in_turns = False
 
@@ -266,6 +255,10 @@ class Response:
                 self.sink.write(notices.heartbeat_comment(after_id=stream.splitter.saw_id))
 
     # What others ask.
+
+    @property
+    def turns(self) -> Turns:
+        return self._options.turns
 
     @property
     def is_paused(self) -> bool:

@@ -208,7 +208,9 @@ class Relay:
             if not self._admission.worker_is_ready:
                 await self._wait_again(request, for_worker, self._admission.not_ready)
 
-        counting, recovery, plan = features.counting, features.recovery, None
+        counting, recovery = features.counting, features.recovery
+        plan: Plan | None = None
+        lost: Attempt | None = None
         while True:
             plan = plan or self._plan_for_our_worker(request, for_worker, handed_over)
             attempt = request.attempt = Attempt(
@@ -231,7 +233,8 @@ class Relay:
             else:
                 break
 
-        # No other attempt follows, so the client gets what the lost one has left.
+        # No other attempt follows. The client gets what the last lost one has held back, such as an error.
+        lost = lost or attempt
         request.attempt, request.step, lost.holds_doubts = lost, "at_worker", False
         if await lost.relay(response) != "whole":
             raise EndedError(lost.ending or WORKER_LOST)
@@ -271,9 +274,14 @@ class Relay:
         worker, for_worker = plan.worker, plan.for_worker
         if (size := sum(map(len, plan.body))) >= LARGE_BYTES:
             await self.turns.take_to_copy(size)
-        is_connected = worker and attempt.reuse(self.live.pool_for(worker))
-        if not (is_connected or await attempt.connect(plan.address, self._options.lost_s)):
-            return "unreached"
+        if not (worker and attempt.reuse(self.live.pool_for(worker))):
+            connecting = attempt.connect(plan.address, self._options.lost_s)
+            if features.recovery and not worker:
+                is_connected = await features.recovery.wait_for_url(connecting)
+            else:
+                is_connected = await connecting
+            if not is_connected:
+                return "unreached"
         waited_s = features.recovery.note_sending(attempt) if features.recovery else None
         response.begin_attempt(worker.evidence if worker else None, waited_s)
         request.step = "at_worker"

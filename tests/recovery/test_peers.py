@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import socket
 from urllib.request import urlopen
 
 import pytest
@@ -233,6 +234,62 @@ async def test_a_frozen_or_full_url_gives_way_to_our_own_worker(start, engine, o
         text = response.json()["choices"][0]["message"]["content"] if is_plain else hear(response).text
         assert (text, (await tailrace.request_line(count))["recovery_via"]) == (ANSWER, "worker")
     assert all(call.closed or call.is_answered for call in other_engine.worker.calls)
+
+
+async def test_a_url_that_accepts_no_connection_gives_way_to_our_own_worker(start, engine):
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+    ):
+        url = f"http://127.0.0.1:{full.getsockname()[1]}"
+        tailrace = await start(RECOVER="true", RECOVER_URL=url, RECOVER_TIMEOUT=6)
+        client, call = await begin(tailrace, engine, ask(stream=False))
+        engine.die()
+        call.reset()
+        await tailrace.wait_metric("tailrace_requests_inflight", 0)
+        engine.come_back()
+        assert (await client.read_response()).status == 200
+    assert (await tailrace.request_line())["recovery_via"] == "worker"
+
+
+async def test_a_slow_url_keeps_the_request_while_our_own_worker_is_full(start, engine, other_engine):
+    other_engine.holds = True
+    tailrace = await start(
+        RECOVER="true",
+        RECOVER_URL=other_engine.worker.url,
+        RECOVER_TIMEOUT=12,
+        MAX_INFLIGHT=1,
+        HOLD_TIMEOUT=30,
+    )
+    client, call = await begin(tailrace, engine, ask(stream=False))
+    engine.die()
+    call.reset()
+    at_url = await next_generation(other_engine, 1)
+    engine.come_back()
+    await begin(tailrace, engine, ask(), 3)
+    await tailrace.wait_metric("tailrace_requests_queued", 1)  # the URL's turn is over
+    at_url.send(other_engine.answer_to(at_url))
+    assert ((await client.read_response()).status, len(other_engine.generations)) == (200, 1)
+    assert (await tailrace.request_line())["recovery_via"] == "url"
+    await tailrace.wait_metric("tailrace_requests_queued", 0)
+
+
+async def test_the_wait_beside_a_url_that_is_down_is_no_part_of_max_duration(start, engine):
+    async def has_waited_for_longer():
+        return (await tailrace.status())["requests"][0]["age_s"] > 2
+
+    with wire.reserved_address() as down:
+        tailrace = await start(RECOVER="true", RECOVER_URL=f"http://{down}", MAX_DURATION="1s")
+        client, call = await begin(tailrace, engine, ask(stream=False))
+        engine.die()
+        call.reset()
+        await until(has_waited_for_longer, "MAX_DURATION to pass")
+        engine.come_back()
+        engine.holds = True
+        second = await next_generation(engine, 2)
+        await asyncio.sleep(0.3)  # the answer takes this long, so a sweep sees its deadline
+        second.send(engine.answer_to(second))
+        assert (await client.read_response()).status == 200
 
 
 async def test_a_second_attempt_wakes_an_idle_peer(start, engine, socket_dir):

@@ -180,10 +180,13 @@ async def test_the_first_cause_decides_and_the_request_is_reported_once(stage):
         ), order
 
 
-async def test_an_answer_that_a_stalled_client_never_took_is_not_completed():
+@pytest.mark.parametrize("loses_worker", [False, True])
+async def test_an_answer_that_a_stalled_client_never_took_is_not_completed(loses_worker):
     scene = Scene()
     await scene.reach("flushing")
     scene.request.set_client_reading(False)
+    if loses_worker:
+        await scene.hang()
     await scene.disconnect()
     await scene.task
     assert scene.reports[0].reason == "client_closed"

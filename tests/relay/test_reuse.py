@@ -7,6 +7,7 @@ import pytest
 from proxy.relay import attempt, pool
 from proxy.runtime.address import TcpAddress
 from tests.support import wire
+from tests.support.fake_worker import flood_event
 from tests.support.streams import CHAT, chat_events, request_body
 from tests.support.waiting import until
 
@@ -20,6 +21,8 @@ def short_trial(monkeypatch):
 
 
 async def begin_on_a_used_connection(tailrace, request=None):
+    """By then, both kinds of answer have had their trial."""
+
     async def was_reused():
         client, call = await tailrace.begin(request)
         if call.is_reused:
@@ -28,6 +31,10 @@ async def begin_on_a_used_connection(tailrace, request=None):
         await client.read_response()
         return None
 
+    client, call = await tailrace.begin()
+    call.send(STREAM)
+    await client.read_response()
+    await call.wait_closed()
     return await until(was_reused, "a connection to be used again")
 
 
@@ -81,6 +88,43 @@ async def test_a_request_that_is_lost_on_a_used_connection_is_no_503_and_is_not_
     client, call = await begin_on_a_used_connection(tailrace)
     getattr(call, how)()
     assert ((await client.read_response()).status, worker.calls[-1]) == (502, call)
+    worker.script = wire.response()
+    for _ in range(4):
+        await tailrace.fetch(wire.post())
+        assert not worker.calls[-1].is_reused
+
+
+async def test_a_worker_that_closes_only_after_streams_loses_no_request(start, worker, monkeypatch):
+    async def stream_and_close(call):
+        call.transport.pause_reading()
+        await call.send_apart([STREAM])
+        call.close()
+
+    tailrace = await start(MAX_INFLIGHT=1)
+    with monkeypatch.context() as shortened:
+        shortened.setattr(pool, "TRIAL_S", 0)
+        _, call = await tailrace.begin()
+        call.send(wire.response())
+        await call.wait_closed()
+    worker.script = stream_and_close
+    clients = [await tailrace.send(wire.post(CHAT, request_body())) for _ in range(12)]
+    assert {(await client.read_response()).status for client in clients} == {200}
+
+
+async def test_an_answer_that_waited_for_its_client_costs_only_its_own_connection(short_trial, tailrace):
+    async def is_stalled():
+        call.send(wire.chunk(flood_event(1)))
+        return (await tailrace.status())["requests"][0]["waiting_for"] == "client"
+
+    client, call = await begin_on_a_used_connection(tailrace)
+    call.send(wire.STREAM_HEAD)
+    response = await client.read_head()
+    await until(is_stalled, "the client to stall")
+    call.send(wire.LAST_CHUNK)
+    assert (await response.read_to_end()).ending == "complete"
+    _, following = await begin_on_a_used_connection(tailrace)
+    assert call.transport.is_closing()
+    assert following.transport is not call.transport
 
 
 async def test_a_worker_that_closes_after_each_answer_without_saying_so_loses_no_request(start, worker):

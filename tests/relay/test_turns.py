@@ -101,6 +101,35 @@ async def test_a_large_event_is_read_in_several_passes_and_nothing_is_lost(start
 
 
 @pytest.mark.parametrize("settings", FEATURES, ids=["default", "strict", "stages"])
+async def test_large_events_that_end_together_are_read_in_separate_passes(start, monkeypatch, settings):
+    tailrace, fed_in, feed = await start(**settings), Counter(), Observer.feed
+    large = event({"choices": [{"index": 0, "delta": {"content": "a"}}], "more": [0.5] * 150_000})
+    streams = [await tailrace.begin_stream(wire.post(CHAT, request_body())) for _ in range(12)]
+    reading = asyncio.gather(*(response.read_to_end() for *_, response in streams))
+    for _, call, _ in streams:
+        call.send(wire.chunk(large[:-100]))
+
+    def has_read_all():
+        held = [(r.attempt.stages, r.response.feed) for r in tailrace.service.wiring.relay.live]
+        return all(
+            (stages.held_bytes if stages else fed.byte_count) == len(large) - 100 for stages, fed in held
+        )
+
+    await until(has_read_all, "the events' starts to be read")
+    async with counting_passes() as this_pass:
+
+        def note_size(observer, payloads, times):
+            fed_in[this_pass()] += sum(map(len, payloads))
+            feed(observer, payloads, times)
+
+        monkeypatch.setattr(Observer, "feed", note_size)
+        for _, call, _ in streams:
+            call.send(wire.chunk(large[-100:]), wire.chunked(chat_events()[1:]))
+        assert {response.ending for response in await reading} == {"complete"}
+    assert max(fed_in.values()) < 3 * len(large)
+
+
+@pytest.mark.parametrize("settings", FEATURES, ids=["default", "strict", "stages"])
 @pytest.mark.parametrize("ends_by_closing", [False, True])
 async def test_a_client_that_leaves_with_its_large_answer_has_been_judged(start, settings, ends_by_closing):
     tailrace = await start(**settings)

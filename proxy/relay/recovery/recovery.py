@@ -2,10 +2,10 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import structlog
@@ -29,6 +29,7 @@ from proxy.relay.request import Plan, Request
 from proxy.relay.response import Response
 from proxy.relay.turns import Turns
 from proxy.runtime.address import Address, TcpAddress
+from proxy.runtime.tasks import first, forever
 from proxy.settings import PREFIX
 from proxy.worker.evidence import LostTime
 from proxy.worker.table import Worker, Workers
@@ -110,7 +111,7 @@ class Recovery:
         """None if a peer is to report it."""
         self._splice: Splice | None = None
         self._url, self._pause_s, self._is_urls_turn = options.url, _FIRST_PAUSE_S, True
-        self._due_at = self._left_at = 0.0
+        self._due_at = self._left_at = self._urls_turn_ends_at = 0.0
         self._bytes_before: int | None = None
         """What the client had when a second attempt was taken."""
         self._is_at_peer = False
@@ -131,7 +132,16 @@ class Recovery:
             return None
         exchange.recovery, exchange.recovery_s = self._result, now - exchange.lost_worker_at
         exchange.recovery_via = "worker" if attempt.worker else "url"
-        return now - self._left_at
+        waited_s, self._left_at = now - self._left_at, now
+        return waited_s
+
+    async def wait_for_url(self, waiting: Coroutine[Any, Any, T], *, may_be_late: bool = False) -> T | None:
+        """None if the time runs out, or if RECOVER_URL has had its turn and our own worker has a slot."""
+        racing = first(waiting, self._take_slot_after_urls_turn())
+        result = await self._request.wait(racing, unless=lambda: not may_be_late and self._is_late())
+        if result:
+            self._give_slot_back()
+        return result
 
     async def look_at(self, attempt: Attempt, stages: list[Stage]) -> End | None:
         """Adds its stage, or says how the attempt has ended before any of it was relayed."""
@@ -197,43 +207,43 @@ class Recovery:
 
     # Whether there is a second attempt.
 
-    async def _needs_second_attempt(self, first: Attempt) -> bool:
+    async def _needs_second_attempt(self, lost: Attempt) -> bool:
         request, response, transcript = self._request, self._response, self._transcript
         self._left_at = monotonic()
         self._due_at, request.step = self._left_at + self._options.timeout_s, "doubting"
         try:
-            if response.lacks_nothing(is_clean=False) or not await self._has_lost_worker(first):
+            if response.lacks_nothing(is_clean=False) or not await self._has_lost_worker(lost):
                 self._let_go()
                 return False
         finally:
             transcript.catch_up()
             transcript.stop_watching()
-        first.close()
+        lost.close()
         self._exchange.lost_worker_at, request.step = self._left_at, "recovering"
         self._leave(self._worker)
         # A crash sends every stream here at once.
         await self._options.turns.take(len(self._body.data) if self._body else 0)
-        self._result = self._choose_way()
+        self._result = self._retry_or_continue()
         if self._result == "continued" and transcript.is_finished:
             self._exchange.recovery = self._result
-            first.stages, first.held = None, Received(payloads=[Event.of(DONE).raw], trailers=())
+            lost.stages, lost.held = None, Received(payloads=[Event.of(DONE).raw], trailers=())
             return False
         self._kept.pin()
         response.heartbeat_s = min(response.heartbeat_s or _HEARTBEAT_S, _HEARTBEAT_S)
         return True
 
-    async def _has_lost_worker(self, first: Attempt) -> bool:
+    async def _has_lost_worker(self, lost: Attempt) -> bool:
         """A dying worker and one that has only failed a request send the same error."""
         # A busy worker's 503 sends nginx to the next replica, which must not wait for a second look.
-        looks_twice = not (first.head and first.head.status == 503)
-        if first.ending is None and await self._wait(
-            self._worker.is_lost(looks_twice=looks_twice), lambda: first.ending
+        looks_twice = not (lost.head and lost.head.status == 503)
+        if lost.ending is None and await self._wait(
+            self._worker.is_lost(looks_twice=looks_twice), lambda: lost.ending
         ):
             return True
         self._check_time()
-        return first.ending is not None
+        return lost.ending is not None
 
-    def _choose_way(self) -> Literal["retried", "continued"]:
+    def _retry_or_continue(self) -> Literal["retried", "continued"]:
         """Raises UnsupportedError, before any waiting, for all that the request and the transcript show."""
         asked, transcript = self._for_worker.asked, self._transcript
         if not may_repeat(self._for_worker.method, self._exchange.route):
@@ -269,7 +279,8 @@ class Recovery:
         while True:
             self._check_time()
             if self._url and self._is_urls_turn:
-                plan = await self._wait(self._plan_at_url(self._url), self._url_loses_its_turn())
+                self._urls_turn_ends_at = monotonic() + min(_URL_PATIENCE_S, self._options.timeout_s / 4)
+                plan = await self.wait_for_url(self._plan_at_url(self._url))
             else:
                 plan = await self._plan_at_own_worker()
             self._is_urls_turn = not self._is_urls_turn
@@ -306,11 +317,13 @@ class Recovery:
         until = monotonic() + (self._pause_s if self._url else options.timeout_s)
         self._pause_s = min(self._pause_s * 2, _LONGEST_PAUSE_S)
         if self._has_other_command():
+            self._give_slot_back()
             if not self._url:
                 raise UnsupportedError(_OTHER_COMMAND)
             await asyncio.sleep(min(until, self._due_at) - monotonic())
             return None
-        await self._wait(self._take_slot(), lambda: self._has_other_command() or monotonic() >= until)
+        if not request.holds_slot:
+            await self._wait(self._take_slot(), lambda: self._has_other_command() or monotonic() >= until)
         if not request.holds_slot or self._has_other_command():
             self._give_slot_back()
             return None
@@ -383,16 +396,16 @@ class Recovery:
             is_stream = head is not None and head.has_readable_events and self._objection_to(head) is None
             return any(b"data:" in payload for payload in attempt.held.payloads) if is_stream else bool(head)
 
-        loses_turn = self._url_loses_its_turn()
+        async def answered() -> bool:
+            await attempt.hold_until(has_answered)
+            return True
+
         # A plain answer's head comes only when all of it is made, which may take longer than a recovery.
-        is_stream = self._request.is_stream
-        await self._request.wait(
-            attempt.hold_until(has_answered), unless=lambda: loses_turn() or (is_stream and self._is_late())
-        )
+        is_answered = await self.wait_for_url(answered(), may_be_late=not self._request.is_stream)
         if attempt.head and (objection := self._objection_to(attempt.head)):
             self._note_refusal(*objection)
             return False
-        return has_answered() or attempt.held.is_over
+        return bool(is_answered) and (has_answered() or attempt.held.is_over)
 
     def _objection_to(self, head: Head) -> tuple[int, str] | None:
         if head.status in _NOT_TAKEN:
@@ -415,13 +428,14 @@ class Recovery:
         attempt.close()
         if attempt.worker:
             self._leave(attempt.worker)
-        else:
-            self._left_at = monotonic()
 
-    def _url_loses_its_turn(self) -> Callable[[], bool]:
-        patient_until = monotonic() + min(_URL_PATIENCE_S, self._options.timeout_s / 4)
-        admission = self._options.admission
-        return lambda: monotonic() >= patient_until and admission.is_trusted and not self._has_other_command()
+    async def _take_slot_after_urls_turn(self) -> None:
+        """Work at the URL is given up only for a place where it can begin again at once."""
+        await asyncio.sleep(self._urls_turn_ends_at - monotonic())
+        await self._take_slot()
+        if self._has_other_command():
+            self._give_slot_back()
+            await forever()
 
     # Small steps.
 
