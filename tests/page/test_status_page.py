@@ -563,7 +563,8 @@ def test_a_frozen_or_stopped_tailrace_makes_every_panel_stale_until_it_answers(b
                 process.suspend()
                 frozen.callback(process.resume)
             assert_stale(page)
-        page.look_away()
+            # Before the thaw, or the first answer would be drawn with its rows held.
+            page.look_away()
         page.wait_text("#state", "worker ready", refresh=False)
         assert browser.text("#trouble") == "".join(page.texts(".badge")) == ""
         assert page.texts("#drain:enabled") == ["Drain"]
