@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import select
 import struct
@@ -11,11 +10,10 @@ import sys
 import termios
 import threading
 import time
-from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import NamedTuple
 
-from tests.support.blocking import status
+from tests.support.blocking import send, status
 from tests.support.process import ROOT, environ_with
 from tests.support.waiting import PROCESS_S, eventually
 
@@ -127,12 +125,10 @@ class Streams:
         self._open = contextlib.ExitStack()
 
     def open(self, request_id, caller="chat", **fields):
-        connection = HTTPConnection(self._tailrace.address, timeout=PROCESS_S)
-        self._open.callback(connection.close)
         body = {"model": "stub", "stream": True, "messages": [], "max_tokens": 5000, "pace": 0.02} | fields
-        headers = {"Content-Type": "application/json", "X-Request-Id": request_id, "X-Team": caller.encode()}
-        connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
-        answer = self._open.enter_context(connection.getresponse())
+        headers = {"X-Request-Id": request_id, "X-Team": caller.encode()}
+        answer = send(self._tailrace.address, "POST", "/v1/chat/completions", body, headers)
+        self._open.enter_context(answer)
         assert answer.readline().startswith(b"data:")
 
     def live(self):

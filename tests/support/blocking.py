@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.waiting import PROCESS_S
 
 
-def send(address, method, path, body=None):
+def send(address, method, path, body=None, headers=None):
     connection = HTTPConnection(address, timeout=PROCESS_S)
-    headers = {"Content-Type": "application/json", "Connection": "close"}
+    headers = {"Content-Type": "application/json", "Connection": "close"} | (headers or {})
     connection.request(method, path, body and json.dumps(body), headers)
     answer = connection.getresponse()
     # The answer keeps the socket open until it is closed itself.
