@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import uvloop
 
-pytest.register_assert_rewrite("tests.support", "tests.recovery.rig")
+pytest.register_assert_rewrite("tests.support")
 
 from tests.support.fake_worker import FakeWorker  # noqa: E402 - must follow the line above
 from tests.support.leaks import no_leaks, no_leaks_on_the_loop  # noqa: E402, F401 - fixtures

@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from tests.recovery.rig import COMPLETIONS, USAGE, ask, begin, hear
 from tests.recovery.test_any_cut import pieces_of
 from tests.support import wire
 from tests.support.engine import Engine, json_response
 from tests.support.process import ROOT
+from tests.support.recovering import COMPLETIONS, USAGE, ask, begin, hear
 from tests.support.streams import CHAT, DONE, event, messages_events, responses_events
 
 BOTH = {"include_usage": True, "continuous_usage_stats": True}

@@ -8,10 +8,10 @@ import pytest
 
 from tests.callers.test_counting import BOTH, REFUSED, anonymous, captured, counts
 from tests.prefill.phases import PARAMS, PREFILLED, address_of, via
-from tests.recovery.rig import ask, begin, crash
 from tests.support import wire
 from tests.support.engine import Engine
 from tests.support.fake_worker import FakeWorker
+from tests.support.recovering import ask, begin, crash
 from tests.support.waiting import until
 
 SENT = captured("vllm-0.35.0", "chat_stream_continuous_usage")

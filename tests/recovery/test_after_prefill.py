@@ -6,8 +6,8 @@ import pytest
 
 from tests.prefill.conftest import prefiller  # noqa: F401 - a fixture
 from tests.prefill.phases import HEADER, PARAMS, address_of, reply
-from tests.recovery.rig import ask, cut_and_recover, hear
 from tests.support.engine import ANSWER
+from tests.support.recovering import ask, cut_and_recover, hear
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from proxy.gate.bodies import BodyBudget, Kept
 from proxy.relay.events import Stages
 from proxy.relay.recovery.transcript import Transcript
 from proxy.settings import Settings
-from tests.recovery.rig import COMPLETIONS, DYING_WORDS, USAGE, ask, begin, hear, shows_error
 from tests.support import wire
+from tests.support.recovering import COMPLETIONS, DYING_WORDS, USAGE, ask, begin, hear, shows_error
 from tests.support.streams import EVENTS_BY_PATH, chat_events, completions_events, request_body
 from tests.support.waiting import until
 

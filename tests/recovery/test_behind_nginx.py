@@ -6,11 +6,11 @@ import json
 import pytest
 
 from tests.deploy.nginx_site import SHIPPED, edited, site, with_keys
-from tests.recovery.rig import USAGE, ask, crash, hear, until_waiting
 from tests.support import wire
 from tests.support.engine import ANSWER, Engine
 from tests.support.fake_worker import FakeWorker
 from tests.support.process import attached
+from tests.support.recovering import USAGE, ask, crash, hear, until_waiting
 from tests.support.waiting import until
 
 # As shipped, a client sends vLLM's key and names itself. With keys listed, nginx does both.

@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from tests.recovery.rig import (
+from tests.support import wire
+from tests.support.engine import ANSWER, ERROR, split, token_ids
+from tests.support.recovering import (
     COMPLETIONS,
     USAGE,
     ask,
@@ -17,8 +19,6 @@ from tests.recovery.rig import (
     next_generation,
     shows_error,
 )
-from tests.support import wire
-from tests.support.engine import ANSWER, ERROR, split, token_ids
 from tests.support.streams import CHAT, DONE, choice_event, event
 
 BEGUN = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Water flows"}]

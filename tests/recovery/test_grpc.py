@@ -4,9 +4,9 @@ import pytest
 
 from tests.kserve.conftest import grpc_poller, serve  # noqa: F401 - fixtures
 from tests.kserve.messages import failure, is_final, output, request
-from tests.recovery.rig import DYING_WORDS, next_generation
 from tests.support import wire
 from tests.support.engine import ANSWER, ERROR, json_response
+from tests.support.recovering import DYING_WORDS, next_generation
 
 TIMEOUT_S = 30
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.recovery.rig import DYING_WORDS, ask, begin, crash, cut_and_recover, until_waiting
 from tests.recovery.test_peers import BEGINNING
 from tests.support import wire
 from tests.support.garbage import counting_garbage
+from tests.support.recovering import DYING_WORDS, ask, begin, crash, cut_and_recover, until_waiting
 
 
 async def undisturbed(tailrace, engine):

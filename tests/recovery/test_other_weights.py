@@ -8,9 +8,9 @@ import pytest
 from proxy.relay.recovery.weights import Weights
 from proxy.settings import Configuration
 from proxy.worker.launch import Launch, Model
-from tests.recovery.rig import ask, begin, crash, hear, shows_error, until_waiting
 from tests.support.engine import ANSWER, json_response
 from tests.support.process import STUB, attached, driven, environ_with, managed
+from tests.support.recovering import ask, begin, crash, hear, shows_error, until_waiting
 from tests.support.streams import MODEL
 
 KEY = [("Authorization", "Bearer k")]

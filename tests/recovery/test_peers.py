@@ -11,7 +11,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.relay.recovery.weights import Weights
 from proxy.worker.launch import Model
-from tests.recovery.rig import (
+from tests.support import wire
+from tests.support.client import fetch
+from tests.support.engine import ANSWER
+from tests.support.process import TailraceProcess, attached, managed
+from tests.support.recovering import (
     USAGE,
     ask,
     begin,
@@ -22,10 +26,6 @@ from tests.recovery.rig import (
     shows_error,
     until_waiting,
 )
-from tests.support import wire
-from tests.support.client import fetch
-from tests.support.engine import ANSWER
-from tests.support.process import TailraceProcess, attached, managed
 from tests.support.streams import CHAT, MODEL
 from tests.support.waiting import until
 

@@ -4,11 +4,11 @@ import json
 
 import psutil
 
-from tests.recovery.rig import USAGE, ask, begin, crash, hear, next_generation, until_waiting
 from tests.support import wire
 from tests.support.client import fetch
 from tests.support.engine import ANSWER
 from tests.support.process import STUB, attached, driven, managed, until_gone
+from tests.support.recovering import USAGE, ask, begin, crash, hear, next_generation, until_waiting
 from tests.support.streams import MODEL
 from tests.support.waiting import until
 from tests.traces.receiver import Receiver, attributes

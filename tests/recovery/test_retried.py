@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.recovery.rig import DYING_WORDS, ask, begin, hear
 from tests.support import streams, wire
 from tests.support.engine import ANSWER, ERROR, json_response
+from tests.support.recovering import DYING_WORDS, ask, begin, hear
 from tests.support.streams import DONE, EVENTS_BY_PATH, event
 
 SERVER_ERROR = json_response(ERROR, "500 Internal Server Error")

@@ -2,9 +2,18 @@
 
 import json
 
-from tests.recovery.rig import ask, begin, crash, events_in, hear, hold_proof, next_generation, until_waiting
 from tests.support import wire
 from tests.support.engine import ANSWER, ERROR
+from tests.support.recovering import (
+    ask,
+    begin,
+    crash,
+    events_in,
+    hear,
+    hold_proof,
+    next_generation,
+    until_waiting,
+)
 from tests.support.streams import DONE, event
 from tests.support.waiting import until
 
