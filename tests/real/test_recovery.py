@@ -17,11 +17,9 @@ from tests.deploy.nginx_site import site
 from tests.real.load import PATIENCE_S, wait_until
 from tests.real.test_faults import Fault
 from tests.real.triton import joined, open_stream, request
-from tests.real.vllm import MODEL, START_TIMEOUT_S, connected, free_ports, launched_vllm
+from tests.real.vllm import MODEL, STALL_TIMEOUT_S, START_TIMEOUT_S, connected, free_ports, launched_vllm
 from tests.support.blocking import admin, reload, samples
 
-# The prompts here are short, and a hang takes up to twice this to be found.
-STALL_TIMEOUT_S = 12
 # An answer goes on exactly only if its text so far reads back as the tokens that made it, and no two tokens
 # nearly tie. These answers meet both at every cut. `ignore_eos` would not: it makes tokens without text.
 QUESTION = {"messages": [{"role": "user", "content": "Why is the sky blue? Answer briefly."}]}

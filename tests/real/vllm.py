@@ -17,8 +17,8 @@ from tests.support.process import TailraceProcess
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_TIMEOUT_S = 480
-# Several times the longest prefill of these tests on two busy cores.
-STALL_TIMEOUT_S = 20
+# Several times the longest prefill of these tests on two busy cores. A hang takes up to twice this to find.
+STALL_TIMEOUT_S = 12
 DRAIN_TIMEOUT_S = 20
 LONG_ANSWER_TOKENS = 1900
 FLAGS = [
