@@ -96,8 +96,10 @@ class MixedPlan(Plan):
         # Only whole chunks take the fast path.
         self.writes = _AFTER_A_CHUNK.split(sent) if rng.random() < 0.5 else plans.split(rng, sent)
         self.writes = list(filter(None, self.writes))
-        # The client may have the first attempt's head.
-        self.expected = set(expected) if is_first or expected == [COMPLETED] else {*expected, CUT}
+        self.expected = set(expected)
+        if not is_first and expected != [COMPLETED]:
+            # The client may have the first attempt's head, and a peer reports a cut as an error of its own.
+            self.expected |= {CUT, *DIED} if "peer" in self.features else {CUT}
 
     def _draw_payloads(self, rng, engine, call):
         if not self.stream and self.words:

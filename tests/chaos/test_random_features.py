@@ -4,12 +4,14 @@ Each scene runs with a random half of the features, with the other half, and wit
 TEST_CHAOS_SEED draws others, and TEST_CHAOS_FAULTS more.
 """
 
+import contextlib
 import json
 import math
 import os
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,9 @@ from tests.chaos.plans import COMPLETED, CUT, EVERYDAY, NO_ANSWER, NOT_READY
 from tests.chaos.stage import Stage, sums
 from tests.kserve.conftest import grpc_poller, serve  # noqa: F401 - fixtures
 from tests.prefill.phases import HEADER, PARAMS, PREFILLED, address_of, reply
+from tests.support.driver import Driver
 from tests.support.fake_worker import FakeWorker
+from tests.support.process import attached
 from tests.traces.receiver import Receiver, attributes
 
 SEED = os.environ.get("TEST_CHAOS_SEED", "1")
@@ -135,11 +139,27 @@ class Neighbours:
     prefiller: FakeWorker
     collector: Receiver
     captures: Path
+    stack: contextlib.AsyncExitStack
+    peer: Driver | None = None
+    """Another tailrace, in front of `spare`. It is a process, so only some mixes have one."""
+
+    async def start_peer(self, rng):
+        settings = {name: rng.random() < 0.5 for name in ("COUNT_TOKENS", "STRICT")}
+        self.peer = await self.stack.enter_async_context(attached(self.spare, RECOVER="true", **settings))
+
+    async def finish(self):
+        """Returns the peer's log lines."""
+        if self.peer:
+            await self.peer.wait_idle()
+        await self.stack.aclose()
+        for call in self.spare.calls + self.prefiller.calls:
+            await call.wait_closed()
+        return self.peer.log.find(event="request") if self.peer else []
 
     def settings_for(self, features):
         by_feature = {
             "recover": {"RECOVER": "true"},
-            "recover_url": {"RECOVER_URL": self.spare.url},
+            "recover_url": {"RECOVER_URL": f"http://{self.peer.address}" if self.peer else self.spare.url},
             "count_tokens": {"COUNT_TOKENS": "true"},
             "strict": {"STRICT": "true"},
             "stop_loops": {"STOP_LOOPS": "true"},
@@ -155,8 +175,8 @@ class Neighbours:
 @pytest.fixture
 async def neighbours(socket_dir):
     with Receiver() as collector:
-        async with FakeWorker() as spare, FakeWorker() as prefiller:
-            yield Neighbours(spare, prefiller, collector, socket_dir / "captures")
+        async with FakeWorker() as spare, FakeWorker() as prefiller, contextlib.AsyncExitStack() as stack:
+            yield Neighbours(spare, prefiller, collector, socket_dir / "captures", stack)
 
 
 @pytest.mark.parametrize("mix", MIXES)
@@ -174,11 +194,14 @@ async def test_each_client_gets_the_whole_answer_or_an_error_and_all_records_agr
 ):
     scene, features = SCENES[name], draw_features(random.Random(f"{SEED}-{name}-{turn}"), mix)
     rng = random.Random(f"{SEED}-{name}-{mix}-{turn}")
+    recovers = "recover" in features and scene.outage in LOSSES and scene.outage != "drain"
+    if recovers and "recover_url" in features and rng.random() < 0.5:
+        await neighbours.start_peer(rng)
+        features |= {"peer"}
     print(f"seed {SEED}: {sorted(features)}")
     if "traces" in features:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", neighbours.collector.url)
     settings = neighbours.settings_for(features) | scene.settings
-    recovers = "recover" in features and scene.outage in LOSSES and scene.outage != "drain"
     if recovers and rng.random() < 0.7:
         settings["HOLD_TIMEOUT"] = 30
     tailrace = await (serve if "grpc" in features else start)(
@@ -203,8 +226,7 @@ async def test_each_client_gets_the_whole_answer_or_an_error_and_all_records_agr
             for n, fault in enumerate(faults)
         ]
         await stage.play(plans, scene.outage, is_brief=recovers or "HOLD_TIMEOUT" in settings)
-    for call in neighbours.spare.calls + neighbours.prefiller.calls:
-        await call.wait_closed()
+    peers_lines = await neighbours.finish()
     samples, lines = await stage.finish()
 
     for line in lines:
@@ -214,6 +236,7 @@ async def test_each_client_gets_the_whole_answer_or_an_error_and_all_records_agr
             if not (plan.leaves or plan.fault == "leave"):
                 assert_client_agrees(stage.engine, plan, response, line)
             assert_tokens_are_the_answers(stage.engine, plan, line)
+            assert_tokens_count_once(line, peers_lines)
             assert_workers_were_asked_rightly(stage, neighbours, plan, line, may_recover=recovers)
             assert_captured_if_it_failed(plan, line)
         except Exception as error:
@@ -289,6 +312,16 @@ def assert_tokens_are_the_answers(engine, plan, line):
         assert counted[1] <= usage["completion_tokens"]
 
 
+def assert_tokens_count_once(line, peers_lines):
+    theirs = [one for one in peers_lines if one["request_id"] == line["request_id"] and one["output_tokens"]]
+    assert len(theirs) <= 1
+    if theirs and line["output_tokens"]:
+        assert line["counted_by_peer"], theirs
+    if line["counted_by_peer"] and line["outcome"] == "completed" and line["output_tokens"]:
+        tokens = itemgetter("input_tokens", "output_tokens")
+        assert list(map(tokens, theirs)) == [tokens(line)]
+
+
 def assert_workers_were_asked_rightly(stage, neighbours, plan, line, *, may_recover):
     calls, features, headers = stage.calls[plan.request_id], plan.features, dict(plan.headers)
     assert may_recover or line["recovery"] is None
@@ -326,7 +359,7 @@ def assert_captured_if_it_failed(plan, line):
 
 def assert_metrics_and_spans_agree(samples, spans, lines, features):
     for kind in ("input_tokens", "output_tokens"):
-        logged = sum(line[kind] or 0 for line in lines)
+        logged = sum(line[kind] or 0 for line in lines if not line["counted_by_peer"])
         assert sums(samples, f"tailrace_{kind}_total")[()] == logged
         assert "priorities" not in features or sums(samples, f"tailrace_client_{kind}_total")[()] == logged
     recoveries = Counter((line["recovery"],) for line in lines if line["recovery"])
