@@ -125,7 +125,10 @@ def chromium():
         with log.open("w") as output:
             driver = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
         try:
-            started = eventually(lambda: re.search(r"successfully on port (\d+)\.", log.read_text()))
+            started = eventually(
+                lambda: re.search(r"successfully on port (\d+)\.", log.read_text()),
+                lambda: f"chromedriver to listen (exit status {driver.poll()}):\n{log.read_text()}",
+            )
             browser = Browser(int(started[1]), binary)
             yield browser
             browser.call("", "DELETE")
