@@ -20,7 +20,6 @@ from tests.bench.report import Report, Spread
 from tests.bench.rig import NEIGHBOUR, Lane, Rig
 
 STREAMS = 64
-WINDOW_S = 6
 AT_ONCE = 400
 CHOICES = 4096
 CALLERS = " ".join(f"team{number}" for number in range(5000))
@@ -89,11 +88,13 @@ class Flood:
     clients: int = 1
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_for_admin_port: bool = False
+    window_s: float = 4
+    """It must hold the whole flood."""
 
 
 FLOODS = {
-    "400 bodies of 390 KB with NaN and lone surrogates": Flood(_awkward, AT_ONCE),
-    "400 prompts of 1 MB": Flood(partial(_prompt, 1_000_000), AT_ONCE),
+    "400 bodies of 390 KB with NaN and lone surrogates": Flood(_awkward, AT_ONCE, window_s=20),
+    "400 prompts of 1 MB": Flood(partial(_prompt, 1_000_000), AT_ONCE, window_s=10),
     "an event of 15 MB": Flood(partial(_chat, "large")),
     "a scrape with 5,000 callers": Flood(
         partial(_request, "/metrics"),
@@ -149,9 +150,10 @@ def _run(lane: Lane, flood: Flood) -> tuple[float, float]:
 
 def floods(rig: Rig, report: Report) -> None:
     report.load = f"one neighbour's flood, beside {STREAMS} chat streams"
-    plan = loads.steady(shapes.chat, WINDOW_S, STREAMS)
-    plan = dataclasses.replace(plan, routes=_answers() | plan.routes)
+    answers = _answers()
     for number, (name, flood) in enumerate(FLOODS.items()):
+        plan = loads.steady(shapes.chat, flood.window_s, STREAMS)
+        plan = dataclasses.replace(plan, routes=answers | plan.routes)
         with rig.lane("tailrace", [plan], f"flood-{number}", **flood.settings) as lane:
             pauses, waits = zip(*(_run(lane, flood) for _ in range(min(rig.rounds, 3))), strict=True)
         report.rows[name] = {PAUSE: Spread.of(pauses), WAIT: Spread.of(waits)}
