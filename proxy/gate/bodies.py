@@ -153,6 +153,8 @@ class Body:
         try:
             async with Deadline(self._budget.timeout_s, self._budget.lost_s) as deadline:
                 self._deadline = deadline
+                # Taking a piece lets the socket be read again, and that must wait for a turn as well.
+                await pace(min(self.declared_bytes, SMALL_BODY_BYTES))
                 while (piece := await read()) and not self._evicted:
                     self.add(piece)
                     self._budget.uploads[self] = None

@@ -17,7 +17,7 @@ RequestHead = RawRequestMessage
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 256
 MAX_AHEAD_BYTES = 128 * 1024
-_UPLOAD_BUFFER_BYTES = 64 * 1024
+_UPLOAD_BUFFER_BYTES = 16 * 1024  # so small that one large read stops the next, until its turn has come
 _FULL_READ_BYTES = 256_000  # uvloop's buffer
 
 

@@ -53,7 +53,10 @@ class Stage(Protocol):
 class Stages:
     """Cuts one attempt's stream into whole events, and passes those through each stage in turn."""
 
-    __slots__ = ("_events", "_findings", "_has_error", "_held", "_splitter", "_start", "all")
+    __slots__ = (
+        *("_events", "_findings", "_has_error", "_held", "_is_between_events", "_splitter", "_start"),
+        *("all", "end"),
+    )
 
     def __init__(self, stages: list[Stage]) -> None:
         self.all = stages
@@ -63,14 +66,9 @@ class Stages:
         self._start = 0
         """Where in the splitter's stream the held bytes begin."""
         self._events: list[Event] = []
-        self._has_error = False
-
-    @property
-    def end(self) -> Literal["whole", "lost"] | None:
-        for stage in self.all:
-            if end := stage.end:
-                return end
-        return None
+        self._has_error, self._is_between_events = False, True
+        self.end: Literal["whole", "lost"] | None = None
+        """That of the first stage that had one after the latest `take`."""
 
     @property
     def held_bytes(self) -> int:
@@ -81,16 +79,19 @@ class Stages:
         """What the client gets for it."""
         # The usual payload is one event of one line, which needs no splitter.
         if (
-            payload.find(b"\n") == len(payload) - 2
-            and payload.startswith(b"data: {")
-            and payload.endswith(b"}\n\n")
-            and self._splitter.between_events
+            self._is_between_events
+            and payload.find(b"\n") == len(payload) - 2
+            and payload[:7] == b"data: {"
+            and payload[-3:] == b"}\n\n"
         ):
             events = [Event(payload, payload[6:-2])]
         else:
             events = self._split(payload)
+        end = None
         for stage in self.all:
             events = stage.take(events)
+            end = end or stage.end
+        self.end = end
         return events[0].raw if len(events) == 1 else b"".join([event.raw for event in events])
 
     def release(self, now: float) -> bytes:
@@ -116,6 +117,7 @@ class Stages:
     def _split(self, payload: bytes) -> list[Event]:
         self._held += payload
         self._splitter.feed(payload, self)
+        self._is_between_events = self._splitter.between_events
         self._cut_at(self._splitter.open_event_at)
         if len(self._held) > MAX_HELD_BYTES:
             self._cut_at(self._splitter.offset, is_piece=True)

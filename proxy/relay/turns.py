@@ -45,7 +45,8 @@ class Turns:
 
     def _begin_turn(self) -> None:
         waiting, self._left_bytes = self._waiting, TURN_BYTES
-        while waiting and self._left_bytes > 0:
+        # What is larger than a turn has one to itself.
+        while waiting and (waiting[0][2] <= self._left_bytes or self._left_bytes == TURN_BYTES):
             *_, size, turn = heapq.heappop(waiting)
             if not turn.done():
                 turn.set_result(None)

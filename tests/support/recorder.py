@@ -24,14 +24,12 @@ class Recorder:
     times: list = field(default_factory=list, compare=False)
     outlet: object = field(default=None, compare=False)
     judges_later = could_end_here = True
+    unread_bytes = 0
     feed = sink = property(lambda self: self)
 
     @property
     def is_whole(self):
         return isinstance(self.ending, list)
-
-    def is_costly(self, received):
-        return False
 
     def deliver(self, received):
         self.heads += received.heads

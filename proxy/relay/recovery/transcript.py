@@ -1,5 +1,7 @@
 """The stage on a first attempt: what the client has had of a stream, up to the first sign of a failure."""
 
+import functools
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -59,6 +61,7 @@ class _Report(Envelope):
 
 
 _REPORT = msgspec.json.Decoder(_Report)
+_without_usage = functools.partial(re.compile(rb',"usage":\{[^{}]*+\}\}\n\n\Z').sub, b"}\n\n")
 _decode_chunks = msgspec.json.Decoder(list[_Chunk]).decode
 
 
@@ -71,13 +74,6 @@ def reports_failure(document: bytes) -> bool:
         or report.type in ("error", "response.failed")
         or report.was_aborted
     )
-
-
-def _is_failure(event: Event) -> bool:
-    # `find` takes half the time of `in`, and this runs for every event.
-    data = event.data
-    may_be = data is not None and (data.find(b"error") >= 0 or data.find(b"abort") >= 0)
-    return event.is_error or (may_be and reports_failure(data or b""))
 
 
 class Transcript:
@@ -111,12 +107,15 @@ class Transcript:
             events, self._withheld = self._withheld + events, []
             return events
         for count, event in enumerate(events):
-            if self.end or _is_failure(event):
+            raw = event.raw
+            # `find` takes half the time of `in`, and this runs for every event.
+            may_fail = raw.find(b"error") >= 0 or raw.find(b"abort") >= 0
+            if self.end or event.is_error or (may_fail and reports_failure(event.data or b"")):
                 self.end = "lost"
                 self._withheld += events[count:]
                 return events[:count]
             self._unread.append(event)
-            self._unread_bytes += len(event.raw)
+            self._unread_bytes += len(raw)
         # The first two teach it the form of the rest, and without that a whole batch would go the slow way.
         if self._unread_bytes >= _BATCH_BYTES or (self._chunk_count < 2 and not self.obstacle):
             self.catch_up()
@@ -135,6 +134,8 @@ class Transcript:
         if self.obstacle or not events:
             return
         raws = [event.raw for event in events]
+        if self._has_running_usage:
+            raws = list(map(_without_usage, raws))  # its numbers would make each event a new one
         if known and known.run_length(raws) == len(raws) and (text := known.text_of_all(raws)):
             self._chunk_count += len(raws)
             self._keep(text)
