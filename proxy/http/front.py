@@ -26,6 +26,7 @@ from proxy.settings import Settings
 _SCHEME_AND_HOST = re.compile(r"^[a-z][a-z0-9+.-]*://[^/?#]*/?", re.IGNORECASE)
 # RFC 9112 section 3.2 asks for a 400 otherwise. An empty one is allowed.
 _HOST = re.compile(r"(?:[\w.~%!$&'()*+,;=-]*|\[[\w:.%~-]+\])(?::\d*)?", re.ASCII)
+_is_host = functools.lru_cache(maxsize=8)(_HOST.fullmatch)
 _STREAM_IN_QUERY = re.compile(r"[?&]stream=(?:true|1)(?:&|$)", re.IGNORECASE)
 ONCE_HEADER = "X-Tailrace-Once"
 """Its value is the same on each of nginx's tries of one request, and on no other request."""
@@ -86,7 +87,7 @@ def _check_syntax(head: RequestHead, target: str) -> None:
         message = "tailrace is not a forward proxy. Send it the request itself, not CONNECT."
     elif "#" in target:
         message = "The request target has a fragment. Leave it out, or write # as %23."
-    elif not _HOST.fullmatch(head.headers.get("Host", "")):
+    elif not _is_host(head.headers.get("Host", "")):
         message = "The Host header is not a host. Send a name or an address, with or without a port."
     elif coding is not None and (coding.lower() != "chunked" or head.version == HttpVersion10):
         message = "The body's length is ambiguous. Send a Content-Length, or chunked alone over HTTP/1.1."

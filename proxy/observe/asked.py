@@ -98,10 +98,8 @@ class Asked(msgspec.Struct, gc=False):
 class _Body(Shape):
     """The fields that the rules need."""
 
-    model: Raw = NULL
     n: Raw = NULL
     min_tokens: Raw = NULL
-    stream: Raw = NULL
     stream_options: Raw = NULL
     prompt: Raw = NULL
     prompt_embeds: Raw = NULL
@@ -124,7 +122,6 @@ class _Body(Shape):
     text: Raw = NULL
     output_format: Raw = NULL
     output_config: Raw = NULL
-    nvext: Raw = NULL
 
 
 class _Extensions(Shape):
@@ -199,17 +196,17 @@ def asked_in(route: str | None, query: str, document: Document | None, body_byte
     if document is None:
         return asked
     given, skimmed = document.fields, document.text
-    fields = _Body(**{name: given[name] for name in _NAMES.intersection(given)})
     asked.readable = True
-    if isinstance(model := _read(_SCALAR, fields.model), str):
+    if isinstance(model := _read(_SCALAR, given.get("model", NULL)), str):
         asked.model = model[:_MAX_MODEL_CHARACTERS]
-    if read_flag(fields.stream):
+    if read_flag(given.get("stream", NULL)):
         asked.stream = True
-    if extensions := _read(_EXTENSIONS, fields.nvext):
+    if extensions := _read(_EXTENSIONS, given.get("nvext", NULL)):
         asked.wants_id_annotation = any(
             _read(_SCALAR, name) == "request_id" for name in extensions.annotations or ()
         )
     if asked.dialect or asked.any_dialect:
+        fields = _Body(**{name: given[name] for name in _NAMES.intersection(given)})
         asked.stream = bool(asked.stream)
         asked.sampling = _read_sampling(given)
         asked.in_background = read_flag(fields.background)

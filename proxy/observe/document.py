@@ -58,7 +58,8 @@ def read_fields(body: bytes | bytearray) -> Fields | None:
         fields = _decode_small(text) if len(body) <= _SMALL_BYTES else _decode_large(text)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
-    return fields if max(map(len, fields), default=0) <= MAX_NAME_CHARACTERS else None
+    is_long = len(body) > MAX_NAME_CHARACTERS and max(map(len, fields), default=0) > MAX_NAME_CHARACTERS
+    return None if is_long else fields
 
 
 def _decode_large(text: bytes | bytearray | memoryview) -> Fields:

@@ -1,7 +1,6 @@
 """One exchange with a worker. Closing its connection is what cancels the generation."""
 
 import asyncio
-import mmap
 import os
 from collections.abc import Callable
 from time import monotonic
@@ -27,10 +26,6 @@ the client has not been told; or the worker broke off, or may be dying."""
 
 CONNECT_TIMEOUT_S = 10
 MAX_WHOLE_BYTES = 16 * 1024 * 1024
-READ_BYTES = 64 * 1024
-# One buffer serves every connection: each read is copied out before the next begins. Its size bounds
-# what a stalled client costs.
-_BUFFER = mmap.mmap(-1, READ_BYTES)  # unlike a bytearray, a slice of it is `bytes` in one step
 _EVENT_CHUNK_ENDS = tuple(end + CRLF for end in EVENT_ENDS)
 
 
@@ -47,11 +42,20 @@ _SIZE_LINES = _size_lines()
 """By a read's length: what it must start with to be one whole small chunk."""
 
 
-class Attempt(asyncio.BufferedProtocol):
+class Attempt(asyncio.Protocol):
     """Sends a request, and holds what comes back until it is told to relay that to a response."""
 
     __slots__ = (
-        *("_backlog_bytes", "_batch_size", "_connecting", "_descriptor", "_end", "_fault", "_feed"),
+        *(
+            "_backlog_bytes",
+            "_batch_size",
+            "_connecting",
+            "_connection",
+            "_descriptor",
+            "_end",
+            "_fault",
+            "_feed",
+        ),
         *("_has_read_all", "_held_bytes", "_is_between_events", "_is_closing", "_is_fast", "_is_reused"),
         *("_may_read", "_news", "_payloads", "_pool", "_reader", "_response", "_times", "_transport"),
         *("_trickles", "_wants_bytes", "ending", "head", "held", "holds_doubts", "on_worker_reading"),
@@ -73,6 +77,7 @@ class Attempt(asyncio.BufferedProtocol):
         """Is told whether the worker has taken all that was sent to it."""
         self._reader = ResponseReader(method, websocket)
         self._transport: asyncio.Transport | None = None
+        self._connection: pool.WorkerConnection | None = None
         self._pool: pool.Pool | None = None
         self._response: Response | None = None
         self._connecting: Deadline | None = None
@@ -88,17 +93,16 @@ class Attempt(asyncio.BufferedProtocol):
 
     def reuse(self, idle: pool.Pool) -> bool:
         """Returns whether it now has a connection. After a whole answer, its connection goes to this pool."""
-        self._pool, self._transport = idle, idle.take()
-        if self._transport:
-            self._transport.set_protocol(self)
-            self._is_reused = True
+        self._pool, self._connection = idle, idle.take()
+        if connection := self._connection:
+            connection.attempt, self._transport, self._is_reused = self, connection.transport, True
         return self._is_reused
 
     async def connect(self, address: Address, lost_s: Callable[[], float]) -> bool:
         """If it returns False, `ending` says why."""
         try:
             async with Deadline(CONNECT_TIMEOUT_S, lost_s) as self._connecting:
-                refusal = await pool.connect(address, self)
+                refusal = await pool.connect(address, pool.WorkerConnection(self))
         except TimeoutError:
             refusal = NOT_ACCEPTED
         finally:
@@ -199,15 +203,9 @@ class Attempt(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(0)
+        self._connection = cast(pool.WorkerConnection, transport.get_protocol())
         if self.held.is_over:
             self._hang_up()
-
-    def get_buffer(self, sizehint: int) -> mmap.mmap:
-        return _BUFFER
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self.data_received(_BUFFER[:nbytes])
 
     def data_received(self, data: bytes) -> None:
         """The fast path, for a read that is one small chunk of whole events, which nearly every read is.
@@ -294,7 +292,7 @@ class Attempt(asyncio.BufferedProtocol):
                 self._hold(received)
         except Exception as error:  # noqa: BLE001  # the task raises it
             self._fail(error)
-        if data and len(data) >= READ_BYTES and self._transport:
+        if data and len(data) >= pool.READ_BYTES and self._transport:
             self._stop_trickling()
             # libuv would read a full socket 32 times running; let the other streams have their turn.
             self._transport.pause_reading()
@@ -398,14 +396,15 @@ class Attempt(asyncio.BufferedProtocol):
     def _end_batch(self) -> None:
         self._batch_size = next(BATCH_SIZES)
         cast(Feed, self._feed).observe_batch()
-        if self._trickles and self._transport and self._transport.get_protocol() is self:
-            self._switch_to(cast(asyncio.Protocol, _DirectReads(self)), self._transport)
+        # Reading with no buffer of ours saves a tenth of an event's cost, but a read can then be 250 KiB.
+        if self._trickles and self._transport and self._transport.get_protocol() is not self:
+            self._switch_to(self, self._transport)
 
     def _stop_trickling(self) -> None:
         """Once a stream has come faster than it leaves, its reads stay within READ_BYTES."""
         self._trickles = False
-        if self._transport and self._transport.get_protocol() is not self:
-            self._switch_to(self, self._transport)
+        if self._connection and self._transport and self._transport.get_protocol() is self:
+            self._switch_to(self._connection, self._transport)
 
     def _switch_to(self, protocol: asyncio.BaseProtocol, transport: asyncio.Transport) -> None:
         transport.pause_reading()  # uvloop chooses how to read when it starts to
@@ -419,18 +418,18 @@ class Attempt(asyncio.BufferedProtocol):
             self._transport.resume_reading()
 
     def _hang_up(self, *, may_reuse: bool = False) -> None:
-        transport, head, self._is_fast = self._transport, self.head, False
-        if transport is None:
+        transport, connection, head, self._is_fast = self._transport, self._connection, self.head, False
+        if transport is None or connection is None:
             return
         # If we have ever been behind, the worker may have ended its answer long ago, and be about to close.
         may_reuse = may_reuse and self._trickles and not self._reader.has_stray_bytes
         if may_reuse and head and head.keeps_alive and self._pool and not transport.get_write_buffer_size():
             self._stop_trickling()
             transport.resume_reading()
-            self._pool.put(transport, was_chunked=head.chunked)
+            self._pool.put(connection, was_chunked=head.chunked)
         else:
             transport.abort()  # `close` would wait to send the rest of a body
-        self._transport = None
+        self._transport = self._connection = connection.attempt = None
 
     def _fail(self, error: Exception) -> None:
         self._fault = self._fault or error
@@ -440,20 +439,6 @@ class Attempt(asyncio.BufferedProtocol):
     def _tell(self) -> None:
         if self._news and not self._news.done():
             self._news.set_result(None)
-
-
-class _DirectReads:
-    """An attempt, as a protocol with no buffer of its own.
-
-    That saves a tenth of an event's cost, but one read can then be 250 KiB, so it suits only a trickle.
-    """
-
-    def __init__(self, attempt: Attempt) -> None:
-        self.data_received = attempt.data_received
-        self.eof_received = attempt.eof_received
-        self.connection_lost = attempt.connection_lost
-        self.pause_writing = attempt.pause_writing
-        self.resume_writing = attempt.resume_writing
 
 
 async def fetch_whole(

@@ -16,7 +16,7 @@ class Turns:
     """Each pass of the loop gets about TURN_BYTES of work. The rest waits, and the small goes first."""
 
     def __init__(self) -> None:
-        self._left_bytes = TURN_BYTES
+        self._left_bytes, self._is_turn_due = TURN_BYTES, False
         self._waiting: list[tuple[float, int, int, asyncio.Future[None]]] = []
         self._order = itertools.count()
         self._share_bytes = 0.0
@@ -27,15 +27,15 @@ class Turns:
         if self._waiting or size + _STEP_BYTES > self._left_bytes:
             return False
         self._left_bytes -= size + _STEP_BYTES
+        if self._left_bytes < TURN_BYTES * 3 // 4:
+            self._ask_for_next_turn()  # before it is needed, so that a steady flow never waits
         return True
 
     async def take(self, size: int) -> None:
         if self.take_at_once(size):
             return
-        loop, size = asyncio.get_running_loop(), size + _STEP_BYTES
-        if not self._waiting:
-            loop.call_soon(self._begin_turn)
-        turn = loop.create_future()
+        turn, size = asyncio.get_running_loop().create_future(), size + _STEP_BYTES
+        self._ask_for_next_turn()
         heapq.heappush(self._waiting, (self._share_bytes + size, next(self._order), size, turn))
         await turn
 
@@ -43,8 +43,13 @@ class Turns:
         """Moving bytes costs much less than reading them."""
         await self.take(size // 4)
 
+    def _ask_for_next_turn(self) -> None:
+        if not self._is_turn_due:
+            self._is_turn_due = True
+            asyncio.get_running_loop().call_soon(self._begin_turn)
+
     def _begin_turn(self) -> None:
-        waiting, self._left_bytes = self._waiting, TURN_BYTES
+        waiting, self._left_bytes, self._is_turn_due = self._waiting, TURN_BYTES, False
         # What is larger than a turn has one to itself.
         while waiting and (waiting[0][2] <= self._left_bytes or self._left_bytes == TURN_BYTES):
             *_, size, turn = heapq.heappop(waiting)
@@ -53,4 +58,4 @@ class Turns:
                 self._left_bytes -= size
                 self._share_bytes += size / (len(waiting) + 1)
         if waiting:
-            asyncio.get_running_loop().call_soon(self._begin_turn)
+            self._ask_for_next_turn()

@@ -19,7 +19,6 @@ from proxy.worker.launch import Launch
 from proxy.worker.lifecycle import Failure
 from proxy.worker.table import Workers
 from tests.support import streams, wire
-from tests.support.recorder import deliver
 from tests.support.waiting import until
 
 EVENTS = streams.chat_events()
@@ -96,13 +95,13 @@ class Scene:
         request.body.add(streams.request_body())
         return WorkerRequest("POST", streams.CHAT.encode(), [], True, True, True)
 
-    async def connect(self, address, attempt):
-        self.attempt = attempt
+    async def connect(self, address, connection):
+        self.attempt = connection.attempt
         await self._accepts.wait()
         if self.socket.closed:
             return NOT_ACCEPTED
-        self.socket.set_protocol(attempt)
-        return attempt.connection_made(self.socket)
+        self.socket.set_protocol(connection)
+        return connection.connection_made(self.socket)
 
     async def reach(self, stage):
         self.admission.set_ready(True)
@@ -116,9 +115,9 @@ class Scene:
         await until(lambda: self.request.phase == "waiting", "the request to be sent")
         if stage != "waiting":
             for data in [wire.STREAM_HEAD, *map(wire.chunk, EVENTS[:2] if stage == "relaying" else EVENTS)]:
-                deliver(self.attempt, data)
+                self.attempt.data_received(data)
         if stage == "flushing":
-            deliver(self.attempt, wire.LAST_CHUNK)
+            self.attempt.data_received(wire.LAST_CHUNK)
 
     async def disconnect(self):
         self.request.end(CLIENT_CLOSED)
@@ -205,11 +204,11 @@ async def test_a_stream_whose_client_has_paused_goes_back_to_bounded_reads():
     scene = Scene()
     await scene.reach("relaying")
     for _ in range(50):
-        deliver(scene.attempt, wire.chunk(EVENTS[1]))
+        scene.attempt.data_received(wire.chunk(EVENTS[1]))
     assert not isinstance(scene.socket.protocol, asyncio.BufferedProtocol)
     scene.request.set_client_reading(False)
     scene.request.set_client_reading(True)
-    deliver(scene.attempt, wire.chunk(EVENTS[2]))
+    scene.attempt.data_received(wire.chunk(EVENTS[2]))
     assert isinstance(scene.socket.protocol, asyncio.BufferedProtocol)
     await scene.disconnect()
     await scene.task

@@ -69,12 +69,6 @@ def by_h11(data, method="POST", upgrade=False):
     return recorded
 
 
-def deliver(attempt, data):
-    """As the event loop does after a read."""
-    attempt.get_buffer(-1)[: len(data)] = data
-    attempt.buffer_updated(len(data))
-
-
 def by_attempt(reads, method="POST", upgrade=False, *, recorded=None, stages=None, after_read=None):
     recorded = recorded or Recorder()
 
@@ -84,7 +78,7 @@ def by_attempt(reads, method="POST", upgrade=False, *, recorded=None, stages=Non
         relaying = asyncio.create_task(attempt.relay(recorded))
         await asyncio.sleep(0)
         for data in filter(None, reads):
-            deliver(attempt, data)
+            attempt.data_received(data)
             if after_read:
                 after_read()
         attempt.eof_received()
