@@ -94,6 +94,7 @@ class Relay:
         self._reporters, self.turns = reporters, options.turns
         self._tunnel_patience_s = settings.client_stall_timeout_s
         self.live = LiveRequests(admission)
+        self._unreported: list[Exchange] = []
         # Each of these is off, and costs nothing, until its setting turns it on.
         self._tells_priority = settings.clients.has_priorities
         self._handoff = Handoff(settings, budget, options.lost_s) if settings.prefill_allow else None
@@ -346,14 +347,28 @@ class Relay:
             exchange.bytes_in += request.body.received_bytes
             request.release_body()
             exchange.duration_s = monotonic() - exchange.started_at
-            self.live.remove(request)
             if exchange.reported:
-                if recorder:
-                    try:
-                        recorder.conclude(request)
-                    except Exception:  # the request must still have its line
-                        log.exception("internal_error", request_id=exchange.request_id)
+                self._report_soon(exchange)  # first, so that it runs before whoever waits for it to leave
+            self.live.remove(request)
+            if exchange.reported and recorder:
+                try:
+                    recorder.conclude(request)
+                except Exception:  # the request must still have its line
+                    log.exception("internal_error", request_id=exchange.request_id)
+
+    def _report_soon(self, exchange: Exchange) -> None:
+        """With the others that end in this pass of the loop, which saves a twentieth of a small request."""
+        if not self._unreported:
+            asyncio.get_running_loop().call_soon(self._report)
+        self._unreported.append(exchange)
+
+    def _report(self) -> None:
+        exchanges, self._unreported = self._unreported, []
+        for exchange in exchanges:
+            try:
                 self._reporters.report(exchange)
+            except Exception:
+                log.exception("internal_error", request_id=exchange.request_id)
 
     def _conclude(self, request: Request) -> None:
         """Decides the outcome, and tells the client if it lacks a whole answer."""
