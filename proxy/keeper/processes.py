@@ -10,7 +10,7 @@ import signal
 import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from time import monotonic
+from time import process_time
 from typing import IO, NamedTuple, NoReturn, cast
 
 from proxy.keeper.child import Child
@@ -71,11 +71,11 @@ class Processes:
     async def watch_shared_memory(self) -> NoReturn:
         """Only a living worker shows which files are its own, and it may die before the relay's next scan."""
         while True:
-            began_at = monotonic()
+            used_s = process_time()  # on a busy machine, the clock would make the rests far too long
             with suppress(OSError, RuntimeError):  # out of descriptors or threads
                 if self.tree and self.tree.may_have_new_files():
                     await asyncio.to_thread(self.tree.scan)
-            await asyncio.sleep(max(_LOOK_PERIOD_S, _REST_PER_LOOK * (monotonic() - began_at)))
+            await asyncio.sleep(max(_LOOK_PERIOD_S, _REST_PER_LOOK * (process_time() - used_s)))
 
     async def close(self, stop_timeout_s: float | None) -> None:
         """With a timeout, it also stops the workers, which no relay has done."""

@@ -30,12 +30,14 @@ class SharedMemory:
         self._take_stock()
 
     def has_news(self) -> bool:
-        """Whether a file has appeared since the last `note`. This only lists the folder, which is quick."""
-        return any(inode not in self._appeared_at for _, inode in _listing())
+        """Whether `note` may learn something now. This only lists the folder, which is quick."""
+        return self._needs_second_look or any(inode not in self._appeared_at for _, inode in _listing())
 
     def note(self, pids: set[int]) -> None:
         """Those files are the worker's that are new, and that one of these processes has open or mapped."""
         present, now = _listing(), monotonic()
+        # The maker of a file that has just appeared may be younger than the list of processes.
+        self._needs_second_look = any(inode not in self._appeared_at for _, inode in present)
         self._appeared_at = {inode: self._appeared_at.get(inode, now) for _, inode in present}
         self.files &= present
         new = {file for file in present - self.files if now - self._appeared_at[file[1]] < _NEW_S}
@@ -59,6 +61,7 @@ class SharedMemory:
     def _take_stock(self) -> None:
         """What is there before a worker is never that worker's."""
         self._appeared_at = {inode: float("-inf") for _, inode in _listing()}
+        self._needs_second_look = False
 
 
 def _listing() -> set[File]:

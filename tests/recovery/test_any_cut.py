@@ -94,7 +94,7 @@ def test_an_event_is_passed_on_as_soon_as_it_is_whole_and_no_sooner(line_end):
     blocks = [b"data: 1\n\n", b"event: a\ndata: 2\n: inside\ndata:3\n\n", b"data: 4\n\n"]
     blocks = [block.replace(b"\n", line_end) for block in blocks]
     seen = []
-    stage = SimpleNamespace(take=lambda events: seen.extend(events) or events)
+    stage = SimpleNamespace(end=None, take=lambda events: seen.extend(events) or events)
     stream, whole, passed = b"".join(blocks), Stages([stage]), b""
     # An event that ends in CRLF is whole at its last CR.
     ends = {len(b"".join(blocks[:count])) - late for count in (1, 2, 3) for late in range(len(line_end))}
@@ -109,6 +109,9 @@ def test_the_transcript_has_the_text_however_its_events_are_batched(seed):
     chance = random.Random(seed)
     words = chance.choices(["word", " 水", "\n", '"', "", "\\", "test-model", 'a","b', "data: "], k=400)
     events = chance.choice([chat_events, completions_events])(words)[:-2]
+    if seed % 2:
+        usage = b'],"usage":{"prompt_tokens":3,"completion_tokens":%d}}\n\n'
+        events = [event.rpartition(b"]")[0] + usage % made for made, event in enumerate(events)]
     transcript = Transcript("chat", Kept(BodyBudget(Settings()), lambda: None))
     stages = Stages([transcript])
     while events:

@@ -82,6 +82,15 @@ def test_what_only_the_worker_had_open_or_mapped_goes_with_it(socket_dir, name, 
         assert files(name) == {"-older"}
 
 
+def test_a_file_whose_maker_was_not_yet_known_gets_a_second_look(name):
+    memory, path = SharedMemory(set()), Path(f"/dev/shm/{name}-late")
+    with path.open("w"):
+        memory.note(set())
+        assert memory.has_news()
+        memory.note({os.getpid()})
+    assert path.name in memory.clear()
+
+
 def test_a_worker_that_dies_soon_after_it_makes_a_file_leaves_none(socket_dir, name):
     """Each file is made and left between two of the scans that the relay asks for."""
     script = f"sleep 0.3; sh -c 'exec 9>/dev/shm/{name}-$$; sleep 1'; kill -9 $$"
