@@ -111,11 +111,12 @@ class AllRequests:
             report.silences.get(worker_id) for report in self.old.values()
         )
 
-    def silences(self, worker_id: int) -> dict[RequestKind, float]:
-        oldest = self.own.silences(worker_id)
+    def silences(self, worker_id: int, then: float) -> dict[RequestKind, float]:
+        oldest = self.own.silences(worker_id, then)
         for report in self.old.values():
             for kind, since in report.silences.get(worker_id, {}).items():
-                oldest[kind] = min(since, oldest.get(kind, since))
+                if since <= then:
+                    oldest[kind] = min(since, oldest.get(kind, since))
         return oldest
 
     def on_healthy(self, asked_at: float) -> None:

@@ -192,7 +192,7 @@ class Succession:
             awaiting_first_token=own.awaiting_first_token(),
             used_at=own.used_at(),
             bodies=self._budget.held,
-            silences={worker.id: own.silences(worker.id) for worker in workers},
+            silences={worker.id: own.silences(worker.id, monotonic()) for worker in workers},
             evidence={worker.id: worker.evidence.take_report() for worker in workers},
             counts=self._metrics.take(),
             recent=self._history.take(),

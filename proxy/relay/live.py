@@ -115,10 +115,10 @@ class LiveRequests:
     def is_waiting(self, worker_id: int) -> bool:
         return any(request.waits_on_worker for request in self._at(worker_id))
 
-    def silences(self, worker_id: int) -> dict[RequestKind, float]:
+    def silences(self, worker_id: int, then: float) -> dict[RequestKind, float]:
         since: dict[RequestKind, float] = {}
         for request in self._at(worker_id):
-            if request.waits_on_worker and request.response:
+            if request.response and request.response.is_silent_since(then) and request.waits_on_worker:
                 kind: RequestKind = "stream" if request.is_stream else "plain"
                 since[kind] = min(request.response.heard_at, since.get(kind, float("inf")))
         return since

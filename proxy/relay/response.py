@@ -309,6 +309,10 @@ class Response:
     def bytes_out(self) -> int:
         return self.feed.byte_count - len(self._unsent) if self.feed else 0
 
+    def is_silent_since(self, then: float) -> bool:
+        """Unlike `heard_at`, it leaves a lively stream's batch unread, so it can be asked of them all."""
+        return self.feed.no_event_since(then) if self.feed else self.sent_at <= then
+
     @property
     def heard_at(self) -> float:
         return self.feed.last_event_at if self.feed else self.sent_at

@@ -65,8 +65,8 @@ class Traffic(Protocol):
     def is_waiting(self, worker_id: int) -> bool:
         """Whether any request is waiting on that worker, and not on its own client."""
 
-    def silences(self, worker_id: int) -> dict[RequestKind, float]:
-        """For each kind of request that waits on that worker, since when the most silent has had nothing."""
+    def silences(self, worker_id: int, then: float) -> dict[RequestKind, float]:
+        """For each kind of request on that worker, when its longest silence began, if before `then`."""
 
     def used_at(self) -> float:
         """When a client last had a request open. Probes and scrapes do not count."""

@@ -127,7 +127,7 @@ class HangCheck:
         """Goes on while a probe is out, so that what happens meanwhile is not missed."""
         while True:
             await self._tick()
-            self._waited_s()
+            self._count_waits()
             silent_s = self._silent_s()
             if silent_s >= self._stall_s / 4:
                 self._waiting = self._silent_since(monotonic()) or self._waiting
@@ -143,19 +143,20 @@ class HangCheck:
 
         A wait that still goes on is not kept, since the worker may yet answer it with an error.
         """
+        self._count_waits()
+        now = monotonic()
+        since = min(self._traffic.silences(self._worker_id, now).values(), default=now)
+        return self._held.abandoned.plus(since, now, self._stall_s * _SHORTEST_WAIT).total_s
+
+    def _count_waits(self) -> None:
         now, held, evidence = monotonic(), self._held, self._evidence
-        since, shortest_s = (
-            min(self._traffic.silences(self._worker_id).values(), default=now),
-            self._stall_s * _SHORTEST_WAIT,
-        )
         was_held_up, self._counted_at = now - self._counted_at > self._stall_s, now
         self._note_life(now if was_held_up else evidence.output_at)
         for wait in evidence.take_abandoned():
-            held.abandoned = held.abandoned.plus(*wait, shortest_s)
-        return held.abandoned.plus(since, now, shortest_s).total_s
+            held.abandoned = held.abandoned.plus(*wait, self._stall_s * _SHORTEST_WAIT)
 
     def _silent_since(self, then: float) -> set[RequestKind]:
-        return {kind for kind, since in self._traffic.silences(self._worker_id).items() if since <= then}
+        return set(self._traffic.silences(self._worker_id, then))
 
     def _note_life(self, at: float) -> None:
         if at > self._held.abandoned.life_at:

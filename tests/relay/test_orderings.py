@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from unittest import mock
 
 import pytest
@@ -189,6 +190,17 @@ async def test_an_answer_that_a_stalled_client_never_took_is_not_completed(loses
     await scene.disconnect()
     await scene.task
     assert scene.reports[0].reason == "client_closed"
+
+
+async def test_a_search_for_silent_streams_leaves_a_lively_ones_batch_unread():
+    scene, began_at = Scene(), time.monotonic()
+    await scene.reach("relaying")
+    live, worker_id, feed = scene.relay.live, scene.workers.serving.id, scene.request.response.feed
+    scene.attempt.data_received(wire.chunk(EVENTS[1]))
+    assert (live.silences(worker_id, began_at), bool(feed.payloads)) == ({}, True)
+    assert live.silences(worker_id, FAR_FUTURE) == {"stream": feed.last_event_at}
+    await scene.disconnect()
+    await scene.task
 
 
 async def test_a_cancelled_task_finishes_its_request_and_stays_cancelled():
