@@ -291,7 +291,8 @@ def assert_client_agrees(engine, plan, response, line):
         return
     assert heard.text == text
     # What is ended while it is on its way to a slow client is not counted, though it may arrive.
-    assert line["outcome"] == "completed" or (plan.outlasts_outage and line["reason"] == "shutdown")
+    was_slow = plan.outlasts_outage or line["client_stall_s"]
+    assert line["outcome"] == "completed" or (was_slow and line["reason"] == "shutdown")
     if usage:
         has_usage = plan.protocol == "http" and ("stream_options" in plan.fields or not plan.asked["stream"])
         assert (heard.reasons, heard.usages) == ([reason], [usage] * has_usage)
@@ -315,7 +316,9 @@ def assert_tokens_are_the_answers(engine, plan, line):
 def assert_tokens_count_once(line, peers_lines):
     theirs = [one for one in peers_lines if one["request_id"] == line["request_id"] and one["output_tokens"]]
     assert len(theirs) <= 1
-    if theirs and line["output_tokens"]:
+    # Until the peer's first event has come, we cannot know whether it has counted. The manual says so.
+    left_in_between = line["recovery_via"] == "url" and line["recovery"] is None
+    if theirs and line["output_tokens"] and not left_in_between:
         assert line["counted_by_peer"], theirs
     if line["counted_by_peer"] and line["outcome"] == "completed" and line["output_tokens"]:
         tokens = itemgetter("input_tokens", "output_tokens")
