@@ -46,20 +46,11 @@ class Attempt(asyncio.Protocol):
     """Sends a request, and holds what comes back until it is told to relay that to a response."""
 
     __slots__ = (
-        *(
-            "_backlog_bytes",
-            "_batch_size",
-            "_connecting",
-            "_connection",
-            "_descriptor",
-            "_end",
-            "_fault",
-            "_feed",
-        ),
-        *("_has_read_all", "_held_bytes", "_is_between_events", "_is_closing", "_is_fast", "_is_reused"),
-        *("_may_read", "_news", "_payloads", "_pool", "_reader", "_response", "_times", "_transport"),
-        *("_trickles", "_wants_bytes", "ending", "head", "held", "holds_doubts", "on_worker_reading"),
-        *("stages", "worker"),
+        *("_backlog_bytes", "_batch_size", "_connecting", "_connection", "_descriptor", "_end", "_fault"),
+        *("_feed", "_has_read_all", "_held_bytes", "_is_between_events", "_is_closing", "_is_fast"),
+        *("_is_reused", "_may_read", "_news", "_payloads", "_pool", "_reader", "_response", "_times"),
+        *("_transport", "_trickles", "_wants_bytes", "ending", "head", "held", "holds_doubts"),
+        *("on_worker_reading", "stages", "worker"),
     )
 
     def __init__(self, method: str, worker: Worker | None = None, *, websocket: bool = False) -> None:

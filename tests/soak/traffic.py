@@ -139,7 +139,8 @@ class Traffic:
         body = prompt(rng, stream=True, max_tokens=10)
         await self._ask(connection, body, version=rng.choice(["1.0", "1.1"]))
         for _ in range(rng.randint(1, 5)):
-            if b"error" in await connection.receive():
+            # On a busy machine, a few reads can hold the whole answer, and then no more comes.
+            if b"error" in (data := await connection.receive()) or data.endswith(b"0\r\n\r\n"):
                 return
 
     async def stall(self, connection, rng):
