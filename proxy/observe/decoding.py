@@ -13,13 +13,14 @@ T = TypeVar("T")
 
 # 16 MiB of logprobs has about 300,000 objects. More than this is not an answer, and would stall the loop.
 MAX_OBJECTS = 400_000
-LARGE_BYTES = 64 * 1024
+WINDOW_BYTES = 64 * 1024
+"""More JSON than this is looked through in parts before it is decoded."""
 NULL = msgspec.Raw(b"null")
 HALF_A_CHARACTER = "\ufffc"
 """What `repair` makes of a lone surrogate."""
 
 JsonBytes = bytes | msgspec.Raw
-"""A `Raw` over LARGE_BYTES must come from `prepare`, or be a part of one that does."""
+"""A `Raw` over WINDOW_BYTES must come from `prepare`, or be a part of one that does."""
 
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD] (?: [89abAB].. (?!\\u[dD][c-fC-F]) | [c-fC-F] (?<!\\u[dD][89abAB]..\\u..) .. )", re.VERBOSE
@@ -70,7 +71,7 @@ def _repaired_windows(data: bytes) -> Iterator[bytes]:
     at, is_in_string = 0, False
     while at < len(data):
         # Now each quote opens or closes a string, and each backslash begins an escape. UTF-8 lacks these two.
-        window = data[at : at + LARGE_BYTES].replace(b"\\\\", b"\xfe\xfe").replace(b'\\"', b"\xff\xff")
+        window = data[at : at + WINDOW_BYTES].replace(b"\\\\", b"\xfe\xfe").replace(b'\\"', b"\xff\xff")
         if at + len(window) < len(data) and (
             cut := _OPEN_END.search(window, len(window) - _SURROGATE_PAIR_BYTES)
         ):
@@ -103,7 +104,7 @@ def _check(data: bytes) -> None:
 
 def prepare(data: bytes) -> Work[JsonBytes]:
     """Does all that `decode` would for a large document, but for the one call of msgspec."""
-    if len(data) <= LARGE_BYTES:
+    if len(data) <= WINDOW_BYTES:
         return data
     yield len(data)
     try:
@@ -125,7 +126,7 @@ def prepare(data: bytes) -> Work[JsonBytes]:
 def decode(decoder: "msgspec.json.Decoder[T]", data: JsonBytes) -> T:
     try:
         if isinstance(data, msgspec.Raw):
-            if len(data) > LARGE_BYTES:
+            if len(data) > WINDOW_BYTES:
                 return decoder.decode(data)
             data = bytes(data)
         _check(data)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from proxy.observe import repeat
 from proxy.observe.budget import Work
 from proxy.observe.chat import ChatReader
-from proxy.observe.decoding import LARGE_BYTES, JsonBytes, MalformedError, OversizedError, is_json, prepare
+from proxy.observe.decoding import WINDOW_BYTES, JsonBytes, MalformedError, OversizedError, is_json, prepare
 from proxy.observe.dialects import READERS, clues_in
 from proxy.observe.findings import Rule
 from proxy.observe.reader import Reader, follow
@@ -158,7 +158,7 @@ class EventStream:
             return
         data: JsonBytes = written
         try:
-            if len(written) > LARGE_BYTES:
+            if len(written) > WINDOW_BYTES:
                 data = yield from prepare(written)
             if self._undecided and name is not None:
                 yield from self._sniff(data, is_object=written.startswith(b"{"))

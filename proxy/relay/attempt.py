@@ -27,6 +27,7 @@ the client has not been told; or the worker broke off, or may be dying."""
 CONNECT_TIMEOUT_S = 10
 MAX_WHOLE_BYTES = 16 * 1024 * 1024
 _EVENT_CHUNK_ENDS = tuple(end + CRLF for end in EVENT_ENDS)
+_USUAL_END = b"\n\n" + CRLF
 
 
 def _size_lines() -> list[bytes]:
@@ -46,10 +47,10 @@ class Attempt(asyncio.Protocol):
     """Sends a request, and holds what comes back until it is told to relay that to a response."""
 
     __slots__ = (
-        *("_backlog_bytes", "_batch_size", "_connecting", "_connection", "_descriptor", "_end", "_fault"),
+        *("_batch_size", "_connecting", "_connection", "_descriptor", "_end", "_fault"),
         *("_feed", "_has_read_all", "_held_bytes", "_is_between_events", "_is_closing", "_is_fast"),
         *("_is_reused", "_may_read", "_news", "_payloads", "_pool", "_reader", "_response", "_times"),
-        *("_transport", "_trickles", "_wants_bytes", "ending", "head", "held", "holds_doubts"),
+        *("_transport", "_has_kept_up", "_wants_bytes", "ending", "head", "held", "holds_doubts"),
         *("on_worker_reading", "stages", "worker"),
     )
 
@@ -76,7 +77,7 @@ class Attempt(asyncio.Protocol):
         self._end: End | None = None
         self._fault: Exception | None = None
         self._held_bytes, self._wants_bytes = 0, MAX_HELD_BYTES
-        self._may_read = self._trickles = self._is_between_events = True
+        self._may_read = self._has_kept_up = self._is_between_events = True
         self._is_fast = self._has_read_all = self._is_reused = False
         self._feed: Feed | None = None
 
@@ -177,8 +178,9 @@ class Attempt(asyncio.Protocol):
         if may_read:
             self._read_again()
         elif self._transport:
+            self._is_fast = False  # it would write past what waits for the client
             self._transport.pause_reading()
-            self._stop_trickling()
+            self._bound_reads()
 
     def sweep(self, now: float) -> None:
         if self.stages and (response := self._response) and (events := self.stages.release(now)):
@@ -202,14 +204,15 @@ class Attempt(asyncio.Protocol):
         """The fast path, for a read that is one small chunk of whole events, which nearly every read is.
 
         Each event finds the processor's caches cold, so every object that it need not visit counts.
+        So does the way in which `startswith` and `find` read their arguments: a twentieth of the cost.
         """
         size = len(data)
         if not (
             self._is_fast
             and size < SMALL_CHUNK_BYTES
-            and data.startswith(size_line := _SIZE_LINES[size])
-            and data.endswith(_EVENT_CHUNK_ENDS)
-            and data.find(DONE) < 0
+            and data[: len(size_line := _SIZE_LINES[size])] == size_line
+            and (data[-4:] == _USUAL_END or data.endswith(_EVENT_CHUNK_ENDS))
+            and not data.partition(DONE)[1]
         ):
             self._on_read(data)
             return
@@ -224,7 +227,7 @@ class Attempt(asyncio.Protocol):
                     return
                 data = data if events is payload else frame(events)
             # A closed transport's descriptor may already be another client's.
-            if self._descriptor is None or self._is_closing() or self._backlog_bytes():
+            if self._descriptor is None or self._is_closing():
                 cast(Response, self._response).sink.write(events)
             else:
                 try:
@@ -284,7 +287,7 @@ class Attempt(asyncio.Protocol):
         except Exception as error:  # noqa: BLE001  # the task raises it
             self._fail(error)
         if data and len(data) >= pool.READ_BYTES and self._transport:
-            self._stop_trickling()
+            self._bound_reads()
             # libuv would read a full socket 32 times running; let the other streams have their turn.
             self._transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._read_again)
@@ -368,17 +371,14 @@ class Attempt(asyncio.Protocol):
     def _choose_way(self, response: Response) -> None:
         feed = response.feed
         # The stages or the response may be holding half an event, which nothing must complete unseen.
-        self._is_fast = self._is_between_events and self._reader.between_chunks and response.judges_later
+        is_aligned = self._is_between_events and self._reader.between_chunks
+        self._is_fast = is_aligned and self._may_read and response.judges_later
         if self._is_fast and feed and feed is not self._feed:
             self._feed, self._payloads, self._times = feed, feed.payloads, feed.times
             self._batch_size = next(BATCH_SIZES)
             self._descriptor: int | None = None
-            if outlet := response.sink.outlet:
-                self._descriptor = outlet.descriptor
-                self._is_closing, self._backlog_bytes = (
-                    outlet.wire.is_closing,
-                    outlet.wire.get_write_buffer_size,
-                )
+            if (outlet := response.sink.outlet) and not outlet.wire.get_write_buffer_size():
+                self._descriptor, self._is_closing = outlet.descriptor, outlet.wire.is_closing
 
     def _write_rest(self, data: bytes) -> None:
         if self._response and (outlet := self._response.sink.outlet):
@@ -388,12 +388,12 @@ class Attempt(asyncio.Protocol):
         self._batch_size = next(BATCH_SIZES)
         cast(Feed, self._feed).observe_batch()
         # Reading with no buffer of ours saves a tenth of an event's cost, but a read can then be 250 KiB.
-        if self._trickles and self._transport and self._transport.get_protocol() is not self:
+        if self._has_kept_up and self._transport and self._transport.get_protocol() is not self:
             self._switch_to(self, self._transport)
 
-    def _stop_trickling(self) -> None:
+    def _bound_reads(self) -> None:
         """Once a stream has come faster than it leaves, its reads stay within READ_BYTES."""
-        self._trickles = False
+        self._has_kept_up = False
         if self._connection and self._transport and self._transport.get_protocol() is self:
             self._switch_to(self._connection, self._transport)
 
@@ -413,9 +413,9 @@ class Attempt(asyncio.Protocol):
         if transport is None or connection is None:
             return
         # If we have ever been behind, the worker may have ended its answer long ago, and be about to close.
-        may_reuse = may_reuse and self._trickles and not self._reader.has_stray_bytes
+        may_reuse = may_reuse and self._has_kept_up and not self._reader.has_stray_bytes
         if may_reuse and head and head.keeps_alive and self._pool and not transport.get_write_buffer_size():
-            self._stop_trickling()
+            self._bound_reads()
             transport.resume_reading()
             self._pool.put(connection, was_chunked=head.chunked)
         else:

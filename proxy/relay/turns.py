@@ -8,7 +8,7 @@ from proxy.observe.budget import TURN_BYTES
 
 LARGE_BYTES = 32 * 1024
 """Work on fewer bytes than this is never put off, once its request has had a turn."""
-_STEP_BYTES = 8 * 1024
+_OVERHEAD_BYTES = 8 * 1024
 """What any piece of work counts for besides. A small request costs as much as that much awkward JSON."""
 
 
@@ -24,9 +24,9 @@ class Turns:
 
     def take_at_once(self, size: int) -> bool:
         """If it returns False, the caller must `take`."""
-        if self._waiting or size + _STEP_BYTES > self._left_bytes:
+        if self._waiting or size + _OVERHEAD_BYTES > self._left_bytes:
             return False
-        self._left_bytes -= size + _STEP_BYTES
+        self._left_bytes -= size + _OVERHEAD_BYTES
         if self._left_bytes < TURN_BYTES * 3 // 4:
             self._ask_for_next_turn()  # before it is needed, so that a steady flow never waits
         return True
@@ -34,7 +34,7 @@ class Turns:
     async def take(self, size: int) -> None:
         if self.take_at_once(size):
             return
-        turn, size = asyncio.get_running_loop().create_future(), size + _STEP_BYTES
+        turn, size = asyncio.get_running_loop().create_future(), size + _OVERHEAD_BYTES
         self._ask_for_next_turn()
         heapq.heappush(self._waiting, (self._share_bytes + size, next(self._order), size, turn))
         await turn

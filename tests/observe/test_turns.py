@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.observe.budget import SHARED_BYTES
-from proxy.observe.decoding import LARGE_BYTES, repair
+from proxy.observe.decoding import WINDOW_BYTES, repair
 from proxy.observe.observer import BROKEN, Policy
 from tests.observe import answers as a
 from tests.observe.cases import SMALL, TOOLS
@@ -155,7 +155,7 @@ ODD_VALUES = st.lists(ODD_TEXT.map("".join) | st.sampled_from([NAN, float("inf")
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(ODD_VALUES, st.integers(0, 60))
 def test_a_repair_changes_only_constants_and_lone_surrogates_wherever_a_window_ends(values, margin):
-    written = b" " * (LARGE_BYTES - margin) + json.dumps(values).encode()
+    written = b" " * (WINDOW_BYTES - margin) + json.dumps(values).encode()
     meant = [
         value.translate(dict.fromkeys(range(0xD800, 0xE000), "\ufffc")) if isinstance(value, str) else value
         for value in json.loads(written, parse_constant=lambda name: -0.5 if name[0] == "-" else 0.5)
@@ -164,5 +164,5 @@ def test_a_repair_changes_only_constants_and_lone_surrogates_wherever_a_window_e
 
 
 def test_a_lone_surrogate_in_a_large_event_is_no_fault():
-    event = b"data: %b\n\n" % json.dumps(a.delta(content="a\ud83d") | {"more": "x" * LARGE_BYTES}).encode()
+    event = b"data: %b\n\n" % json.dumps(a.delta(content="a\ud83d") | {"more": "x" * WINDOW_BYTES}).encode()
     assert a.chat(event).judge().findings == []
