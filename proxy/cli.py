@@ -101,6 +101,15 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
     doctor.set_defaults(run=_doctor)
 
+    plugin = commands.add_parser(
+        "plugin",
+        help="write the plugin that lets an attached vLLM continue any stream",
+        description="Writes the plugin into DIR, which is made if need be. Start vLLM with DIR on its "
+        "PYTHONPATH. A worker that tailrace starts itself gets the plugin without this.",
+    )
+    plugin.add_argument("folder", metavar="DIR", type=Path, help="a folder that vLLM's user can read")
+    plugin.set_defaults(run=_plugin)
+
     config = commands.add_parser("config", help="print every setting as this shell has it, with its meaning")
     config.set_defaults(run=_config)
     return parser
@@ -200,6 +209,23 @@ def _doctor(arguments: argparse.Namespace) -> int:
     else:
         _print_for_a_person(doctor_report.as_text(targets))
     return max(target.exit_status for target in targets)
+
+
+def _plugin(arguments: argparse.Namespace) -> int:
+    from proxy.worker.plugin import write_plugin
+
+    folder = arguments.folder.expanduser().absolute()
+    if os.pathsep in str(folder):
+        return _refuse(f"PYTHONPATH cannot name a folder with a `{os.pathsep}` in its path. Choose another.")
+    try:
+        write_plugin(folder)
+    except OSError as error:
+        why = f"Cannot write the plugin into {folder}: {error.strerror}. Name a folder that you can write to."
+        return _refuse(printable(why), 1)
+    _print_for_a_person(
+        printable(f"Wrote the plugin. Start vLLM with {show_command([f'PYTHONPATH={folder}'])}")
+    )
+    return 0
 
 
 def _config(arguments: argparse.Namespace) -> int:

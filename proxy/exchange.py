@@ -55,6 +55,9 @@ class Exchange(msgspec.Struct, eq=False, gc=False, omit_defaults=True):
     recovery_s: float | None = None
     recovery_reason: str | None = None
     recovery_via: Literal["worker", "url"] | None = None
+    recovery_by: Literal["tokens", "text"] | None = None
+    is_counted_by_ids: bool = False
+    """The stream was cut before its usage, and the plugin's token ids gave the count."""
     is_counted_by_peer: bool = False
     """Another tailrace ran the second attempt, and has counted the whole answer's tokens."""
     queue_s: float | None = None

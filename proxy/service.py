@@ -18,6 +18,7 @@ from proxy.runtime.tasks import first, forever, within
 from proxy.runtime.ticker import retrying
 from proxy.settings import Configuration, SettingsError
 from proxy.wiring import Wiring
+from proxy.worker import plugin
 from proxy.worker.supervisor import CannotStartError
 
 log = structlog.get_logger()
@@ -157,6 +158,8 @@ class Service:
             )
         if remark := wiring.launches.remark():
             remarks.append(remark)
+        if wiring.workers.serving.lacks_plugin_until_restart:
+            remarks.append(plugin.AT_NEXT_START)
         wiring.succession.accepting.set_result(remarks)
 
     async def _accept(self) -> NoReturn:

@@ -264,6 +264,11 @@ class Settings(BaseModel):
         "http://127.0.0.1:80",
     )
     recover_timeout_s: Timeout = _setting("600", "How long a request may wait for its second attempt.")
+    worker_plugin: bool = _setting(
+        "true",
+        "With RECOVER, loads the plugin into a managed vLLM, so that streams can go on from token ids.",
+        "false",
+    )
 
     prefill_allow: Annotated[tuple[Allowed, ...], PlainValidator(_parse_allow_list)] = _setting(
         "",

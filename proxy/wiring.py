@@ -110,13 +110,20 @@ class Wiring:
         )
         self.history = History(welcome.shared_file, self.activity, lambda: self.life.history)
         self.lookup = Lookup(self.requests, self.history, self.captures)
-        self.drain = Drain(settings, self.admission, self.requests, self.changes)
+        self.drain = Drain(
+            settings, self.admission, self.requests, self.changes, self.supervisor.restart_can_continue
+        )
         shown = Shown(link.version, self.launches, self.gpus, self.history, self.admission)
         self.control = Control(
             configuration, self.life, self.supervisor, self.drain, self.requests, shown, self.changes
         )
         front = HttpFront(
-            settings, self.relay, self.admission, self.control.readiness, lambda: bool(self.drain.causes)
+            settings,
+            self.relay,
+            self.admission,
+            self.control.readiness,
+            lambda: bool(self.drain.causes),
+            lambda: self.workers.serving.ability,
         )
         self.http = HttpServer(settings, front)
         access = Access(settings.admin_token, [address_of(listening) for listening in welcome.ports.admin])

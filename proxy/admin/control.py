@@ -106,6 +106,7 @@ class Control:
                 "failed_starts": life.failed_starts,
                 "history": [_describe_change(change) for change in reversed(life.history)],
             },
+            "recovery": self._supervisor.worker.ability.describe(),
             "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in shown.gpus.readings],
             "gpu_problem": shown.gpus.problem,
             "slots": {

@@ -1,5 +1,6 @@
 """Takes tailrace out of service without cutting what is open: for a signal, an operator or a restart."""
 
+from collections.abc import Callable
 from time import monotonic
 from typing import Literal
 
@@ -16,6 +17,8 @@ log = structlog.get_logger()
 
 Cause = Literal["shutdown", "operator", "restart"]
 DrainPhase = Literal["serving", "announced", "closed", "drained"]
+# A stream that ends this soon is better off without a pause for a whole start.
+_SHORT_ANSWER_S = 3
 
 
 class SavedDrain(msgspec.Struct):
@@ -29,8 +32,14 @@ class Drain:
     """It has no task of its own: `advance` is called on every tick, and when a request finishes."""
 
     def __init__(
-        self, settings: Settings, admission: Admission, requests: AllRequests, changes: Changes
+        self,
+        settings: Settings,
+        admission: Admission,
+        requests: AllRequests,
+        changes: Changes,
+        restart_can_continue: Callable[[], bool],
     ) -> None:
+        self._restart_can_continue = restart_can_continue
         self._settings = settings
         self._admission = admission
         self._requests = requests
@@ -85,10 +94,15 @@ class Drain:
                 self._is_cutting = True
                 self._changes.announce()
             self._cut()
-        if not self._requests.any_admitted():
+        if not self._requests.any_admitted() or self._leaves_rest_to_recovery(now):
             self.phase = "drained"
             log.info("drained")
             self._changes.announce()
+
+    def _leaves_rest_to_recovery(self, now: float) -> bool:
+        waited_s = now - self._due_at + self._settings.drain_timeout_s
+        is_due = self.causes == {"restart"} and waited_s >= _SHORT_ANSWER_S
+        return is_due and self._restart_can_continue() and self._requests.can_all_continue()
 
     def _cut(self) -> None:
         if self.causes == {"restart"}:

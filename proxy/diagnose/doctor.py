@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -13,6 +13,7 @@ from proxy.diagnose.endpoint import CHAT, COMPLETIONS, ApiClient, Observed, Unre
 from proxy.diagnose.explain import ignored_in
 from proxy.observe.findings import Finding
 from proxy.observe.rules import BURST_DELIVERY
+from proxy.worker.plugin import Ability
 
 REMIND_EVERY_S: float = 10
 # About 24 kB of vLLM's events: several of nginx's buffers, and a few seconds even on a CPU.
@@ -48,6 +49,7 @@ class Target:
     sample: Observed | None = None
     delivery: "delivery.Delivery | None" = None
     checks: list[Check] = field(default_factory=list)
+    recovery: Ability | None = None
 
     @property
     def compressed(self) -> bool:
@@ -152,6 +154,9 @@ async def _examine(
         sample.verdict.findings.append(Finding(BURST_DELIVERY, 1, 0, f"{timed.outputs} events came {how}."))
 
     target.checks = [check async for check in Conformance(endpoint, route, sample, others).run(begin)]
+    begin("asking what it could recover")
+    with suppress(UnreachableError):
+        target.recovery = await endpoint.ability()
 
 
 def _cure(target: Target, *, is_worker: bool) -> str:

@@ -67,6 +67,8 @@ def _section(target: Target) -> list[str]:
             printable(f"  {check.name:<21}{check.result:<9}{check.detail}".rstrip())
             for check in target.checks
         ]
+    if target.recovery:
+        lines.append(printable(f"Recovery: {target.recovery.sentence}"))
     return [*lines, ""]
 
 
@@ -100,6 +102,7 @@ def _as_object(target: Target) -> dict[str, object]:
             "at_tailrace": msgspec.to_builtins(timed.at_tailrace),
         },
         "checks": [asdict(check) for check in target.checks],
+        "recovery": target.recovery and target.recovery.describe(),
     }
 
 

@@ -18,6 +18,8 @@ from proxy.observe.findings import Finding
 from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
 from proxy.observe.plain import GATEWAY_STATUSES, is_page
 from proxy.observe.rules import COMPRESSED_STREAM
+from proxy.plugin.protocol import HEADER
+from proxy.worker.plugin import Ability
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TIMEOUT_S = 120
@@ -27,6 +29,14 @@ _MAX_BODY_BYTES = 16 * 1024 * 1024
 _MIN_KEY_CHARACTERS = 6
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _API_PATH = re.compile(r"(/v1)?(/(chat/completions|completions|models|responses|messages))?/*$")
+_MAX_HELLO_BYTES = 4096
+_BARE = Ability(
+    None, "It has no plugin and no /tokenize, so RECOVER could only retry requests with no output."
+)
+_BARE_WITH_TOKENIZER = Ability(
+    "text",
+    "It has no plugin, so RECOVER could continue only plain text. `tailrace plugin DIR` adds the rest.",
+)
 _TOO_SLOW = Cut("timed_out", "worker_silent")
 
 
@@ -145,6 +155,20 @@ class ApiClient:
         except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
             raise _explain(error) from None
 
+    async def ability(self) -> Ability:
+        """A tailrace says it in the body, and a bare worker's plugin in a header."""
+        asking = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
+        try:
+            async with self._open("GET", "/v1/models", None, asking | {HEADER: "hello"}) as response:
+                said, body = response.headers.get(HEADER, ""), await response.content.read(_MAX_HELLO_BYTES)
+            if ability := Ability.of(said) or _told_by_tailrace(body):
+                return ability
+            prompt = msgspec.json.encode({"model": self.model, "prompt": "Hi"})
+            async with self._open("POST", "/tokenize", prompt, asking) as response:
+                return _BARE_WITH_TOKENIZER if response.status == 200 else _BARE
+        except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
+            raise _explain(error) from None
+
     def open_stream(self, route: str, fields: dict[str, Any], *, typed: bool = True) -> Any:
         headers = {"X-Tailrace-Timing": "1"} | ({"Content-Type": "application/json"} if typed else {})
         return self._open("POST", route, self._body(fields), headers)
@@ -173,6 +197,13 @@ class ApiClient:
             allow_redirects=False,  # the key goes to the given address alone
             timeout=aiohttp.ClientTimeout(TIMEOUT_S, sock_connect=_CONNECT_TIMEOUT_S),
         )
+
+
+def _told_by_tailrace(body: bytes) -> Ability | None:
+    with suppress(msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
+        told = msgspec.json.decode(body)["recovery"]
+        return Ability(told["by"], str(told["message"]), bool(told["on"]))
+    return None
 
 
 async def _read_all(

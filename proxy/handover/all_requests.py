@@ -33,6 +33,7 @@ class Report(msgspec.Struct):
     """Of the leader's state, as far as it has heard."""
     open_requests: int = 0
     any_admitted: bool = True
+    continuable: int | None = None
     awaiting_first_token: int = 0
     used_at: float = 0
     bodies: Held = msgspec.field(default_factory=Held)
@@ -93,6 +94,14 @@ class AllRequests:
             report.any_admitted or not self._state.is_known_at(report.revision)
             for report in self.old.values()
         )
+
+    def can_all_continue(self) -> bool:
+        """As in `any_admitted`, a slot may be held by a request that nobody has reported yet."""
+        counts = [self.own.continuable()]
+        counts += [
+            one.continuable if self._state.is_known_at(one.revision) else None for one in self.old.values()
+        ]
+        return None not in counts and sum(filter(None, counts)) >= self._slots.inflight
 
     async def until_none_admitted(self) -> None:
         await self._changes.until(lambda: not self.any_admitted())

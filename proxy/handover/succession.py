@@ -189,6 +189,7 @@ class Succession:
             revision=self._state.revision,
             open_requests=len(own),
             any_admitted=own.any_admitted(),
+            continuable=own.continuable(),
             awaiting_first_token=own.awaiting_first_token(),
             used_at=own.used_at(),
             bodies=self._budget.held,

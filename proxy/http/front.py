@@ -16,12 +16,14 @@ from proxy.gate.routes import Screen, route_of
 from proxy.http.connection import Connection
 from proxy.http.parsing import MAX_HEAD_BYTES, RequestHead, head_too_large
 from proxy.http.sink import HttpSink
+from proxy.plugin.protocol import HEADER as PLUGIN_HEADER
 from proxy.relay import headers
 from proxy.relay.body import WorkerRequest
 from proxy.relay.recovery.peers import HEADER as RECOVERY_HEADER
 from proxy.relay.request import Request
 from proxy.relay.serve import Relay
 from proxy.settings import Settings
+from proxy.worker.plugin import Ability
 
 _SCHEME_AND_HOST = re.compile(r"^[a-z][a-z0-9+.-]*://[^/?#]*/?", re.IGNORECASE)
 # RFC 9112 section 3.2 asks for a 400 otherwise. An empty one is allowed.
@@ -119,7 +121,9 @@ class HttpFront:
         admission: Admission,
         readiness: Callable[[], tuple[int, dict[str, object]]],
         is_draining: Callable[[], bool],
+        ability: Callable[[], Ability],
     ) -> None:
+        self._ability = ability
         self._screen = Screen(settings)
         self._client_header = settings.client_header
         self._relay = relay
@@ -153,6 +157,9 @@ class HttpFront:
         if is_read and path == "/health":
             status, document = self._readiness()
             sink.answer(status, msgspec.json.encode(document))
+        elif is_read and fields.get(PLUGIN_HEADER) == "hello":
+            # For `tailrace doctor`, which asks a bare worker's plugin in the same way.
+            sink.answer(200, msgspec.json.encode({"recovery": self._ability().describe()}))
         elif is_read and path == "/metrics" and self._admission.on_demand and self._screen.allows(path):
             # A scrape must not wake the worker, nor make it look down.
             sink.answer(200, b"", content_type=b"text/plain; version=0.0.4; charset=utf-8")

@@ -83,7 +83,11 @@ class HttpSink:
             self.keep_alive = False
         elif not self._started:
             # The official SDKs retry every 5xx unless they are told not to, which would undo the ending.
-            self.answer(ending.status, error_body(ending), may_retry=ending not in (OPERATOR, TOO_LONG))
+            # Nor should a request that has been at two lost workers go to a third.
+            is_final = ending in (OPERATOR, TOO_LONG) or (
+                self._exchange.recovery_via and ending.side == "worker"
+            )
+            self.answer(ending.status, error_body(ending), may_retry=not is_final)
         else:
             self.keep_alive = False
             if between_events:

@@ -88,6 +88,8 @@ class WorkerRequest(msgspec.Struct, gc=False):
     """The id for the worker, where that is not the one in the log."""
     recovery_mark: str | None = None
     """Another instance sent this as a second attempt."""
+    for_plugin: bytes | None = None
+    """What the plugin is asked for. A client's own header of that name never reaches the worker."""
     _asked: Asked | None = None
 
     @property
@@ -120,6 +122,7 @@ class WorkerRequest(msgspec.Struct, gc=False):
             self.own_id or request_id,
             length,
             websocket=self.websocket,
+            for_plugin=self.for_plugin,
         )
 
 

@@ -39,6 +39,7 @@ def lacks_count(exchange: Exchange) -> bool:
         return False
     # A Messages stream opens with a usage, which says nothing of what was made before a cut.
     is_partial = exchange.route == "/v1/messages" and exchange.outcome != "completed"
+    is_partial &= not exchange.is_counted_by_ids
     return exchange.input_tokens is None or exchange.output_tokens is None or is_partial
 
 

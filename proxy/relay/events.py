@@ -12,6 +12,8 @@ from proxy.observe.sse import DONE, Splitter
 MAX_HELD_BYTES = 1024 * 1024
 """The most of an answer that is held back from its client. More is passed on as it is."""
 _COMMENTS = re.compile(rb"(?:(?::[^\r\n]*+)?[\r\n])*+")
+# The usual payload is one event with one line of data, which needs no splitter.
+_USUAL = re.compile(rb"(:[^\r\n]*+\n)?((?:event: (?!error\n)[\w.]{1,128}\n)?data: (\{.*+)(?<=\})\n\n)")
 
 
 class Event(msgspec.Struct, gc=False):
@@ -77,14 +79,9 @@ class Stages:
 
     def take(self, payload: bytes) -> bytes:
         """What the client gets for it."""
-        # The usual payload is one event of one line, which needs no splitter.
-        if (
-            self._is_between_events
-            and payload.find(b"\n") == len(payload) - 2
-            and payload[:7] == b"data: {"
-            and payload[-3:] == b"}\n\n"
-        ):
-            events = [Event(payload, payload[6:-2])]
+        if self._is_between_events and (usual := _USUAL.fullmatch(payload)):
+            comment, raw, data = usual.groups()
+            events = [Event(comment), Event(raw, data)] if comment else [Event(raw, data)]
         else:
             events = self._split(payload)
         end = None

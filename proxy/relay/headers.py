@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from proxy.plugin.protocol import HEADER
+
 Headers = Sequence[tuple[bytes, bytes]]
 
 # RFC 9110 section 7.6.1, and the two that speak to a proxy (section 11.7).
@@ -19,8 +21,9 @@ _HOP_BY_HOP = frozenset(
         b"upgrade",
     }
 )
-# tailrace answers Expect itself, and an upload's trailers end with its chunked framing.
-_NOT_FOR_THE_WORKER = _HOP_BY_HOP | {b"expect", b"trailer"}
+_PLUGIN = HEADER.encode()
+# tailrace answers Expect itself, an upload's trailers end with its chunks, and only we may ask the plugin.
+_NOT_FOR_THE_WORKER = _HOP_BY_HOP | {b"expect", b"trailer", _PLUGIN.lower()}
 # Naming these in Connection must not unframe a message.
 _ALWAYS_KEPT = frozenset({b"content-length", b"host"})
 DEFAULT_HOST = b"Host", b"localhost"
@@ -81,12 +84,21 @@ def serialize(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> byte
 
 
 def head_for_worker(
-    method: str, target: bytes, headers: Headers, request_id: str, body_bytes: int | None, *, websocket: bool
+    method: str,
+    target: bytes,
+    headers: Headers,
+    request_id: str,
+    body_bytes: int | None,
+    *,
+    websocket: bool,
+    for_plugin: bytes | None = None,
 ) -> bytes:
     ours = {b"x-request-id": (b"X-Request-Id", request_id.encode())}
     if body_bytes is not None:
         ours[b"content-length"] = b"Content-Length", b"%d" % body_bytes
     rewritten = _rewrite(headers, _NOT_FOR_THE_WORKER, ours)
+    if for_plugin:
+        rewritten.append((_PLUGIN, for_plugin))
     if websocket:
         rewritten += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
     return serialize(b"%b %b HTTP/1.1" % (method.encode(), target), rewritten)

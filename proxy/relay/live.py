@@ -112,6 +112,12 @@ class LiveRequests:
         is_restarting = self._admission.is_restarting
         return any(request.admitted and not (is_restarting and request.is_away) for request in self._all)
 
+    def continuable(self) -> int | None:
+        """How many a restart would cut, or None unless the next worker would continue each of them."""
+        at_risk = [request for request in self._all if request.admitted and not request.is_away]
+        can_all = all(request.recovery and request.recovery.could_continue for request in at_risk)
+        return len(at_risk) if can_all else None
+
     def is_waiting(self, worker_id: int) -> bool:
         return any(request.waits_on_worker for request in self._at(worker_id))
 

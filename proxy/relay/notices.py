@@ -40,6 +40,16 @@ def heartbeat_comment(*, after_id: bool) -> bytes:
     return b": keep-alive\n" if after_id else b": keep-alive\n\n"
 
 
+def heartbeat_event(dialect: str | None, sequence_number: int | None) -> bytes | None:
+    """As Anthropic's and OpenAI's own servers send them. Chat and completions have none."""
+    if dialect == "messages":
+        return b'event: ping\ndata: {"type":"ping"}\n\n'
+    if dialect != "responses":
+        return None
+    number = b"" if sequence_number is None else b',"sequence_number":%d' % sequence_number
+    return b'event: keepalive\ndata: {"type":"keepalive"%b}\n\n' % number
+
+
 def timing_comment(timing: Timing) -> bytes:
     """Lets `tailrace doctor` compare what it got with what we got."""
     if timing.wait_s is None:

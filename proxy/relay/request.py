@@ -46,6 +46,11 @@ class Feature(Protocol):
         """Adds what only it knows to the request's record, once the outcome is decided."""
 
 
+class Recoverable(Protocol):
+    @property
+    def could_continue(self) -> bool: ...
+
+
 class Tunnel:
     """A WebSocket's way to the worker. It outlives the client for as long as the worker takes its bytes."""
 
@@ -73,7 +78,7 @@ class Request:
 
     __slots__ = (
         *("_cancelled_task", "_task", "_wait", "attempt", "body", "ending", "exchange", "features"),
-        *("for_worker", "holds_slot", "json", "kept", "response", "sink", "step", "tunnel"),
+        *("for_worker", "holds_slot", "json", "kept", "recovery", "response", "sink", "step", "tunnel"),
     )
 
     def __init__(self, exchange: Exchange, sink: Sink, body: Body) -> None:
@@ -88,6 +93,7 @@ class Request:
         self.tunnel: Tunnel | None = None
         self.features: tuple[Feature, ...] = ()
         self.kept: Kept | None = None
+        self.recovery: Recoverable | None = None
         self.holds_slot = self._cancelled_task = False
         self._task = asyncio.current_task()
         self._wait: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
@@ -128,7 +134,7 @@ class Request:
             self.attempt.close()
         if self.kept:
             self.kept.release()
-        self.attempt = self.response = self.tunnel = self.kept = self._task = None
+        self.attempt = self.response = self.tunnel = self.kept = self.recovery = self._task = None
 
     # For everyone else.
 

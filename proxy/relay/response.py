@@ -105,7 +105,18 @@ class Response:
 
     __slots__ = (
         *("_due_at", "_evidence", "_exchange", "_for_worker", "_lost_before_s", "_options", "_paused_at"),
-        *("_unsent", "feed", "head", "heartbeat_s", "is_muted", "is_stopped", "is_whole", "sent_at", "sink"),
+        *(
+            "_unsent",
+            "feed",
+            "head",
+            "heartbeat",
+            "heartbeat_s",
+            "is_muted",
+            "is_stopped",
+            "is_whole",
+            "sent_at",
+            "sink",
+        ),
     )
 
     def __init__(
@@ -113,6 +124,8 @@ class Response:
     ) -> None:
         self._exchange, self.sink, self._for_worker, self._options = exchange, sink, for_worker, options
         self.heartbeat_s = options.heartbeat_s
+        self.heartbeat: Callable[[], bytes | None] | None = None
+        """It may give an event to send in the comment's place."""
         self.head: Head | None = None
         self.feed: Feed | None = None
         self.sent_at = self._lost_before_s = 0.0
@@ -252,7 +265,8 @@ class Response:
             stream = feed.observer.stream
             if stream and stream.end_at is None:
                 feed.note_heartbeat(now)
-                self.sink.write(notices.heartbeat_comment(after_id=stream.splitter.saw_id))
+                event = self.heartbeat and self.heartbeat()
+                self.sink.write(event or notices.heartbeat_comment(after_id=stream.splitter.saw_id))
 
     # What others ask.
 

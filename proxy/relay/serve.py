@@ -99,7 +99,9 @@ class Relay:
         self._tells_priority = settings.clients.has_priorities
         self._handoff = Handoff(settings, budget, options.lost_s) if settings.prefill_allow else None
         self._usage_options = UsageOptions() if settings.count_tokens else None
-        self.peers = Peers(own_name, options.lost_s) if settings.recover else None
+        self.peers = (
+            Peers(own_name, options.lost_s, counts_tokens=settings.count_tokens) if settings.recover else None
+        )
         self._recovery = self.peers and RecoveryOptions(
             settings.recover_url,
             settings.recover_timeout_s,
@@ -108,7 +110,6 @@ class Relay:
             workers,
             self.peers,
             options.turns,
-            options.lost_s,
         )
 
     async def serve(
@@ -132,7 +133,7 @@ class Relay:
             exchange.received_at, request.step = received_at, "queued"
             prefiller = await self._handoff.screen(request, for_worker) if self._handoff else None
             if self._recovery and request.read() and for_worker.asked.stream:
-                await self._recovery.learn_weights(for_worker)
+                await self._recovery.learn_worker(for_worker)
             # The slot comes first, so that no KV blocks are held for a request that then queues.
             await self._admit(request, for_worker)
             await self._answer(request, for_worker, prefiller)
@@ -262,6 +263,7 @@ class Relay:
         if not (peer or counting or recovery):
             return _NO_FEATURES
         request.features = tuple(filter(None, (counting, peer, recovery)))
+        request.recovery = recovery
         return _Features(peer, counting, recovery)
 
     def _plan_for_our_worker(self, request: Request, for_worker: WorkerRequest, handed_over: Fields) -> Plan:
@@ -283,7 +285,7 @@ class Relay:
                 is_connected = await connecting
             if not is_connected:
                 return "unreached"
-        waited_s = features.recovery.note_sending(attempt) if features.recovery else None
+        waited_s = features.recovery.note_sending(attempt, for_worker) if features.recovery else None
         response.begin_attempt(worker.evidence if worker else None, waited_s)
         request.step = "at_worker"
         plan.body.insert(0, for_worker.head(request.exchange.request_id, size))
@@ -316,9 +318,11 @@ class Relay:
             return end
         if (head := attempt.head) is None:
             return "lost"
+        if features.peer and features.peer.tokens and head.has_readable_events:
+            stages.append(features.peer.tokens)
         if counting and head.has_readable_events:
-            # After recovery's, so that it sees two attempts as one answer.
-            stages.append(counting.meter)
+            stages.append(counting.meter)  # last, so that it sees two attempts as one answer
+        if stages:
             attempt.held.heads = tuple(map(without_length, attempt.held.heads))
         if features.peer:
             attempt.held.heads = (features.peer.with_join(attempt.held.heads[-1]),)

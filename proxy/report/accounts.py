@@ -114,7 +114,12 @@ def _facts(fields: JsonObject, *, is_live: bool) -> dict[str, str]:
             given("max_gap_s", "longest gap {:.3f}s"),
             fields["client_stall_s"] and given("client_stall_s", "client stalled {:.3f}s"),
         ),
-        "Recovery": joined(fields["recovery"], given("recovery_via", "via {}"), fields["recovery_reason"]),
+        "Recovery": joined(
+            fields["recovery"],
+            given("recovery_by", "by {}"),
+            given("recovery_via", "via {}"),
+            fields["recovery_reason"],
+        ),
         "Prefill": joined(fields["prefill"], fields["prefill_target"]),
         "Trace": fields["trace_id"],
     }

@@ -71,6 +71,7 @@ def request_fields(exchange: Exchange) -> dict[str, object]:
         "prefill": exchange.prefill,
         "prefill_target": exchange.prefill_target,
         "recovery": exchange.recovery,
+        "recovery_by": exchange.recovery_by,
         "recovery_via": exchange.recovery_via,
         "recovery_reason": exchange.recovery_reason,
         "counted_by_peer": exchange.is_counted_by_peer,

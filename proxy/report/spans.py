@@ -80,6 +80,7 @@ def _attributes(exchange: Exchange) -> dict[str, Any]:
         "tailrace.queue_s": exchange.queue_s,
         "tailrace.prefill_s": exchange.prefill_s,
         "tailrace.recovery": exchange.recovery,
+        "tailrace.recovery_by": exchange.recovery_by,
         "tailrace.recovery_via": exchange.recovery_via,
         "tailrace.recovery_reason": exchange.recovery_reason,
         "tailrace.recovery_s": exchange.recovery_s,

@@ -25,6 +25,7 @@ from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND, FailedStart,
 from proxy.worker.evidence import LostTime, Traffic
 from proxy.worker.gpus import GpuClaim, Gpus
 from proxy.worker.lifecycle import Failure
+from proxy.worker.plugin import with_plugin, write_plugin
 from proxy.worker.table import SavedWorker, Worker
 
 log = structlog.get_logger()
@@ -112,9 +113,9 @@ class ManagedWorker(Worker):
             return self._stranger()
         self._remove_socket()
         self._claim_afresh(GpuClaim(self._gpus.pids, self._gpus.used_bytes))
-        command = self.launch.command
+        command, environ = self.launch.command, await self._environ()
         try:
-            pid = await self._commands.spawn_worker(self.id, command, self.launch.environ)
+            pid = await self._commands.spawn_worker(self.id, command, environ)
         except OSError as error:
             if lacks_descriptors(error):
                 raise
@@ -122,6 +123,19 @@ class ManagedWorker(Worker):
             return Failure("start_failed", f"Cannot run {show_command(command[:1])}: {error.strerror}.")
         self._note_spawned(pid)
         return None
+
+    async def _environ(self) -> dict[str, str]:
+        """The plugin is no part of the launch, so turning it on does not make the command a changed one."""
+        if self._settings.recover and self._settings.worker_plugin:
+            try:
+                await to_thread(write_plugin, folder := self._host.folder / "plugin")
+                self.saved.was_given_plugin = True
+                return with_plugin(self.launch.environ, folder)
+            except OSError as error:
+                if lacks_descriptors(error):
+                    raise
+                log.warning("plugin_not_written", message=f"The worker starts without the plugin: {error}.")
+        return self.launch.environ
 
     def _note_spawned(self, pid: int) -> None:
         if not self.saved.was_spawned:

@@ -11,6 +11,7 @@ from typing import Literal
 import aiohttp
 import msgspec
 
+from proxy.plugin.protocol import HEADER
 from proxy.runtime.address import Address
 from proxy.runtime.client import session_for
 from proxy.worker.evidence import LostTime
@@ -58,6 +59,7 @@ class Reply:
 
     status: int
     body: bytes
+    from_plugin: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +147,10 @@ class Probes:
         headers = {"Authorization": authorization} if authorization else None
         return await self._ask("/v1/models", _LISTING_TIMEOUT_S, headers=headers)
 
+    async def plugin(self, timeout_s: float) -> Reply | Miss:
+        """The plugin answers on any path. A vLLM without it has this one, and so logs no 404."""
+        return await self._ask("/version", timeout_s, headers={HEADER: "hello"})
+
     async def series(self, timeout_s: float) -> Series | None:
         reply = await self._ask("/metrics", timeout_s)
         if isinstance(reply, Miss) or reply.status != 200:
@@ -207,7 +213,7 @@ class Probes:
                 body = bytearray()
                 while len(body) < _MAX_REPLY_BYTES and (piece := await response.content.readany()):
                     body += piece
-                return Reply(response.status, bytes(body))
+                return Reply(response.status, bytes(body), response.headers.get(HEADER, ""))
         except TimeoutError:
             return Miss.UNKNOWN if self._lost_s() - lost_before_s > timeout_s / 4 else Miss.SILENT
         except aiohttp.ClientConnectorError as error:

@@ -125,6 +125,18 @@ class Supervisor:
             self._progress.restart_wanted = True
             self._changes.announce()
 
+    def restart_can_continue(self) -> bool:
+        """Whether a restart would bring the same worker back, with the plugin, before its streams give up."""
+        saved, settings, launches = self.worker.saved, self._settings, self._launches
+        start_s = (saved.ready_at or 0) - (saved.began_at or 0)
+        is_same = not (settings.attached or launches.is_outdated() or launches.fallback)
+        return (
+            is_same
+            and settings.recover
+            and settings.worker_plugin
+            and 2 * start_s < settings.recover_timeout_s
+        )
+
     def resume(self) -> None:
         self._progress.resume_wanted = True
         self._changes.announce()
@@ -233,7 +245,7 @@ class Supervisor:
 
     async def _keep_models_fresh(self) -> NoReturn:
         while True:
-            await self.worker.read_models_when_due()
+            await self.worker.refresh_when_due()
             self._note_models()
 
     def _note_models(self) -> None:

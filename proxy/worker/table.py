@@ -13,6 +13,7 @@ from proxy.keeper.stopping import Stop
 from proxy.runtime.address import Address, parse_address
 from proxy.runtime.tasks import first, within
 from proxy.settings import PREFIX, Settings
+from proxy.worker import plugin
 from proxy.worker.commands import Commands
 from proxy.worker.diagnosis import Diagnosis, FailedStart
 from proxy.worker.evidence import Evidence, LostTime, Traffic
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 
 _FIRST_CANARY_S = 2
 _MODELS_PERIOD_S = 30
+_HELLO_TIMEOUT_S, _HELLO_PAUSE_S = 10, 2
 
 
 class SavedWorker(msgspec.Struct):
@@ -37,6 +39,8 @@ class SavedWorker(msgspec.Struct):
     listing: list[Model] | None = None
     model_names: list[str] | None = None
     """As tailrace's own key last showed them."""
+    from_plugin: str | None = None
+    """The answer to `hello`, which is empty if it has no plugin."""
     began_at: float | None = None
     ready_at: float | None = None
     is_given_up: bool = False
@@ -45,6 +49,7 @@ class SavedWorker(msgspec.Struct):
 
     # Of a managed worker.
     was_spawned: bool = False
+    was_given_plugin: bool = False
     pid: int | None = None
     claim: GpuClaim = msgspec.field(default_factory=GpuClaim)
     answered_at: float = 0
@@ -79,7 +84,8 @@ class Worker(ABC):
         self.health = Health(self.id, self.probes, self.evidence, settings, lost_s)
         self._settings = settings
         self._commands = commands
-        self._models_read_at = float("-inf")
+        self._models_read_at = self._plugin_asked_at = float("-inf")
+        self._asking_plugin = asyncio.Lock()
 
     # What a request may ask.
 
@@ -97,6 +103,28 @@ class Worker(ABC):
     def is_given_up(self) -> bool:
         """The supervisor has taken it out of service, for good. An old relay hears of that too."""
         return self.saved.is_given_up
+
+    @property
+    def ability(self) -> plugin.Ability:
+        saved = self.saved
+        if not self._settings.recover or saved.from_plugin is None:
+            return plugin.UNKNOWN if self._settings.recover else plugin.OFF
+        return plugin.Ability.of(saved.from_plugin) or plugin.without_plugin(
+            self._settings, self.launch.environ, was_given=saved.was_given_plugin
+        )
+
+    @property
+    def lacks_plugin_until_restart(self) -> bool:
+        saved, is_wanted = self.saved, self._settings.recover and self._settings.worker_plugin
+        return is_wanted and saved.was_spawned and not (saved.was_given_plugin or saved.from_plugin)
+
+    async def learn_ability(self) -> plugin.Ability:
+        """Those who wait together share one question, also if it goes unanswered."""
+        if self.saved.from_plugin is None:
+            async with self._asking_plugin:
+                if self.saved.from_plugin is None and monotonic() - self._plugin_asked_at > _HELLO_PAUSE_S:
+                    await self._ask_plugin()
+        return self.ability
 
     async def is_lost(self, *, looks_twice: bool) -> bool:
         """Tells a dying worker from one that has only failed a request. The caller bounds the wait."""
@@ -163,12 +191,16 @@ class Worker(ABC):
         problem = self.saved.restart_problem
         return f"The restart failed: {problem}" if problem and self.saved.restarts else None
 
-    async def read_models_when_due(self) -> None:
-        """At once in a relay that has just taken over, whose key may be another."""
+    async def refresh_when_due(self) -> None:
+        """Its models and its plugin. At once in a relay that has just taken over, whose key may differ."""
         await asyncio.sleep(max(0, self._models_read_at + _MODELS_PERIOD_S - monotonic()))
         self._models_read_at = monotonic()
         if isinstance(names := await self.models_for(None), list):
             self.saved.model_names, self.probes.model = names, names[0]
+        # Again and again, since an attached worker can be replaced between two of our probes.
+        if self._settings.recover:
+            async with self._asking_plugin:
+                await self._ask_plugin()
 
     @abstractmethod
     async def _until_exited(self) -> Failure: ...
@@ -187,11 +219,18 @@ class Worker(ABC):
                 failure = await self.health.until_healthy() or await self._check_identity()
                 if failure := failure or await self._run_ready_command():
                     return failure
-                await self.read_models_when_due()
+                await self.refresh_when_due()
                 await within(_FIRST_CANARY_S, self.health.try_canary())
         except TimeoutError:
             return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
         return None
+
+    async def _ask_plugin(self) -> None:
+        reply = await self.probes.plugin(_HELLO_TIMEOUT_S)
+        self._plugin_asked_at = monotonic()
+        if not isinstance(reply, Miss) and reply.status < 500 and reply.from_plugin != self.saved.from_plugin:
+            self.saved.from_plugin = reply.from_plugin
+            log.info("recovery_ready", recovery_by=self.ability.by, message=self.ability.sentence)
 
     async def _run_ready_command(self) -> Failure | None:
         if not (command := self.launch.fill(self.launch.ready_template)):

@@ -8,6 +8,7 @@ import pytest
 
 from proxy.gate.bodies import BodyBudget, Kept
 from proxy.relay.events import Stages
+from proxy.relay.recovery.text.reading import SentText
 from proxy.relay.recovery.transcript import Transcript
 from proxy.settings import Settings
 from tests.support import wire
@@ -112,7 +113,9 @@ def test_the_transcript_has_the_text_however_its_events_are_batched(seed):
     if seed % 2:
         usage = b'],"usage":{"prompt_tokens":3,"completion_tokens":%d}}\n\n'
         events = [event.rpartition(b"]")[0] + usage % made for made, event in enumerate(events)]
-    transcript = Transcript("chat", Kept(BodyBudget(Settings()), lambda: None))
+    kept = Kept(BodyBudget(Settings()), lambda: None)
+    transcript, text = Transcript("chat", kept), SentText(kept)
+    transcript.read_text = text.read
     stages = Stages([transcript])
     while events:
         count = chance.choice([1] * 200 + [2, 3])
@@ -121,4 +124,4 @@ def test_the_transcript_has_the_text_however_its_events_are_batched(seed):
         if chance.random() < 0.2:
             transcript.catch_up()
     transcript.catch_up()
-    assert (transcript.text.decode(), transcript.obstacle) == ("".join(words), None)
+    assert (text.encoded.decode(), text.obstacle) == ("".join(words), None)

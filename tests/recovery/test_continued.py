@@ -51,13 +51,18 @@ async def test_the_client_gets_the_answer_of_an_undisturbed_run(tailrace, engine
 
     assert hear(response) == undisturbed
     first, line = await tailrace.request_line(1), await tailrace.request_line(2)
-    assert (line["outcome"], line["recovery"], line["recovery_via"]) == ("completed", "continued", "worker")
+    # A role alone is no output.
+    result, by = (
+        ("retried", None) if events == 1 and CHAT.encode() in REQUESTS[name] else ("continued", "text")
+    )
+    assert (line["outcome"], line["recovery"], line["recovery_via"]) == ("completed", result, "worker")
+    assert line["recovery_by"] == by
     for field in ("findings", "finish_reasons", "input_tokens", "output_tokens"):
         assert line[field] == first[field]
     assert (first["recovery"], first["recovery_s"]) == (None, None)
     assert line["recovery_s"] > 0
     assert line["bytes_out"] == len(response.body)
-    assert await tailrace.metric("tailrace_recoveries_total", result="continued") == 1
+    assert await tailrace.metric("tailrace_recoveries_total", result=result) == 1
 
 
 async def test_a_greedy_answer_goes_back_over_a_run_of_white_space(tailrace, engine):

@@ -5,7 +5,7 @@ import contextlib
 import psutil
 import pytest
 
-from proxy.relay.recovery.weights import Weights
+from proxy.relay.recovery.text.weights import Weights
 from proxy.settings import Configuration
 from proxy.worker.launch import Launch, Model
 from tests.support.engine import ANSWER, json_response

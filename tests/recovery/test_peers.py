@@ -9,7 +9,7 @@ from urllib.request import urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.relay.recovery.weights import Weights
+from proxy.relay.recovery.text.weights import Weights
 from proxy.worker.launch import Model
 from tests.support import wire
 from tests.support.client import fetch

@@ -3,7 +3,8 @@
 Neither nginx nor our default routes pass /tokenize, and behind a balancer it might reach another worker
 than the request does. So the instance whose worker will answer is the one that proves it can continue.
 
-On a request the header names the sender, with `; continue` if the body has a `Beginning` in `TEXT_FIELD`. On
+On a request the header names the sender, with `; continue` if the body has a `Beginning` in `TEXT_FIELD`. One
+that goes on from token ids has the plugin's own header and field instead, which the plugin checks. On
 the answer it has the three numbers of the join, and says that the peer counts the tokens. Any client can send
 it, so it earns no privilege: such a request is not held for a lost worker or recovered, and is counted.
 """
@@ -16,11 +17,15 @@ import msgspec
 
 from proxy.exchange import NOT_READY, UNKNOWN_ROUTE, EndedError, Ending, Exchange, refusal
 from proxy.observe.document import Document
+from proxy.plugin.protocol import HEADER as PLUGIN_HEADER
+from proxy.relay import headers
 from proxy.relay.body import JsonBody, WorkerRequest
 from proxy.relay.framing import Head
-from proxy.relay.recovery.continuation import Continuation, UnsupportedError
-from proxy.relay.recovery.proof import PROOFS_AT_ONCE, Join, Questions, prove
-from proxy.relay.recovery.weights import OTHER_WEIGHTS, Weights
+from proxy.relay.recovery.text.continuation import Continuation
+from proxy.relay.recovery.text.proof import PROOFS_AT_ONCE, Join, Questions, prove
+from proxy.relay.recovery.text.weights import OTHER_WEIGHTS, Weights
+from proxy.relay.recovery.tokens import Tokens, ask_for_tokens
+from proxy.relay.recovery.way import UnsupportedError
 from proxy.relay.request import Request
 from proxy.worker.table import Worker
 
@@ -49,8 +54,8 @@ def take_join(head: Head) -> tuple[Head, Join | None]:
 
 
 class PeersRequest:
-    def __init__(self, join: Join) -> None:
-        self._join = join
+    def __init__(self, join: Join, tokens: Tokens | None, *, counts_tokens: bool) -> None:
+        self._join, self.tokens, self._counts_tokens = join, tokens, counts_tokens
 
     def with_join(self, head: Head) -> Head:
         line = b"%b: %d %d %d\r\n" % (HEADER.encode(), *self._join)
@@ -58,6 +63,8 @@ class PeersRequest:
 
     def conclude(self, exchange: Exchange) -> None:
         """Counts the whole answer, as its client sees it. The sender then counts none of it."""
+        if self.tokens and self._counts_tokens:
+            self.tokens.count_if_cut(exchange)
         if exchange.input_tokens is not None and exchange.output_tokens is not None:
             moved = min(self._join.generated_tokens, exchange.input_tokens)
             exchange.input_tokens -= moved
@@ -65,10 +72,12 @@ class PeersRequest:
 
 
 class Peers:
-    def __init__(self, own_name: Callable[[], str], lost_s: Callable[[], float]) -> None:
-        self._own_name, self._lost_s = own_name, lost_s
-        self.proofs = asyncio.Semaphore(PROOFS_AT_ONCE)
-        """At our own worker."""
+    def __init__(
+        self, own_name: Callable[[], str], lost_s: Callable[[], float], *, counts_tokens: bool
+    ) -> None:
+        self._own_name, self.lost_s, self.counts_tokens = own_name, lost_s, counts_tokens
+        # They are apart, so that a URL that hangs holds up no proof at our own worker.
+        self.proofs, self.url_proofs = asyncio.Semaphore(PROOFS_AT_ONCE), asyncio.Semaphore(PROOFS_AT_ONCE)
 
     def mark(self, *, has_text: bool) -> tuple[bytes, bytes]:
         return HEADER.encode(), (self._own_name() + (_CONTINUE if has_text else "")).encode()
@@ -80,11 +89,22 @@ class Peers:
         return _OUR_OWN if mark.removesuffix(_CONTINUE) == self._own_name() else None
 
     async def prepare(self, request: Request, for_worker: WorkerRequest, worker: Worker) -> PeersRequest:
-        """Makes the body one that asks for the rest."""
         for_worker.replace_headers((), HEADER.lower().encode())
-        if not (for_worker.recovery_mark or "").endswith(_CONTINUE):
-            return PeersRequest(Join())
-        questions = Questions(worker.address, for_worker, request.exchange.request_id, self._lost_s)
+        join, tokens = Join(), None
+        if headers.value_of(for_worker.headers, PLUGIN_HEADER.lower().encode()) == b"resume":
+            if not (request.read() and for_worker.asked.dialect and worker.ability.by == "tokens"):
+                raise refusal(409, "bad_request", "This instance's worker cannot go on from token ids.")
+            for_worker.for_plugin = b"resume"
+        elif (for_worker.recovery_mark or "").endswith(_CONTINUE):
+            join = await self._continue_text(request, for_worker, worker)
+        if request.read() and (self.counts_tokens or for_worker.for_plugin):
+            ask_for_tokens(for_worker, worker)
+            tokens = Tokens(for_worker.asked.dialect) if for_worker.for_plugin else None
+        return PeersRequest(join, tokens, counts_tokens=self.counts_tokens)
+
+    async def _continue_text(self, request: Request, for_worker: WorkerRequest, worker: Worker) -> Join:
+        """Makes the body one that asks for the rest."""
+        questions = Questions(worker.address, for_worker, request.exchange.request_id, self.lost_s)
         try:
             # vLLM's /tokenize needs no key, and fetches the images that a prompt names.
             listing, body = await questions.listing(), request.read()
@@ -102,4 +122,4 @@ class Peers:
             raise EndedError(NOT_READY) from None
         data = msgspec.json.encode(fields)
         request.json = JsonBody(data, Document(fields, data, is_exact=True))
-        return PeersRequest(join)
+        return join

@@ -1,59 +1,46 @@
-"""The stage that rewrites a second attempt's events, so that with the first one's they make one answer."""
+"""The stage on a second attempt that sends its whole stream again. It serves every dialect. No I/O."""
 
-import json
-from typing import Any, Literal
+import hashlib
+import re
+from collections import deque
+from typing import Literal
 
-import msgspec
-
-from proxy.observe.sse import DONE
 from proxy.relay.events import MAX_HELD_BYTES, Event
-from proxy.relay.recovery.continuation import Continuation
-from proxy.relay.recovery.proof import Join
-from proxy.relay.recovery.transcript import Identity, Transcript, has_reasoning, reports_failure
+from proxy.relay.recovery.signs import RANDOM_VALUE, SEQUENCE_NUMBER, is_end, opening_of, reports_failure
+from proxy.relay.recovery.transcript import Transcript
+from proxy.relay.recovery.way import MismatchError
 
-Json = dict[str, Any]
-
-
-class _MismatchError(Exception):
-    """Its text says why the second attempt's answer does not go on from the client's."""
+_DIFFERS = "The second attempt did not send again what the client has had."
 
 
 class Splice:
-    """The client has `text`. The worker was given `given` of it, and must first make the rest again."""
+    """Drops the events that the client has, and gives the rest the ids and numbers that it expects.
 
-    def __init__(self, continuation: Continuation, transcript: Transcript, given: str, join: Join) -> None:
-        text = transcript.text.decode()
-        self._identity = transcript.identity or Identity()
-        self._has_role, self._has_text = transcript.has_role, bool(text)
-        self._join = join
-        self._overlap = text[len(given) - join.trimmed_characters :]
-        self._is_chat = continuation.is_chat
-        self._wants_usage = continuation.wants_usage
-        self._includes_stop = continuation.flag("include_stop_str_in_output")
-        max_tokens = continuation.max_tokens(join.generated_tokens)
-        self._is_at_limit = bool(given) and max_tokens is not None and max_tokens <= join.generated_tokens
-        # Until min_tokens is reached, vLLM lets a stop string pass.
-        self._stops = (
-            continuation.stops if join.generated_tokens >= (continuation.number("min_tokens") or 0) else []
-        )
-        self._reach = max(map(len, self._stops), default=1) - 1
-        self._tail = text[-self._reach :] if self._reach and given else ""
-        """The end of the client's text, in which a stop string may begin that the worker cannot see."""
-        self._held = ""
-        self._tokens = 0
-        self.has_usage = False
-        """The worker has sent one."""
-        self.end: Literal["whole", "lost"] | None = None
+    A worker chooses its random values in the same order on each run, which is how they are matched. Nothing
+    passes until the dropped events, with the first attempt's values in them, have the transcript's digest.
+    If the client has had only opening events, those are dropped unchecked, and any worker may answer.
+    """
+
+    has_usage = True
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._openings = transcript.openings or set()
+        self._left = 0 if self._openings else transcript.count
+        self._digest = hashlib.sha256()
+        self._unmatched = deque(transcript.values.items())
+        self._first_value_of: dict[bytes, bytes] = {}
+        self.end: Literal["lost"] | None = None
         self.problem: str | None = None
 
     def take(self, events: list[Event]) -> list[Event]:
-        rewritten: list[Event] = []
+        passed: list[Event] = []
         for event in events:
             try:
-                rewritten += () if self.end else self._take_one(event)
-            except _MismatchError as mismatch:
+                passed += () if self.end else self._take_one(event)
+            except MismatchError as mismatch:
                 self.end, self.problem = "lost", str(mismatch)
-        return rewritten
+        return passed
 
     def release(self, now: float) -> list[Event]:
         return []
@@ -61,94 +48,43 @@ class Splice:
     def _take_one(self, event: Event) -> list[Event]:
         if event.is_piece:
             if len(event.raw) > MAX_HELD_BYTES:
-                raise _MismatchError("An event of the second attempt is too large to rewrite.")
+                raise MismatchError("An event of the second attempt is too large to rewrite.")
             return []
-        data = event.data
-        # An aborted choice can carry text, so it is rewritten like any other.
-        if (
-            data is None
-            or event.is_done
-            or (b'"choices"' not in data and (event.is_error or reports_failure(data)))
-        ):
+        if self._left:
+            self._compare(event)
+            return []
+        if event.data is None:
             return [event]
-        try:
-            return self._rewrite(json.loads(data))
-        except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
-            raise _MismatchError("An event of the second attempt could not be read.") from None
+        data = RANDOM_VALUE.sub(self._as_at_first, event.data)
+        if self._transcript.is_waiting:
+            if opening_of(event.data) in self._openings:
+                return []
+            self._transcript.is_waiting = False
+            self._unmatched.clear()
+        if self._transcript.next_number is not None:
+            data = self._numbered(data, self._transcript.next_number)
+        return [Event(event.raw.replace(event.data, data, 1), data, event.is_error)]
 
-    def _rewrite(self, chunk: Json) -> list[Event]:
-        if chunk.get("model") and self._identity.model not in (None, chunk["model"]):
-            raise _MismatchError("The second attempt was answered by another model.")
-        if usage := chunk.get("usage"):
-            self.has_usage = True
-            self._correct(usage)
-        if not chunk["choices"]:
-            return [self._event(chunk)]
-        if self._is_at_limit:
-            return self._end("", "length", None)
-        [choice] = chunk["choices"]
-        holder, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
-        if self._has_text and has_reasoning(holder):
-            raise _MismatchError("The worker took the rest of the text for reasoning.")
-        has_role = self._has_role and holder.pop("role", None)
-        made, reason = holder.get(key) or "", choice.get("finish_reason")
-        self._tokens += bool(made)
-        text = self._past_overlap(made, reason)
-        if self._tail:
-            self._held, text = self._held + text, ""
-            if found := self._stop_across_join():
-                return self._end(found[0] if self._includes_stop else "", "stop", found[1])
-            if len(self._held) >= self._reach or reason or holder.get("tool_calls"):
-                text, self._tail = self._held, ""
-        if text != made:
-            holder[key] = text
-        is_spent = (has_role or made) and not text and not reason and not holder.get("tool_calls")
-        return [] if is_spent and not has_reasoning(holder) else [self._event(chunk)]
+    def _compare(self, event: Event) -> None:
+        data = event.data or b"?"
+        if event.is_error or ((b"error" in data or b"abort" in data) and reports_failure(data)):
+            raise MismatchError("The second attempt failed too.")
+        if event.is_comment:
+            return
+        self._left -= 1
+        self._digest.update(RANDOM_VALUE.sub(self._as_at_first, data) + b"\n")
+        if is_end(data) or not (self._left or self._digest.digest() == self._transcript.digest.digest()):
+            raise MismatchError(_DIFFERS)
 
-    def _past_overlap(self, made: str, reason: str | None) -> str:
-        overlap = self._overlap
-        if not overlap:
-            return made
-        self._overlap = overlap[len(made) :]
-        is_cut_by_stop = any(stop.startswith(self._overlap) for stop in self._stops)
-        ends_early = self._overlap and reason not in (None, "", "length") and not is_cut_by_stop
-        if ends_early or not overlap.startswith(made[: len(overlap)]):
-            raise _MismatchError("The worker did not make the end of the client's text again.")
-        return made[len(overlap) :]
+    def _as_at_first(self, found: re.Match[bytes]) -> bytes:
+        whole, key, value = found[0], found[1], found[2]
+        if value not in self._first_value_of and self._unmatched and self._unmatched[0][1] == key:
+            self._first_value_of[value] = self._unmatched.popleft()[0]
+        return whole[: -len(value)] + self._first_value_of.get(value, value)
 
-    def _stop_across_join(self) -> tuple[str, str] | None:
-        """The new text up to the end of the first such stop string, and that string."""
-        join_at, window = len(self._tail), self._tail + self._held
-        starts = ((window.find(stop, max(0, join_at - len(stop) + 1)), stop) for stop in self._stops)
-        first = min(((at + len(stop), stop) for at, stop in starts if 0 <= at < join_at), default=None)
-        return (window[join_at : first[0]], first[1]) if first else None
-
-    def _correct(self, usage: Json) -> None:
-        moved = self._join.generated_tokens
-        if usage.get("prompt_tokens") is not None:
-            usage["prompt_tokens"] -= moved
-        if usage.get("completion_tokens") is not None:
-            usage["completion_tokens"] += moved
-        details = usage.get("prompt_tokens_details")
-        if details and details.get("cached_tokens"):
-            details["cached_tokens"] = min(details["cached_tokens"], usage["prompt_tokens"])
-
-    def _end(self, text: str, reason: str, stop: str | None) -> list[Event]:
-        """The answer is whole, though the worker would go on."""
-        self.end = "whole"
-        output = {"delta": {"content": text}} if self._is_chat else {"text": text}
-        choice = {"index": 0, **output, "logprobs": None, "finish_reason": reason, "stop_reason": stop}
-        identity = msgspec.structs.asdict(self._identity)
-        events = [self._event(identity | {"choices": [choice]})]
-        if self._wants_usage:
-            given, made = self._join.prompt_tokens, self._join.generated_tokens + self._tokens
-            usage = {"prompt_tokens": given, "total_tokens": given + made, "completion_tokens": made}
-            events.append(self._event(identity | {"choices": [], "usage": usage}))
-        return [*events, Event.of(DONE)]
-
-    def _event(self, chunk: Json) -> Event:
-        for name in ("id", "created"):
-            if (value := getattr(self._identity, name)) is not None:
-                chunk[name] = value
-        # `json`, since logprobs can hold -Infinity, which msgspec neither reads nor writes.
-        return Event.of(json.dumps(chunk, separators=(",", ":")).encode())
+    def _numbered(self, data: bytes, number: int) -> bytes:
+        """Our heartbeats have taken numbers too. A schema in the event may have the same key, earlier."""
+        if not (found := [*SEQUENCE_NUMBER.finditer(data)]):
+            return data
+        self._transcript.next_number = number + 1
+        return b"%b%d%b" % (data[: found[-1].start(1)], number, data[found[-1].end(1) :])

@@ -14,7 +14,8 @@ from proxy.exchange import WORKER_LOST, EndedError
 from proxy.observe.document import Fields
 from proxy.relay.attempt import fetch_whole
 from proxy.relay.body import WorkerRequest
-from proxy.relay.recovery.continuation import Continuation, UnsupportedError, before_last_marks
+from proxy.relay.recovery.text.continuation import Continuation, before_last_marks
+from proxy.relay.recovery.way import UnsupportedError
 from proxy.runtime.address import Address
 from proxy.runtime.deadline import Deadline
 from proxy.worker.launch import Model

@@ -1,4 +1,4 @@
-"""The client's request: whether it may run twice, and how to ask for the rest of its answer. No I/O."""
+"""The client's request: whether its text can be continued, and how to ask for the rest. No I/O."""
 
 import re
 import unicodedata
@@ -7,19 +7,16 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw
 
-from proxy.gate.routes import KNOWN_ROUTES
 from proxy.observe.asked import Asked, read_flag, read_number
 from proxy.observe.decoding import NULL
 from proxy.observe.document import Fields, read_fields
 from proxy.relay.body import JsonBody, as_raw
-from proxy.relay.recovery.transcript import OTHER_DIALECT, TEXT_DIALECTS
+from proxy.relay.recovery.way import UnsupportedError
 
 T = TypeVar("T")
 
-_REPEATABLE_POSTS = frozenset(
-    route for route in KNOWN_ROUTES if not route.endswith(("_lora_adapter", "/realtime"))
-)
-_REPEATABLE_GETS = frozenset({"/v1/models", "/version"})
+TEXT_DIALECTS = ("chat", "completions")
+OTHER_DIALECT = "Only chat and completions streams can go on from their text."
 _COMPLETIONS_DEFAULT_TOKENS = 16
 _MAX_STOP_BYTES = 16 * 1024
 # Such a prompt is decoded and written again, and no stream moves meanwhile.
@@ -47,21 +44,12 @@ _RENDERING = (
 )
 
 
-class UnsupportedError(Exception):
-    """Its text says why a request cannot be recovered, and quotes nothing that a client or worker sent."""
-
-
 class _Format(msgspec.Struct):
     type: str = "text"
 
 
 class _StreamOptions(msgspec.Struct):
     include_usage: Raw = NULL
-
-
-def may_repeat(method: str, route: str) -> bool:
-    """Only what is known to leave the worker as it was."""
-    return route in (_REPEATABLE_POSTS if method == "POST" else _REPEATABLE_GETS if method == "GET" else ())
 
 
 def before_last_marks(text: str) -> str:
@@ -79,7 +67,7 @@ class Continuation:
         if (fields := body.fields()) is None:
             raise UnsupportedError("The request's body could not be read.")
         self.fields: Fields = fields
-        self._asked = asked
+        self.asked = asked
         self.is_chat = asked.dialect == "chat"
 
     def flag(self, name: str) -> bool:
@@ -122,11 +110,11 @@ class Continuation:
         return prompt if isinstance(prompt, list) else None
 
     def check_one_choice(self) -> None:
-        if self._asked.choices != 1 or (self.number("best_of") or 1) > 1:
+        if self.asked.choices != 1 or (self.number("best_of") or 1) > 1:
             raise UnsupportedError("The request asks for several choices.")
 
     def check_can_go_on(self) -> None:
-        if self._asked.dialect not in TEXT_DIALECTS:
+        if self.asked.dialect not in TEXT_DIALECTS:
             raise UnsupportedError(OTHER_DIALECT)
         self.check_one_choice()
         if len(self.fields.get("prompt", NULL)) > _MAX_PROMPT_BYTES:
@@ -134,10 +122,10 @@ class Continuation:
         response_format: _Format | None = self.read("response_format", _Format | None)
         if any(map(self._is_set, _STRUCTURED)) or (response_format and response_format.type != "text"):
             raise UnsupportedError("The request asks for structured output.")
-        if self._asked.forces_tool:
+        if self.asked.forces_tool:
             raise UnsupportedError("The request requires a tool call.")
         # A tool parser starts afresh too, and can swallow the rest of the text or take it for a call.
-        if self._asked.offers_tools:
+        if self.asked.offers_tools:
             raise UnsupportedError("The request offers tools.")
         self._check_lacks(_CANNOT_GO_ON_WITH)
         if self._is_off("include_reasoning"):

@@ -1,0 +1,115 @@
+"""What is kept of a request and its answer so far, and the ways in which a second attempt could use that."""
+
+from contextlib import suppress
+
+from proxy.gate.bodies import BodyBudget, Kept
+from proxy.gate.routes import KNOWN_ROUTES
+from proxy.relay.body import JsonBody, WorkerRequest
+from proxy.relay.events import Stage
+from proxy.relay.recovery.peers import Peers
+from proxy.relay.recovery.splice import Splice
+from proxy.relay.recovery.text.continuation import OTHER_DIALECT, TEXT_DIALECTS, Continuation
+from proxy.relay.recovery.text.reading import SentText
+from proxy.relay.recovery.text.way import ByText
+from proxy.relay.recovery.text.weights import Weights
+from proxy.relay.recovery.tokens import ByTokens, Tokens
+from proxy.relay.recovery.transcript import Transcript
+from proxy.relay.recovery.way import Again, UnsupportedError, Way
+from proxy.relay.request import Request
+from proxy.relay.response import Response
+from proxy.settings import PREFIX
+from proxy.worker.table import Worker
+
+# Only what is known to leave the worker as it was.
+_REPEATABLE = {
+    *(("POST", route) for route in KNOWN_ROUTES if not route.endswith(("_lora_adapter", "/realtime"))),
+    *(("GET", route) for route in ("/v1/models", "/version")),
+}
+_NO_ROOM = f"There was no room in {PREFIX}BODY_BUDGET to keep the request."
+
+
+class SoFar:
+    """All of it is charged to BODY_BUDGET, and is forgotten if another request needs the room."""
+
+    def __init__(
+        self, request: Request, for_worker: WorkerRequest, budget: BodyBudget, worker: Worker
+    ) -> None:
+        self._exchange, self._for_worker = request.exchange, for_worker
+        self._body: JsonBody | None = request.read()
+        self.kept = request.kept = Kept(budget, self.let_go)
+        self.transcript = Transcript(for_worker.asked.dialect, self.kept)
+        self.tokens: Tokens | None = None
+        self._text: SentText | None = None
+        self.note_worker(worker)
+        self.kept.add(len(request.body.data), already_charged=True)
+
+    def note_worker(self, worker: Worker) -> None:
+        self._launch, self._listing = worker.launch, worker.listing
+
+    def follow(self, *, keeps_text: bool) -> list[Stage]:
+        """The first attempt's stages. With `keeps_text`, a worker without the plugin could go on too."""
+        dialect, has_plugin = self._for_worker.asked.dialect, bool(self._for_worker.for_plugin)
+        if dialect in TEXT_DIALECTS and (keeps_text or not has_plugin):
+            self._text = SentText(self.kept)
+            self.transcript.read_text = self._text.read
+        if not has_plugin:
+            return [self.transcript]
+        self.tokens, self.transcript.keeps_digest = Tokens(dialect, self.kept), True
+        return [self.tokens, self.transcript]
+
+    @property
+    def body_bytes(self) -> int:
+        return len(self._body.data) if self._body else 0
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._body and self.tokens and self.tokens.can_go_on and not self.transcript.obstacle)
+
+    @property
+    def lacks_only_done(self) -> bool:
+        """Then no worker is needed."""
+        text, asked = self._text, self._for_worker.asked
+        if not text or text.obstacle or asked.choices != 1:
+            return False
+        return text.is_finished and (text.has_last_usage or not asked.include_usage)
+
+    def ways(self, response: Response, peers: Peers) -> list[Way]:
+        """The best first. Raises UnsupportedError if there is none, so that nobody waits for nothing."""
+        asked, body, transcript = self._for_worker.asked, self._body, self.transcript
+        if (self._for_worker.method, self._exchange.route) not in _REPEATABLE:
+            raise UnsupportedError("The route may change the worker's state, so it is never repeated.")
+        if body is None:
+            raise UnsupportedError(_NO_ROOM)
+        if asked.dialect == "responses" and (asked.in_background or not asked.readable):
+            raise UnsupportedError("A background response is stored in the worker, so it is never repeated.")
+        if response.take_back():
+            self._text = None
+            return [Again(body)]
+        if transcript.obstacle:
+            raise UnsupportedError(transcript.obstacle)
+        if transcript.openings is not None:
+            return [Again(body, Splice(transcript) if transcript.count else None)]
+        if self.tokens and self.tokens.can_go_on:
+            ways: list[Way] = [ByTokens(body, self.tokens.saved(), Splice(transcript))]
+            with suppress(UnsupportedError):
+                ways.append(self._by_text(body, peers))
+            # Saving the last of the ids may have found no room.
+            if self._body is None:
+                raise UnsupportedError(_NO_ROOM)
+            return ways
+        if self.tokens and self._text is None:
+            raise UnsupportedError(self.tokens.obstacle or "The worker reported no token ids.")
+        return [self._by_text(body, peers)]
+
+    def let_go(self) -> None:
+        self.kept.release()
+        self._body = self.transcript.read_text = self._text = None
+        self.transcript.keeps_digest = False
+        if self.tokens:
+            self.tokens.forget()
+
+    def _by_text(self, body: JsonBody, peers: Peers) -> ByText:
+        if self._text is None:
+            raise UnsupportedError(OTHER_DIALECT)
+        weights = Weights.of(self._listing, self._exchange.model, self._launch)
+        return ByText(self._exchange, Continuation(self._for_worker.asked, body), self._text, weights, peers)

@@ -1,0 +1,1 @@
+"""Continues plain chat and completions from their text, on a worker without the plugin."""
