@@ -5,8 +5,8 @@ A request's HEADER asks for one of three things:
 - `hello`: the answer's HEADER is `ready VERSION VLLM` or `unable OBSTACLE [NAME]`.
 - `report`: each event of the stream comes after COMMENT lines that tell what led to it. The first is a
   `Prompt`, and each other is a `ChoiceOutput`, ABORTED or `unable OBSTACLE`.
-- `resume`: FIELD in the body has an earlier attempt's `Prompt` and `ChoiceOutput` lines. The whole stream is sent
-  again and goes on, with reports. The answer's HEADER is `resumed`, or it is a 409 with `unable OBSTACLE`.
+- `resume`: FIELD in the body has an earlier attempt's `Prompt` and `ChoiceOutput` lines. The whole stream is
+  sent again and goes on, with reports. The answer's HEADER is `resumed`, or `unable OBSTACLE` with a 409.
 """
 
 import re

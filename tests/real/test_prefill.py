@@ -15,7 +15,9 @@ import pytest
 
 from tests.real.load import wait_until
 from tests.real.vllm import (
+    FLAGS,
     MODEL,
+    QUICK_START,
     START_TIMEOUT_S,
     RealVllm,
     client,
@@ -50,7 +52,7 @@ class PrefillWorker:
     def __init__(self, port, side_channel_port, log_path):
         self.address = f"127.0.0.1:{port}"
         self._log_path = log_path
-        command = serve_command(MODEL, port, NIXL_FLAG)
+        command = ["env", f"PYTHONPATH={QUICK_START}", *serve_command(MODEL, port, *FLAGS, NIXL_FLAG)]
         with log_path.open("wb") as log:
             self._popen = subprocess.Popen(
                 command,

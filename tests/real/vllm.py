@@ -31,7 +31,12 @@ FLAGS = [
     # while it was generated. On a processor with AMX, that type also needs kernels that this build lacks.
     "--dtype=float32",
 ]
-QUICK_START = f"PYTHONPATH={Path(__file__).with_name('quick_start')}"
+QUICK_START = str(Path(__file__).with_name("quick_start"))
+AGENT_FLAGS = [
+    *("--served-model-name=agent", "--dtype=float32", "--disable-uvicorn-access-log"),
+    *("--reasoning-parser=qwen3", "--enable-auto-tool-choice", "--tool-call-parser=hermes"),
+    "--enable-prompt-tokens-details",
+]
 
 
 @dataclass
@@ -66,20 +71,28 @@ def free_ports(count):
         return [probe.getsockname()[1] for probe in probes]
 
 
+def agent_model():
+    """The folder of a very small model that reasons and calls tools."""
+    return os.environ.get("TEST_AGENT_MODEL") or missing(
+        "the agent model (set TEST_AGENT_MODEL to its folder)"
+    )
+
+
 def serve_command(model, port, *flags):
     if not os.environ.get("TEST_VLLM"):
         missing("a real vLLM (set TEST_VLLM to the path of the vllm command)")
-    vllm = program("vllm", "TEST_VLLM")
-    return ["env", QUICK_START, vllm, "serve", model, "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags]
+    return [program("vllm", "TEST_VLLM"), "serve", model, "--host=127.0.0.1", f"--port={port}", *flags]
 
 
 @contextlib.contextmanager
-def launched_vllm(port, *flags, **settings):
+def launched_vllm(port, *flags, model=MODEL, python_path=(), **settings):
     """Yields tailrace and its worker's URL at once, so that several can load side by side."""
     worker_url = f"http://127.0.0.1:{port}"
-    command = shlex.join(serve_command("{model}", port, *flags))
+    command = shlex.join(serve_command("{model}", port, *(FLAGS if model == MODEL else AGENT_FLAGS), *flags))
+    # Not in the command, where it would replace the folder that tailrace adds for its plugin.
+    env = {"PYTHONPATH": os.pathsep.join([QUICK_START, *map(str, python_path)])}
     with TailraceProcess(
-        MODEL=MODEL, WORKER_COMMAND=command, WORKER_URL=worker_url, stop_timeout=60, **settings
+        env=env, MODEL=model, WORKER_COMMAND=command, WORKER_URL=worker_url, stop_timeout=60, **settings
     ) as tailrace:
         yield tailrace, worker_url
 
