@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import os
+import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -107,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Writes the plugin into DIR, which is made if need be. Start vLLM with DIR on its "
         "PYTHONPATH. A worker that tailrace starts itself gets the plugin without this.",
     )
-    plugin.add_argument("folder", metavar="DIR", type=Path, help="a folder that vLLM's user can read")
+    plugin.add_argument("folder", metavar="DIR", help="a folder that vLLM's user can read")
     plugin.set_defaults(run=_plugin)
 
     config = commands.add_parser("config", help="print every setting as this shell has it, with its meaning")
@@ -214,17 +215,15 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _plugin(arguments: argparse.Namespace) -> int:
     from proxy.worker.plugin import write_plugin
 
-    folder = arguments.folder.expanduser().absolute()
-    if os.pathsep in str(folder):
-        return _refuse(f"PYTHONPATH cannot name a folder with a `{os.pathsep}` in its path. Choose another.")
+    if not arguments.folder:
+        return _refuse("DIR is empty. Name a folder, as in `tailrace plugin /opt/tailrace/plugin`.")
+    folder = Path(arguments.folder).absolute()
     try:
         write_plugin(folder)
     except OSError as error:
-        why = f"Cannot write the plugin into {folder}: {error.strerror}. Name a folder that you can write to."
+        why = f"Cannot write the plugin into {folder}: {error.strerror}. Name another folder."
         return _refuse(printable(why), 1)
-    _print_for_a_person(
-        printable(f"Wrote the plugin. Start vLLM with {show_command([f'PYTHONPATH={folder}'])}")
-    )
+    print(printable(f"Wrote the plugin. Start vLLM with PYTHONPATH={shlex.quote(str(folder))}"))
     return 0
 
 

@@ -1,5 +1,7 @@
 # tailrace alone, to attach to a vLLM in another container. From the root of the checkout:
 #   docker build -f deploy/docker/Dockerfile -t tailrace:0.3.0 .
+# For TAILRACE_RECOVER, it also writes the plugin into a folder that vLLM's container has on its PYTHONPATH:
+#   mkdir plugin && docker run --rm --user "$(id -u)" -v "$PWD/plugin:/plugin" tailrace:0.3.0 plugin /plugin
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md requirements.lock ./

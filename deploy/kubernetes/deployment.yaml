@@ -43,6 +43,24 @@ spec:
           operator: Exists
           effect: NoSchedule
       initContainers:
+        # Writes tailrace's plugin for vLLM, for TAILRACE_RECOVER. It does nothing until tailrace asks.
+        - name: plugin
+          image: tailrace:0.3.0
+          # vLLM must also start if this fails.
+          command: [sh, -c, "tailrace plugin /plugin || true"]
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+            limits:
+              memory: 512Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: plugin, mountPath: /plugin}
         # A native sidecar: it is signalled only after tailrace has drained and exited.
         # It has no startup probe, which would keep tailrace from starting until the model had loaded.
         - name: vllm
@@ -61,6 +79,8 @@ spec:
             # The image has no account with this uid, and torch asks for the user's name.
             - name: USER
               value: vllm
+            - name: PYTHONPATH
+              value: /plugin
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: tailrace, key: hf-token, optional: true}
@@ -106,6 +126,7 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
+            - {name: plugin, mountPath: /plugin, readOnly: true}
       containers:
         - name: tailrace
           # Built from deploy/docker/Dockerfile. Name your copy in kustomization.yaml.
@@ -123,6 +144,9 @@ spec:
               value: 20s
             - name: TAILRACE_DRAIN_TIMEOUT
               value: 120s
+            # Finishes the requests that a crash or a hang of vLLM would cut. See docs/recovery.md.
+            - name: TAILRACE_RECOVER
+              value: "false"
             # Without it, the status and control routes are closed. Probes and metrics need no token.
             - name: TAILRACE_ADMIN_TOKEN
               valueFrom:
@@ -172,4 +196,6 @@ spec:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
         - name: tmp
+          emptyDir: {}
+        - name: plugin
           emptyDir: {}

@@ -30,12 +30,14 @@ _MIN_KEY_CHARACTERS = 6
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _API_PATH = re.compile(r"(/v1)?(/(chat/completions|completions|models|responses|messages))?/*$")
 _MAX_HELLO_BYTES = 4096
+_NO_TAILRACE = "That needs a tailrace with RECOVER in front of this worker."
 _BARE = Ability(
-    None, "It has no plugin and no /tokenize, so RECOVER could only retry requests with no output."
+    None, "It has no plugin and no /tokenize, so RECOVER could only retry requests with no output.", is_on=False
 )
 _BARE_WITH_TOKENIZER = Ability(
     "text",
     "It has no plugin, so RECOVER could continue only plain text. `tailrace plugin DIR` adds the rest.",
+    is_on=False,
 )
 _TOO_SLOW = Cut("timed_out", "worker_silent")
 
@@ -146,23 +148,24 @@ class ApiClient:
             )
 
     async def get(self, path: str) -> tuple[int, bytes]:
-        body = b""
         try:
             async with self._open("GET", path, None, {"Accept-Encoding": "identity"}) as response:
-                while len(body) < _MAX_BODY_BYTES and (piece := await response.content.readany()):
-                    body += piece
-                return response.status, _masked(body, self._key)
+                return response.status, _masked(await _read_up_to(_MAX_BODY_BYTES, response), self._key)
         except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
             raise _explain(error) from None
 
-    async def ability(self) -> Ability:
-        """A tailrace says it in the body, and a bare worker's plugin in a header."""
+    async def ability(self) -> Ability | None:
+        """A tailrace says it in the body, and a bare worker's plugin in a header. None if it will not say."""
         asking = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
         try:
             async with self._open("GET", "/v1/models", None, asking | {HEADER: "hello"}) as response:
-                said, body = response.headers.get(HEADER, ""), await response.content.read(_MAX_HELLO_BYTES)
-            if ability := Ability.of(said) or _told_by_tailrace(body):
-                return ability
+                said, body = response.headers.get(HEADER, ""), await _read_up_to(_MAX_HELLO_BYTES, response)
+            if able := Ability.of(said):
+                return Ability(able.by, f"{able.sentence} {_NO_TAILRACE}", is_on=False)
+            if response.status not in (200, 404):
+                return None
+            if told := _told_by_tailrace(_masked(body, self._key)):
+                return told
             prompt = msgspec.json.encode({"model": self.model, "prompt": "Hi"})
             async with self._open("POST", "/tokenize", prompt, asking) as response:
                 return _BARE_WITH_TOKENIZER if response.status == 200 else _BARE
@@ -202,8 +205,16 @@ class ApiClient:
 def _told_by_tailrace(body: bytes) -> Ability | None:
     with suppress(msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
         told = msgspec.json.decode(body)["recovery"]
-        return Ability(told["by"], str(told["message"]), bool(told["on"]))
+        by = told["by"] if told["by"] in ("tokens", "text") else None
+        return Ability(by, str(told["message"]), bool(told["on"]))
     return None
+
+
+async def _read_up_to(limit_bytes: int, response: aiohttp.ClientResponse) -> bytes:
+    body = b""
+    while len(body) < limit_bytes and (piece := await response.content.readany()):
+        body += piece
+    return body
 
 
 async def _read_all(

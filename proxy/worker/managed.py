@@ -127,14 +127,16 @@ class ManagedWorker(Worker):
     async def _environ(self) -> dict[str, str]:
         """The plugin is no part of the launch, so turning it on does not make the command a changed one."""
         if self._settings.recover and self._settings.worker_plugin:
+            folder = self._host.folder / "plugin"
             try:
-                await to_thread(write_plugin, folder := self._host.folder / "plugin")
+                await to_thread(write_plugin, folder)
                 self.saved.was_given_plugin = True
                 return with_plugin(self.launch.environ, folder)
             except OSError as error:
                 if lacks_descriptors(error):
                     raise
-                log.warning("plugin_not_written", message=f"The worker starts without the plugin: {error}.")
+                self.saved.plugin_problem = f"The plugin could not be written: {error.strerror}."
+                log.warning("plugin_not_written", message=self.saved.plugin_problem, folder=str(folder))
         return self.launch.environ
 
     def _note_spawned(self, pid: int) -> None:

@@ -50,6 +50,7 @@ class SavedWorker(msgspec.Struct):
     # Of a managed worker.
     was_spawned: bool = False
     was_given_plugin: bool = False
+    plugin_problem: str | None = None
     pid: int | None = None
     claim: GpuClaim = msgspec.field(default_factory=GpuClaim)
     answered_at: float = 0
@@ -110,13 +111,14 @@ class Worker(ABC):
         if not self._settings.recover or saved.from_plugin is None:
             return plugin.UNKNOWN if self._settings.recover else plugin.OFF
         return plugin.Ability.of(saved.from_plugin) or plugin.without_plugin(
-            self._settings, self.launch.environ, was_given=saved.was_given_plugin
+            self._settings, self.launch.environ, was_given=saved.was_given_plugin, problem=saved.plugin_problem
         )
 
     @property
     def lacks_plugin_until_restart(self) -> bool:
         saved, is_wanted = self.saved, self._settings.recover and self._settings.worker_plugin
-        return is_wanted and saved.was_spawned and not (saved.was_given_plugin or saved.from_plugin)
+        was_tried = saved.was_given_plugin or saved.plugin_problem
+        return is_wanted and saved.was_spawned and not (was_tried or saved.from_plugin)
 
     async def learn_ability(self) -> plugin.Ability:
         """Those who wait together share one question, also if it goes unanswered."""
