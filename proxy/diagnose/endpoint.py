@@ -32,7 +32,9 @@ _API_PATH = re.compile(r"(/v1)?(/(chat/completions|completions|models|responses|
 _MAX_HELLO_BYTES = 4096
 _NO_TAILRACE = "That needs a tailrace with RECOVER in front of this worker."
 _BARE = Ability(
-    None, "It has no plugin and no /tokenize, so RECOVER could only retry requests with no output.", is_on=False
+    None,
+    "It has no plugin and no /tokenize, so RECOVER could only retry requests with no output.",
+    is_on=False,
 )
 _BARE_WITH_TOKENIZER = Ability(
     "text",

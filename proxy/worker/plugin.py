@@ -36,7 +36,10 @@ def write_plugin(folder: Path) -> None:
     # Last, so that vLLM finds no entry point in a new folder unless the modules are all there.
     metadata = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version('tailrace')}\n"
     entry_points = f"[vllm.general_plugins]\ntailrace = {NAME}.server:load\n"
-    _fill(folder / f"{NAME}.dist-info", {"METADATA": metadata.encode(), "entry_points.txt": entry_points.encode()})
+    _fill(
+        folder / f"{NAME}.dist-info",
+        {"METADATA": metadata.encode(), "entry_points.txt": entry_points.encode()},
+    )
 
 
 def _fill(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -95,7 +98,9 @@ OFF = Ability(None, f"A crash cuts the open requests, since {PREFIX}RECOVER is o
 UNKNOWN = Ability(None, "What the worker can continue will be known once it is ready.")
 
 
-def without_plugin(settings: Settings, environ: Mapping[str, str], *, was_given: bool, problem: str | None) -> Ability:
+def without_plugin(
+    settings: Settings, environ: Mapping[str, str], *, was_given: bool, problem: str | None
+) -> Ability:
     if settings.attached:
         why = "For the rest, run `tailrace plugin DIR`, and start vLLM with DIR on its PYTHONPATH."
     elif not settings.worker_plugin:

@@ -111,7 +111,10 @@ class Worker(ABC):
         if not self._settings.recover or saved.from_plugin is None:
             return plugin.UNKNOWN if self._settings.recover else plugin.OFF
         return plugin.Ability.of(saved.from_plugin) or plugin.without_plugin(
-            self._settings, self.launch.environ, was_given=saved.was_given_plugin, problem=saved.plugin_problem
+            self._settings,
+            self.launch.environ,
+            was_given=saved.was_given_plugin,
+            problem=saved.plugin_problem,
         )
 
     @property
