@@ -12,7 +12,7 @@ def engine(worker):
 @pytest.fixture
 async def other_engine():
     async with FakeWorker() as other:
-        yield Engine(other)
+        yield Engine(other, seed=1)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from tests.support import wire
 from tests.support.engine import ANSWER, ERROR, split, token_ids
 from tests.support.recovering import (
     COMPLETIONS,
+    TOOLS,
     USAGE,
     ask,
     begin,
@@ -19,10 +20,9 @@ from tests.support.recovering import (
     next_generation,
     shows_error,
 )
-from tests.support.streams import CHAT, DONE, choice_event, event
+from tests.support.streams import CHAT, DONE, choice_event, event, messages_events
 
 BEGUN = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Water flows"}]
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
 REQUESTS = {
     "chat": ask(**USAGE),
     "no usage": ask(),
@@ -177,7 +177,7 @@ UNSUPPORTED = {
     ),
     "`echo`": (ask(echo=True), TEXT),
     "hides the reasoning": (ask(include_reasoning=False), TEXT),
-    "Only chat and completions": (ask("/v1/messages"), [event({"type": "message_start"}, "message_start")]),
+    "Only chat and completions": (ask("/v1/messages"), messages_events()[:3]),
     "usage was lost": (ask(**USAGE), [*TEXT, choice_event("chat.completion.chunk", "stop", delta={})]),
 }
 

@@ -1,25 +1,68 @@
 """Requests to the fake engine, ways for it to die, and a client's reading of what it got."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from tests.support import wire
+from tests.support.dialects import COMPLETIONS, RESPONSES
 from tests.support.engine import ERROR
 from tests.support.streams import CHAT, DONE, MODEL, event
 from tests.support.waiting import until
 
-COMPLETIONS = "/v1/completions"
 DYING_WORDS = wire.chunk(event(ERROR)) + wire.chunk(DONE) + wire.LAST_CHUNK
 USAGE = {"stream_options": {"include_usage": True}}
+TOOLS = [{"type": "function", "name": "f", "function": {"name": "f"}}]
+_REPORTS = re.compile(rb"(?m)^: tokens .*\n")
+_FRESH = re.compile(r"\b\d{7}\b")
 
 
 def ask(path=CHAT, headers=(), **fields):
     prompt = {"messages": [{"role": "user", "content": "Go"}]}
     if path == COMPLETIONS:
         prompt = {"prompt": "Go<assistant>", "max_tokens": 100}
+    elif path == RESPONSES:
+        prompt = {"input": "Go"}
     asked = {"model": MODEL, "stream": True} | prompt | fields
     body = json.dumps({name: value for name, value in asked.items() if value is not ...})
     return wire.post(path, body.encode(), headers)
+
+
+def sampled(path):
+    """The fields for an answer that no second run would repeat, with all that the dialect can have."""
+    tools = {} if path == COMPLETIONS else {"tools": TOOLS}
+    return {"temperature": 1} | tools | (USAGE if path in (CHAT, COMPLETIONS) else {})
+
+
+def gist(body):
+    """The whole events, less heartbeats and running usage. Ids are numbered as they appear."""
+    assert b": tok" not in body
+    seen, blocks = {}, body.rpartition(b"\n\n")[0].decode().split("\n")
+    documents = [json.loads(line[6:].replace("[DONE]", "{}")) for line in blocks if line.startswith("data: ")]
+    numbers = [document.pop("sequence_number") for document in documents if "sequence_number" in document]
+    assert numbers == [*range(len(numbers))]
+    return [
+        _FRESH.sub(
+            lambda found: str(seen.setdefault(found[0], len(seen))),
+            json.dumps(document | ({"usage": None} if document.get("choices") else {})),
+        )
+        for document in documents
+        if document.get("type") not in ("ping", "keepalive")
+    ]
+
+
+def latest_answer(engine, request_id):
+    return gist(without_reports(engine.answers[request_id]))
+
+
+def without_reports(body):
+    return _REPORTS.sub(b"", body)
+
+
+def assert_is_latest_answer(response, engine):
+    """The client has each event of the engine's latest run once, and nothing of any other."""
+    assert gist(response.body) == latest_answer(engine, response.header("X-Request-Id"))
+    assert (response.status, response.ending, response.header("X-Tailrace-Plugin")) == (200, "complete", None)
 
 
 @dataclass
@@ -70,7 +113,7 @@ async def begin(tailrace, engine, request, events=None):
     sent = engine.events_for(call)[:events] if isinstance(events, int) else events
     call.send(wire.STREAM_HEAD, *map(wire.chunk, sent))
     response = await client.read_head()
-    await response.read_body(sum(map(len, sent)))
+    await response.read_body(len(without_reports(b"".join(sent))))
     response.client = client
     return response, call
 
