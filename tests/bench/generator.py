@@ -1,9 +1,11 @@
 """Builds and drives the C load generator in loadgen/."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -37,6 +39,13 @@ class Reading(msgspec.Struct):
     first_byte: Series
     send_lateness: Series
     blocked_responses: int = 0
+
+
+def cpu_ns(pid: int) -> int:
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise BenchError(f"the CPU clock of process {pid}: {os.strerror(error)}")
+    return time.clock_gettime_ns(clock.value)
 
 
 def build(folder: Path) -> Path:

@@ -4,7 +4,6 @@ It takes a window's length as its argument, and is driven as loadgen/main.c is. 
 """
 
 import asyncio
-import ctypes
 import functools
 import json
 import math
@@ -23,7 +22,7 @@ from aiohttp import web
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.bench import shapes
-from tests.bench.generator import BenchError, Reading, Series
+from tests.bench.generator import BenchError, Reading, Series, cpu_ns
 from tests.bench.loads import TICK_S
 from tests.bench.protocols import PROTOCOLS, STREAMS
 
@@ -34,13 +33,6 @@ GRACE_S = 5
 AUTHORIZATION = f"Bearer {shapes.API_KEY}"
 # A connection for each client, as over HTTP, and none through a proxy named in the environment.
 CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-
-
-def cpu_ns(pid: int) -> int:
-    clock = ctypes.c_int()
-    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
-        raise BenchError(f"the CPU clock of process {pid}: {os.strerror(error)}")
-    return time.clock_gettime_ns(clock.value)
 
 
 async def sleep_until(moment: float) -> None:

@@ -46,6 +46,12 @@ def steady(shape: Shape, window_s: float, streams: int = STREAMS) -> Plan:
     return dataclasses.replace(plan, window_start_s=start_s, window_s=window_s)
 
 
+def with_plugin(plan: Plan) -> Plan:
+    """The ids come unasked. A tailrace that had not asked would pass them on, which fails the run."""
+    scripts = [shapes.with_ids(script, random.Random(seed)) for seed, script in enumerate(plan.scripts)]
+    return dataclasses.replace(plan, scripts=scripts, routes=shapes.PLUGIN_ROUTES)
+
+
 def steps(window_s: float) -> Plan:
     """Streams that get their events in one burst a tick, as an engine's steps send them."""
 

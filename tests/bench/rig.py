@@ -5,7 +5,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,10 +37,19 @@ class Lane:
         return reading
 
 
+def logged(log: str, event: str) -> list[dict]:
+    records = (json.loads(line) for line in log.splitlines() if line.startswith("{"))
+    return [record for record in records if record["event"] == event]
+
+
+def check_recovery(log: str, by: str) -> None:
+    if (ways := [record["recovery_by"] for record in logged(log, "recovery_ready")]) != [by]:
+        raise BenchError(f"tailrace should be ready to recover by {by} throughout, but it logged {ways}")
+
+
 def check_verdicts(log: str, answered: int) -> None:
     """A stream that tailrace did not follow to a clean end may have cost it less."""
-    records = (json.loads(line) for line in log.splitlines() if line.startswith("{"))
-    requests = [record for record in records if record["event"] == "request" and record["method"] == "POST"]
+    requests = [record for record in logged(log, "request") if record["method"] == "POST"]
     requests = [record for record in requests if record.get("user_agent") != NEIGHBOUR]
     verdicts = Counter(" ".join([record["outcome"], *map(str, record["findings"])]) for record in requests)
     if verdicts["completed"] != answered:
@@ -64,8 +73,9 @@ class Rig:
     ) -> Iterator[Lane]:
         folder = self.folder / (label or name)
         folder.mkdir(parents=True, exist_ok=True)
+        warm_up = replace(loads.warm_up(plans[0].count_only), routes=plans[0].routes)
         # A closed loop is measured from its first request, so it needs its own route and connections warm.
-        plans = [*plans, plans[0] if plans[0].at_once else loads.warm_up(plans[0].count_only)]
+        plans = [*plans, plans[0] if plans[0].at_once else warm_up]
         with (
             generator.started(self.program, plans, folder) as load,
             peers.started(name, load.worker_port, self.core, folder, settings) as peer,

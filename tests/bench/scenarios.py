@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.bench import comparisons, floods, options, protocols, shapes, strains
+from tests.bench import comparisons, floods, options, plugin_cost, protocols, shapes, strains
 
 SCENARIOS = {
     "chat": comparisons.chat,
@@ -17,6 +17,9 @@ SCENARIOS = {
     "recover": options.recover,
     "count": options.count_tokens,
     "both": options.recover_and_count,
+    "ids": options.recover_with_ids,
+    "both-ids": options.count_with_ids,
+    "plugin": plugin_cost.in_api_process,
     "image": comparisons.image,
     "grpc": protocols.grpc_beside_http,
     "open": strains.open_streams,

@@ -8,6 +8,7 @@ import secrets
 import struct
 from collections.abc import Iterable
 
+from proxy.plugin.protocol import COMMENT, HEADER, VERSION, ChoiceOutput, Prompt
 from tests.bench.plan import REQUEST_ID, REQUEST_LABEL, Piece, Script
 
 MODEL = "bench"
@@ -15,6 +16,7 @@ MODEL_LIST = {"object": "list", "data": [{"id": MODEL, "object": "model", "owned
 # Every request carries it, as real ones do. LiteLLM does not start without a key.
 API_KEY = f"sk-{secrets.token_hex(24)}"
 CREATED = 1798188632
+VOCABULARY = 151_936  # Qwen3's
 PROMPT = f"Write a reply to {REQUEST_LABEL}."
 MESSAGES = [{"role": "user", "content": PROMPT}]
 
@@ -57,6 +59,10 @@ PROBE_ROUTES = {
     b"GET /health ": b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n",
     b"GET /v1/models ": _json_message("HTTP/1.1 200 OK", _json(MODEL_LIST)),
     b"": _json_message("HTTP/1.1 404 Not Found", _json({"detail": "Not Found"})),
+}
+PLUGIN_ROUTES = {
+    b"GET /version ": _json_message(f"HTTP/1.1 200 OK\r\n{HEADER}: ready {VERSION} 0.35.0", b"{}"),
+    **PROBE_ROUTES,
 }
 
 
@@ -114,6 +120,10 @@ def chat(rng: random.Random, tokens: int, per_event: int = 1, **options: object)
     return _chat_script([{"delta": {"content": _text(rng, per_event)}} for _ in range(tokens)], **options)
 
 
+def _as_sent(piece: Piece, sent: bytes) -> Piece:
+    return dataclasses.replace(piece, before=b"%x\r\n" % len(sent), sent=sent)
+
+
 def counted_chat(rng: random.Random, tokens: int) -> Script:
     """The client gets the events of `chat`. The worker sends them as it does when it is asked for usage."""
     script = chat(rng, tokens)
@@ -124,16 +134,30 @@ def counted_chat(rng: random.Random, tokens: int) -> Script:
         counts = {"prompt_tokens": 33, "total_tokens": 33 + made, "completion_tokens": made}
         return b'],"usage":' + _json(counts | details)
 
-    def as_sent(piece: Piece, sent: bytes) -> Piece:
-        return dataclasses.replace(piece, before=b"%x\r\n" % len(sent), sent=sent)
-
     counted = []
     for made, piece in enumerate(events):
         before, _, after = piece.event.replace(fingerprint, b"").rpartition(b"]")
-        counted.append(as_sent(piece, before + usage(made, completion_tokens_details=None) + after))
+        counted.append(_as_sent(piece, before + usage(made, completion_tokens_details=None) + after))
     last = events[-1].event.partition(b"[")[0] + b"[" + usage(tokens) + fingerprint + b"}\n\n"
-    hidden = as_sent(dataclasses.replace(done, event=b""), last)
+    hidden = _as_sent(dataclasses.replace(done, event=b""), last)
     return dataclasses.replace(script, response=[head, *counted, hidden, done, end])
+
+
+def with_ids(script: Script, rng: random.Random) -> Script:
+    """A chat stream as the plugin reports it: each token's id is a comment in its event's chunk."""
+    head, role, *rest = script.response
+    events = [piece for piece in rest if piece.event.startswith(b"data: {")]
+    outputs = [ChoiceOutput(0, [rng.randrange(VOCABULARY)]) for _ in events]
+    outputs[-1] = outputs[-1]._replace(finish_reason="length")
+
+    def reported(piece: Piece, *facts: Prompt | ChoiceOutput) -> Piece:
+        comments = "".join(f"{COMMENT}{fact.line()}\n" for fact in facts)
+        return _as_sent(piece, comments.encode() + (piece.sent or piece.event))
+
+    # vLLM sends the role only once it has the first token, so that token's id comes before the role.
+    opening = [reported(role, Prompt(33, 0, 0, rng.randbytes(32).hex()), outputs[0]), events[0]]
+    later = map(reported, events[1:], outputs[1:])
+    return dataclasses.replace(script, response=[head, *opening, *later, *rest[len(events) :]])
 
 
 def token_texts(rng: random.Random, tokens: int) -> list[str]:
