@@ -1,5 +1,6 @@
 """The manifests and the Dockerfile, as far as they can be tried without a cluster or a container engine."""
 
+import os
 import re
 import shlex
 import signal
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import kubernetes_validate
 import psutil
@@ -26,7 +28,7 @@ RESOURCES = yaml.safe_load(KUSTOMIZATION.replace("# - ", "- "))["resources"]
 MANIFESTS = {doc["kind"]: doc for doc in (yaml.safe_load((FOLDER / name).read_text()) for name in RESOURCES)}
 DEPLOYMENT = MANIFESTS["Deployment"]["spec"]
 POD = DEPLOYMENT["template"]["spec"]
-[VLLM], [TAILRACE] = POD["initContainers"], POD["containers"]
+[PLUGIN, VLLM], [TAILRACE] = POD["initContainers"], POD["containers"]
 ENV = {variable["name"]: variable["value"] for variable in TAILRACE["env"] if "value" in variable}
 PORTS = {port["name"]: port["containerPort"] for port in TAILRACE["ports"]}
 _, *PROBE, PROBE_PORT, PROBE_TIMEOUT_S = VLLM["livenessProbe"]["exec"]["command"]
@@ -74,7 +76,7 @@ def test_the_manifests_refer_to_each_other():
     mounted = {mount["name"] for container in (VLLM, TAILRACE) for mount in container["volumeMounts"]}
     assert mounted == {volume["name"] for volume in POD["volumes"]}
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert TAILRACE["image"] == f"tailrace:{version}"
+    assert TAILRACE["image"] == PLUGIN["image"] == f"tailrace:{version}"
 
 
 @pytest.mark.parametrize("with_secret", [False, True])
@@ -120,6 +122,18 @@ def test_vllm_stops_last_and_a_rollout_keeps_every_replica():
     assert VLLM["restartPolicy"] == "Always"
     assert "startupProbe" not in VLLM
     assert DEPLOYMENT["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+
+
+def test_the_plugin_is_written_where_vllm_looks_and_a_failure_does_not_keep_vllm_from_starting(tmp_path):
+    [mount] = PLUGIN["volumeMounts"]
+    assert mount | {"readOnly": True} in VLLM["volumeMounts"]
+    assert {"name": "PYTHONPATH", "value": mount["mountPath"]} in VLLM["env"]
+    environ = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    (tmp_path / "file").touch()
+    for folder in ("file", "folder"):
+        command = [word.replace(mount["mountPath"], str(tmp_path / folder)) for word in PLUGIN["command"]]
+        subprocess.run(command, env=environ, check=True, capture_output=True)
+    assert (tmp_path / "folder/tailrace_plugin/server.py").exists()
 
 
 def test_only_a_hang_fails_the_liveness_of_vllm(socket_dir):

@@ -10,6 +10,7 @@ FLAGS = {
     "serve": {"-h", "--help"},
     "check": {"-h", "--help", "--request", "--json"},
     "doctor": {"-h", "--help", "--model", "--json"},
+    "plugin": {"-h", "--help"},
     "config": {"-h", "--help"},
 }
 CHECK_KEYS = words("""
@@ -24,6 +25,7 @@ SETTINGS = words("""
     PREFILL_ON_FAILURE PREFILL_TIMEOUT QUEUE_TIMEOUT READY_COMMAND ROUTES START_ATTEMPTS START_TIMEOUT
     STOP_TIMEOUT STRICT WORKER_API_KEY WORKER_COMMAND WORKER_RESTART_COMMAND WORKER_STALL_TIMEOUT
     WORKER_URL
+    RECOVER RECOVER_TIMEOUT RECOVER_URL WORKER_PLUGIN
 """)
 STATUS_KEYS = words("""
     ready draining drain_phase worker gpus live callers requests recent_failures explanations totals
@@ -36,11 +38,13 @@ STATUS_KEYS = words("""
     requests.waiting_for requests.bytes_out recent_failures.at recent_failures.message
     explanations.finish_missing.meaning explanations.finish_missing.cause explanations.finish_missing.fix
     totals.at totals.outcomes totals.first_tokens totals.first_token_s
+    recovery recovery.on recovery.by recovery.message
 """)
 REQUEST_FIELDS = words("""
     request_id protocol method path user_agent peer client model stream trace_id status outcome reason
     findings error_type error_code finish_reasons events bytes_in bytes_out input_tokens output_tokens
     queue_s prefill prefill_target prefill_s ttft_s max_gap_s client_stall_s duration_s
+    recovery recovery_by recovery_via recovery_reason recovery_s
 """)
 USUAL_EVENTS = words("""
     listening request worker_output worker_state
@@ -49,7 +53,7 @@ FAILED_START_EVENTS = words("""
     start_failed cannot_start
 """)
 RARE_EVENTS = words("""
-    canary_refused gpu_silent internal_error traces_off
+    canary_refused gpu_silent internal_error traces_off plugin_not_written recovery_ready
 """)
 # Each follows tailrace_.
 COUNTERS = words("""
