@@ -11,12 +11,14 @@ from proxy.handover.all_requests import AllRequests
 from proxy.relay.live import Selection
 from proxy.report.accounts import recent_failures
 from proxy.report.history import History
-from proxy.runtime.tasks import Changes
+from proxy.runtime.tasks import Changes, within
 from proxy.settings import PREFIX, Configuration
 from proxy.worker.gpus import Gpus
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Lifecycle, StateChange
 from proxy.worker.supervisor import Supervisor
+
+_PLUGIN_PATIENCE_S = 2
 
 
 class ConflictError(Exception):
@@ -162,6 +164,8 @@ class Control:
         if self._life.state == "blocked":
             raise ConflictError(f"{self._life.current.evidence} POST /resume starts the worker regardless.")
         self._drain.begin("restart")
+        # The files may be what the restart is for. The answer comes before the drain cuts anything short.
+        await within(_PLUGIN_PATIENCE_S, self._supervisor.worker.ask_plugin_again())
         if wait:
             life = self._life
             await self._changes.until(

@@ -91,6 +91,7 @@ class Asked(msgspec.Struct, gc=False):
     """Those of tool parsers and chat templates that the request itself holds."""
     may_show_turns: bool = False
     in_background: bool = False
+    follows_stored: bool = False
     wants_id_annotation: bool = False
     sampling: dict[str, int | float] | None = None
 
@@ -116,6 +117,7 @@ class _Body(Shape):
     ignore_eos: Raw = NULL
     skip_special_tokens: Raw = NULL
     background: Raw = NULL
+    previous_response_id: Raw = NULL
     continue_final_message: Raw = NULL
     response_format: Raw = NULL
     structured_outputs: Raw = NULL
@@ -210,6 +212,7 @@ def asked_in(route: str | None, query: str, document: Document | None, body_byte
         asked.stream = bool(asked.stream)
         asked.sampling = _read_sampling(given)
         asked.in_background = read_flag(fields.background)
+        asked.follows_stored = asked.dialect == "responses" and not is_null(fields.previous_response_id)
         _read_choices(asked, fields)
         _read_tools(asked, fields, skimmed)
         _read_format(asked, fields)

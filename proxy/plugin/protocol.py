@@ -2,9 +2,10 @@
 
 A request's HEADER asks for one of three things:
 
-- `hello`: the answer's HEADER is `ready VERSION VLLM` or `unable OBSTACLE [NAME]`.
+- `hello`: the answer's HEADER is `ready VERSION VLLM [outdated]` or `unable OBSTACLE [NAME]`. It is
+  outdated if the model's files or vLLM have changed on disk since the start.
 - `report`: each event of the stream comes after COMMENT lines that tell what led to it. The first is a
-  `Prompt`, and each other is a `ChoiceOutput`, ABORTED or `unable OBSTACLE`.
+  `Prompt`, and each other is a `ChoiceOutput`, ABORTED, FAILED or `unable OBSTACLE`.
 - `resume`: FIELD in the body has an earlier attempt's `Prompt` and `ChoiceOutput` lines. The whole stream is
   sent again and goes on, with reports. The answer's HEADER is `resumed`, or `unable OBSTACLE` with a 409.
 """
@@ -17,6 +18,9 @@ HEADER = "X-Tailrace-Plugin"
 FIELD = "tailrace_resume"
 COMMENT = ": tokens "
 ABORTED = "aborted"
+FAILED = "failed"
+"""Unlike an abort, every dialect shows this in an event of its own."""
+OUTDATED = " outdated"
 OBSTACLES = {
     "missing": "This vLLM lacks a name that the plugin needs.",
     "no_text": "The model does not generate one token after another.",

@@ -7,7 +7,7 @@ its own output would keep the penalties exact, but a mistake there kills it.
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -32,7 +32,13 @@ class _Gate:
 
 
 async def resume(
-    llm: Any, saved: list[ChoiceOutput], prompt: Any, params: Any, request_id: str, **named: Any
+    llm: Any,
+    saved: list[ChoiceOutput],
+    on_sent: Callable[[], Awaitable[None]],
+    prompt: Any,
+    params: Any,
+    request_id: str,
+    **named: Any,
 ) -> AsyncGenerator[Any, None]:
     """As `AsyncLLM.generate`. The caller has checked `saved` against the request's limits."""
     if not isinstance(llm.engine_core.add_request_async, _Gate):
@@ -59,6 +65,7 @@ async def resume(
             if state := llm.output_processor.request_states.get(request.request_id):
                 state.is_prefilling = True  # or vLLM's metrics would miss the prompt
                 await llm.engine_core.add_request_async(_for_the_rest(request, ids))
+        await on_sent()
         while not is_finished:
             result = results.get_nowait() or await results.get()
             is_finished = result.finished
@@ -88,6 +95,7 @@ def _for_the_rest(request: Any, made: list[int]) -> Any:
     longer.prompt_token_ids, longer.sampling_params = [*request.prompt_token_ids, *made], params
     params.max_tokens -= len(made)
     params.min_tokens = max(0, params.min_tokens - len(made))
+    params.prompt_logprobs = None  # chat's `echo` asks for them, but no stream shows them
     # A prefill worker's blocks are for the shorter prompt, and have been freed by now.
     params.extra_args = {
         name: value for name, value in (params.extra_args or {}).items() if name != "kv_transfer_params"

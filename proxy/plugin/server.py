@@ -1,5 +1,6 @@
 """Where vLLM loads the plugin, and the middleware that answers tailrace's header."""
 
+import asyncio
 import json
 import logging
 import pkgutil
@@ -8,9 +9,10 @@ from importlib.metadata import version
 from typing import Any
 
 from . import grammar
-from .protocol import FIELD, HEADER, VERSION, ObstacleError, obstacle_in
+from .files import Files
+from .protocol import FIELD, HEADER, OUTDATED, VERSION, ObstacleError, obstacle_in
 from .stream import CURRENT, Stream
-from .trials import Trials
+from .trials import GrammarTrial, Trial
 
 log = logging.getLogger("vllm.tailrace")  # vLLM shows only the loggers under its own
 
@@ -87,39 +89,49 @@ class Plugin:
 
     def __init__(self, app: App, unable: str | None) -> None:
         self._app, self._unable = app, unable
-        self._trials = Trials()
+        self._plain_trial, self._grammar_trial = Trial(), GrammarTrial()
+        self._files: Files | None = None
+        self._version = ""
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         # uvicorn can start a request in the context of the one before it on the connection.
         CURRENT.set(None)
+        if scope["type"] == "lifespan" and not self._unable:
+            self._look_at_files(scope)
         asked = dict(scope["headers"]).get(_HEADER) if scope["type"] == "http" else None
-        if asked == b"hello":
-            await _answer(send, 200, self._unable or await self._hello(scope))
-        elif asked == b"resume" and self._unable:
-            await _answer(send, 409, self._unable)
-        elif asked == b"resume":
-            await self._resume(scope, receive, send)
-        elif asked == b"report" and not self._unable:
-            CURRENT.set(stream := Stream())
+        if (files := self._files) is None and asked in (b"hello", b"resume"):
+            await _answer(send, 200 if asked == b"hello" else 409, self._unable or "unable fault")
+        elif files and asked == b"hello":
+            await _answer(send, 200, await self._hello(scope, files))
+        elif files and asked == b"resume":
+            await self._resume(scope, receive, send, files)
+        elif files and asked == b"report":
+            CURRENT.set(stream := Stream(files.fingerprint, self._grammar_trial))
             await self._app(scope, receive, _with_reports(stream, send))
         else:
             await self._app(scope, receive, send)
 
-    async def _hello(self, scope: Message) -> str:
+    def _look_at_files(self, scope: Message) -> None:
+        """Before the server listens, so no request waits for the disk."""
         try:
-            await self._trials.pass_plain(scope["app"].state.engine_client)
-            return f"ready {VERSION} {version('vllm')}"
+            self._version = version("vllm")
+            self._files = Files(scope["app"].state.engine_client.model_config.model)
+        except Exception:
+            log.exception("tailrace's plugin is off, since it could not look at the model.")
+
+    async def _hello(self, scope: Message, files: Files) -> str:
+        try:
+            await self._plain_trial.passed(scope["app"].state.engine_client)
         except ObstacleError as obstacle:
             return f"unable {obstacle}"
-        except Exception:
-            log.exception("tailrace's plugin failed in its trial.")
-            return "unable trial"
+        is_outdated = await asyncio.to_thread(files.have_changed)
+        return f"ready {VERSION} {self._version}{OUTDATED if is_outdated else ''}"
 
-    async def _resume(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def _resume(self, scope: Message, receive: Receive, send: Send, files: Files) -> None:
         """The head waits until the ids have been checked, since it tells tailrace whether they were taken."""
         try:
             fields = json.loads(await _read_body(receive))
-            stream = Stream(fields.pop(FIELD).splitlines(), self._trials.pass_grammar)
+            stream = Stream(files.fingerprint, self._grammar_trial, fields.pop(FIELD).splitlines())
             unread = [{"type": "http.request", "body": json.dumps(fields).encode()}]
         except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
             await _answer(send, 409, "unable ids")
@@ -154,14 +166,17 @@ class Plugin:
 
 def _with_reports(stream: Stream, send: Send) -> Send:
     """Each message of a stream's body is whole events, so comments fit in front of it."""
-    is_stream = False
+
+    async def flush() -> None:
+        if stream.unsent:
+            await send({"type": "http.response.body", "body": stream.take_unsent(), "more_body": True})
 
     def send_with_reports(message: Message) -> Awaitable[None]:
-        nonlocal is_stream
-        if is_stream and stream.unsent:
+        if stream.flush and stream.unsent:
             message["body"] = stream.take_unsent() + message.get("body", b"")
         elif message["type"] == "http.response.start":
             is_stream = dict(message["headers"]).get(b"content-type", b"").startswith(b"text/event-stream")
+            stream.flush = flush if is_stream else None
         return send(message)
 
     return send_with_reports

@@ -1,14 +1,15 @@
 """One stream that tailrace has asked about: the lines that report it, and the checks before it is resumed."""
 
+import asyncio
 import hashlib
 import logging
 from array import array
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
-from .protocol import ABORTED, COMMENT, VERSION, ChoiceOutput, ObstacleError, Prompt
+from .protocol import ABORTED, COMMENT, FAILED, VERSION, ChoiceOutput, ObstacleError, Prompt
 from .resuming import resume
 
 log = logging.getLogger("vllm.tailrace")
@@ -23,14 +24,18 @@ _WEIGHTS = (
     "tokenizer_revision",
     "hf_overrides",
 )
-_PER_TOKEN = ("logprobs", "prompt_logprobs", "logprob_token_ids", "prompt_logprob_token_ids")
+_PER_TOKEN = ("logprobs", "logprob_token_ids", "prompt_logprob_token_ids")
+_MAX_UNSENT_LINES = 8
+_CHARACTERS_IN_A_TURN = 4096
+# Only the first request with an image carries it to the engine, so no later one may get there sooner.
+_IMAGES_IN_ORDER = asyncio.Lock()
 
 
-def _digest(llm: Any, prompt: dict[str, Any], adapter: Any) -> str:
-    """A template that prints the date gives another prompt after midnight, and an image's URL can change."""
-    weights = [getattr(llm.model_config, name, None) for name in _WEIGHTS]
-    facts = (VERSION, weights, adapter and adapter.lora_path, prompt.get("mm_hashes"))
-    return hashlib.sha256(ascii(facts).encode() + array("q", prompt["prompt_token_ids"])).hexdigest()
+class _Trial(Protocol):
+    def begin(self, llm: Any) -> None:
+        """Raises ObstacleError if it failed the last time."""
+
+    async def passed(self, llm: Any) -> None: ...
 
 
 def _check_form(prompt: Any, params: Any) -> None:
@@ -43,12 +48,16 @@ def _check_form(prompt: Any, params: Any) -> None:
 
 class Stream:
     def __init__(
-        self, saved: list[str] | None = None, try_grammar: Callable[[Any], Awaitable[None]] | None = None
+        self, fingerprint: object = None, trial: _Trial | None = None, saved: list[str] | None = None
     ) -> None:
-        self._saved, self._try_grammar = saved, try_grammar
+        """`trial` is for a request with a grammar, and `saved` has the lines to go on from."""
+        self._fingerprint, self._trial, self._saved = fingerprint, trial, saved
+        self._digest = ""
         self._calls = 0
         self._is_reporting = True
         self.unsent: list[str] = []
+        self.flush: Callable[[], Awaitable[None]] | None = None
+        """Sends those lines without waiting for an event."""
         self.is_resumed = False
         self.refusal: str | None = None
         """The obstacle, if it was to be resumed and is not."""
@@ -62,44 +71,65 @@ class Stream:
     ) -> AsyncIterator[Any]:
         """Stands in for `outputs`, which `generate` has returned for these arguments and has not begun."""
         self._calls += 1
-        digest, is_to_resume = "", self._saved is not None and self._calls == 1
         try:
             if self._calls > 1:
                 raise ObstacleError("prompts")
             _check_form(*arguments[:2])
-            digest = _digest(llm, arguments[0], named.get("lora_request"))
+            self._digest = self._digest_of(llm, arguments[0], named.get("lora_request"))
         except Exception as error:  # noqa: BLE001  # no fault of ours may reach the request
             self._stop_reporting(error)
-        if is_to_resume:
-            outputs = self._resumed(llm, arguments, named, digest)
-        return self._reported(outputs, digest)
+        if self._saved is not None and self._calls == 1:
+            outputs = self._resumed(llm, arguments, named)
+        return self._reported(outputs, llm, arguments)
 
-    async def _reported(self, outputs: AsyncGenerator[Any, None], digest: str) -> AsyncIterator[Any]:
+    def _digest_of(self, llm: Any, prompt: dict[str, Any], adapter: Any) -> str:
+        """A template that prints the date gives another prompt after midnight, and an image can change."""
+        named = [getattr(llm.model_config, name, None) for name in _WEIGHTS]
+        # A hub's `main` carries the commit that it stood for.
+        weights = [getattr(value, "resolved", value) for value in named], self._fingerprint
+        facts = (VERSION, weights, adapter and adapter.lora_path, prompt.get("mm_hashes"))
+        return hashlib.sha256(ascii(facts).encode() + array("q", prompt["prompt_token_ids"])).hexdigest()
+
+    # Reporting.
+
+    async def _reported(
+        self, outputs: AsyncGenerator[Any, None], llm: Any, arguments: tuple[Any, ...]
+    ) -> AsyncIterator[Any]:
+        is_first = True
         # Closing it is what takes the request out of the engine.
         async with aclosing(outputs):
-            async for result in outputs:
-                try:
-                    if digest and self._is_reporting:
-                        cached = (
-                            result.num_cached_tokens or 0,
-                            getattr(result, "num_cache_creation_tokens", 0) or 0,
-                        )
-                        self.unsent.append(Prompt(len(result.prompt_token_ids), *cached, digest).line())
-                        digest = ""
-                    for output in result.outputs:
-                        self._report(output)
-                except Exception as error:  # noqa: BLE001  # as above
-                    self._stop_reporting(error)
-                yield result
+            try:
+                async for result in outputs:
+                    try:
+                        if is_first and self._is_reporting:
+                            is_first = False
+                            self._report_start(result, llm, arguments[1])
+                        for output in result.outputs:
+                            self._report(output)
+                        # Hidden reasoning makes no event, and nor may a call that the server is about to run.
+                        if (result.finished or len(self.unsent) > _MAX_UNSENT_LINES) and self.flush:
+                            await self.flush()
+                    except Exception as error:  # noqa: BLE001  # as above
+                        self._stop_reporting(error)
+                    yield result
+            except Exception:
+                # Messages closes its open block before it tells of the error.
+                self.unsent.append(FAILED)
+                raise
+
+    def _report_start(self, result: Any, llm: Any, params: Any) -> None:
+        if params.structured_outputs and self._trial:
+            self._trial.begin(llm)
+        cached = result.num_cached_tokens or 0, getattr(result, "num_cache_creation_tokens", 0) or 0
+        self.unsent.append(Prompt(len(result.prompt_token_ids), *cached, self._digest).line())
 
     def _report(self, output: Any) -> None:
         ids, finish, stop = output.token_ids, output.finish_reason, output.stop_reason
         if finish is None and len(ids) == 1 and self._is_reporting:
-            self.unsent.append(
-                f"{output.index}:{ids[0]},"
-            )  # nearly every output, without a `ChoiceOutput`'s cost
+            # Nearly every output, without a `ChoiceOutput`'s cost.
+            self.unsent.append(f"{output.index}:{ids[0]},")
         elif finish in ("abort", "error"):
-            self.unsent.append(ABORTED)
+            self.unsent.append(ABORTED if finish == "abort" else FAILED)
             self._is_reporting = False
         elif self._is_reporting and (ids or finish):
             # A stop string is found in the text, and will be again. The engine did not know of it.
@@ -111,47 +141,54 @@ class Stream:
             self._is_reporting = False
             self.unsent.append(f"unable {_obstacle_of(error)}")
 
-    async def _resumed(
-        self, llm: Any, arguments: tuple[Any, ...], named: dict[str, Any], digest: str
-    ) -> AsyncGenerator[Any, None]:
-        try:
-            before, saved = self._read_saved(llm, arguments[0], arguments[1], digest)
-            if arguments[1].structured_outputs and self._try_grammar:
-                await self._try_grammar(llm)
-        except Exception as error:
-            self.refusal = _obstacle_of(error)
-            raise
-        async with aclosing(resume(llm, saved, *arguments, **named)) as results:
-            async for result in results:
-                # The usage tells of the client's own prompt, as it was first found in the cache.
-                result.num_cached_tokens = min(before.cached_tokens, len(result.prompt_token_ids))
-                result.num_cache_creation_tokens = min(
-                    before.cache_creation_tokens, len(result.prompt_token_ids) - result.num_cached_tokens
-                )
-                self.is_resumed = True
-                yield result
+    # Resuming.
 
-    def _read_saved(
-        self, llm: Any, prompt: Any, params: Any, digest: str
-    ) -> tuple[Prompt, list[ChoiceOutput]]:
+    async def _resumed(
+        self, llm: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> AsyncGenerator[Any, None]:
+        async with AsyncExitStack() as until_sent:
+            try:
+                prompt, params = arguments[:2]
+                _check_form(prompt, params)
+                if prompt["type"] == "multimodal":
+                    await until_sent.enter_async_context(_IMAGES_IN_ORDER)
+                before, saved = await self._read_saved(llm, prompt, params)
+                if params.structured_outputs and self._trial:
+                    await self._trial.passed(llm)
+            except Exception as error:
+                self.refusal = _obstacle_of(error)
+                raise
+            async with aclosing(resume(llm, saved, until_sent.aclose, *arguments, **named)) as results:
+                async for result in results:
+                    # The usage tells of the client's own prompt, as it was first found in the cache.
+                    size = len(result.prompt_token_ids)
+                    result.num_cached_tokens = min(before.cached_tokens, size)
+                    result.num_cache_creation_tokens = min(
+                        before.cache_creation_tokens, size - result.num_cached_tokens
+                    )
+                    self.is_resumed = True
+                    yield result
+
+    async def _read_saved(self, llm: Any, prompt: Any, params: Any) -> tuple[Prompt, list[ChoiceOutput]]:
         """The lines may be anybody's, and an id or a length that is out of range can kill the engine."""
         lines, self._saved = self._saved or [""], None
-        _check_form(prompt, params)
-        if (before := Prompt.read(lines[0])).digest != digest:
+        if (before := Prompt.read(lines[0])).digest != self._digest:
             raise ObstacleError("changed")
         room = llm.model_config.max_model_len - len(prompt["prompt_token_ids"])
-        left = [min(room, params.max_tokens or room)] * params.n
-        vocabulary, saved, finished = llm.model_config.get_vocab_size(), [], set()
-        for output in map(ChoiceOutput.read, lines[1:]):
-            if (
-                output.choice >= params.n
-                or output.choice in finished
-                or max(output.ids, default=0) >= vocabulary
-            ):
+        limit = min(room, params.max_tokens or room)
+        vocabulary, left, finished = llm.model_config.get_vocab_size(), [limit] * params.n, set()
+        saved, characters = [], 0
+        for line in lines[1:]:
+            if (characters := characters + len(line)) > _CHARACTERS_IN_A_TURN:
+                characters = 0
+                await asyncio.sleep(0)
+            if line.count(",") > limit:
+                raise ObstacleError("ids")
+            output = ChoiceOutput.read(line)
+            is_open = output.choice < params.n and output.choice not in finished
+            if not is_open or len(output.ids) > left[output.choice] or max([0, *output.ids]) >= vocabulary:
                 raise ObstacleError("ids")
             left[output.choice] -= len(output.ids)
-            if left[output.choice] < 0:
-                raise ObstacleError("ids")
             # The engine refuses a request with no token left to make.
             if not (output.finish_reason or left[output.choice]):
                 output = output._replace(finish_reason="length")

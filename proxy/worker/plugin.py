@@ -15,7 +15,7 @@ from proxy.plugin.protocol import VERSION, obstacle_in
 from proxy.settings import PREFIX, Settings
 
 NAME = "tailrace_plugin"
-_READY = re.compile(r"ready (\d{1,4}) ([\w.+!-]{1,64})", re.ASCII)
+_READY = re.compile(r"ready (\d{1,4}) ([\w.+!-]{1,64})(?: \w+)?", re.ASCII)
 AT_NEXT_START = (
     "The plugin, which continues reasoning, tool calls, JSON, Messages and Responses, "
     "comes with the worker's next start, as after `tailrace restart`."

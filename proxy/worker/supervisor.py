@@ -132,6 +132,7 @@ class Supervisor:
         is_same = not (settings.attached or launches.is_outdated() or launches.fallback)
         return (
             is_same
+            and not self.worker.is_outdated_on_disk
             and settings.recover
             and settings.worker_plugin
             and 2 * start_s < settings.recover_timeout_s

@@ -10,6 +10,7 @@ import msgspec
 import structlog
 
 from proxy.keeper.stopping import Stop
+from proxy.plugin.protocol import OUTDATED
 from proxy.runtime.address import Address, parse_address
 from proxy.runtime.tasks import first, within
 from proxy.settings import PREFIX, Settings
@@ -123,6 +124,11 @@ class Worker(ABC):
         was_tried = saved.was_given_plugin or saved.plugin_problem
         return is_wanted and saved.was_spawned and not (was_tried or saved.from_plugin)
 
+    @property
+    def is_outdated_on_disk(self) -> bool:
+        """The plugin says so once the model's files or vLLM have been replaced."""
+        return (self.saved.from_plugin or "").endswith(OUTDATED)
+
     async def learn_ability(self) -> plugin.Ability:
         """Those who wait together share one question, also if it goes unanswered."""
         if self.saved.from_plugin is None:
@@ -203,6 +209,9 @@ class Worker(ABC):
         if isinstance(names := await self.models_for(None), list):
             self.saved.model_names, self.probes.model = names, names[0]
         # Again and again, since an attached worker can be replaced between two of our probes.
+        await self.ask_plugin_again()
+
+    async def ask_plugin_again(self) -> None:
         if self._settings.recover:
             async with self._asking_plugin:
                 await self._ask_plugin()

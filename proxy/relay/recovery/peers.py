@@ -63,6 +63,8 @@ class PeersRequest:
 
     def conclude(self, exchange: Exchange) -> None:
         """Counts the whole answer, as its client sees it. The sender then counts none of it."""
+        if self.tokens and self.tokens.prompt:
+            exchange.cached_tokens = None  # a resumed answer repeats the figure that its sender gave
         if self.tokens and self._counts_tokens:
             self.tokens.count_if_cut(exchange)
         if exchange.input_tokens is not None and exchange.output_tokens is not None:

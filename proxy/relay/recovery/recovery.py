@@ -115,7 +115,7 @@ class Recovery:
     @property
     def could_continue(self) -> bool:
         """Whether a worker of the same command would surely go on, if this one were lost now."""
-        return not self.is_under_way and self._so_far.has_tokens
+        return not self.is_under_way and self._so_far.would_go_on_after_a_start
 
     # The loop's calls, in their order.
 

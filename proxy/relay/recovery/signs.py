@@ -11,9 +11,10 @@ from proxy.observe.sse import DONE
 
 # Inside a string the quotes would be escaped, so these can only be keys.
 RANDOM_VALUE = re.compile(
-    rb'"(id|item_id|call_id|created|created_at|signature|system_fingerprint)": ?("[^"\\]{1,256}+"|\d{1,20}+)'
+    rb'"(id|item_id|call_id|created|created_at|signature|system_fingerprint|max_output_tokens)": ?'
+    rb'("[^"\\]{1,256}+"|\d{1,20}+)'
 )
-"""What a worker chooses anew on each run."""
+"""What a worker chooses anew on each run. The last depends on the room in its context."""
 SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,12})')
 _OPENINGS = ("message_start", "response.created", "response.queued", "response.in_progress")
 _ENDS = ("message_stop", "response.completed", "response.incomplete")

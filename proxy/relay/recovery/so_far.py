@@ -62,8 +62,16 @@ class SoFar:
         return len(self._body.data) if self._body else 0
 
     @property
-    def has_tokens(self) -> bool:
-        return bool(self._body and self.tokens and self.tokens.can_go_on and not self.transcript.obstacle)
+    def would_go_on_after_a_start(self) -> bool:
+        """A new worker has no stored responses, and may lack an adapter that was loaded at run time."""
+        asked = self._for_worker.asked
+        is_adapter = any(model.parent and model.id == asked.model for model in self._listing or ())
+        has_tokens = self._body and self.tokens and self.tokens.can_go_on and not self.transcript.obstacle
+        return bool(has_tokens) and not (is_adapter or asked.follows_stored or self._may_run_a_tool)
+
+    @property
+    def _may_run_a_tool(self) -> bool:
+        return bool(self._for_worker.asked.has_server_tool and self.tokens and self.tokens.has_finished)
 
     @property
     def lacks_only_done(self) -> bool:
@@ -82,11 +90,15 @@ class SoFar:
             raise UnsupportedError(_NO_ROOM)
         if asked.dialect == "responses" and (asked.in_background or not asked.readable):
             raise UnsupportedError("A background response is stored in the worker, so it is never repeated.")
+        if asked.follows_stored and self._for_worker.for_plugin:  # vLLM keeps them in its memory
+            raise UnsupportedError("The request follows a response that only the lost worker had stored.")
         if response.take_back():
             self._text = None
             return [Again(body)]
         if transcript.obstacle:
             raise UnsupportedError(transcript.obstacle)
+        if self.tokens and self.tokens.prompt and self._may_run_a_tool:
+            raise UnsupportedError("The worker may have run one of its own tools, which must not run twice.")
         if transcript.openings is not None:
             return [Again(body, Splice(transcript) if transcript.count else None)]
         if self.tokens and self.tokens.can_go_on:

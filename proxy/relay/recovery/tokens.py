@@ -9,6 +9,7 @@ from proxy.observe.asked import Dialect
 from proxy.plugin.protocol import (
     ABORTED,
     COMMENT,
+    FAILED,
     FIELD,
     HEADER,
     OBSTACLES,
@@ -77,6 +78,11 @@ class Tokens:
     def can_go_on(self) -> bool:
         return self.prompt is not None and self.obstacle is None
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether the latest output had a finish reason."""
+        return not (self._unsaved or self._saved).endswith(b",\n")
+
     def saved(self) -> str:
         self._save()
         return self._saved.decode()
@@ -100,9 +106,9 @@ class Tokens:
         for line, is_whole in _ANY_LINE.findall(event.raw):
             if not is_whole:
                 continue
-            if line == ABORTED.encode():
-                # What follows would end a Responses stream as `completed`.
-                self.end = "lost" if self._dialect == "responses" else None
+            if line.decode() in (ABORTED, FAILED):
+                # What follows an abort would end a Responses stream as `completed`.
+                self.end = "lost" if (self._dialect, line.decode()) == ("responses", ABORTED) else None
                 passed.append(ABORT)
             elif obstacle := obstacle_in(line.decode()):
                 self.obstacle = obstacle

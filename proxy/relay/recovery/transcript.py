@@ -71,7 +71,9 @@ class Transcript:
 
     def heartbeat(self) -> bytes | None:
         """An event for a stream that waits, since coding agents do not take a comment for a sign of life."""
-        event = heartbeat_event(self.dialect, self.next_number) if self.count and self.is_waiting else None
+        # OpenAI's SDK refuses any event before `response.created`.
+        is_due = self.is_waiting and (self.count or self.dialect == "messages")
+        event = heartbeat_event(self.dialect, self.next_number) if is_due else None
         if event and self.next_number is not None:
             self.next_number += 1
         return event
