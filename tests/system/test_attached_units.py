@@ -30,6 +30,22 @@ def test_a_hung_vllm_is_restarted_through_polkit(host):
     assert host.show("tailrace-attached@0", "MainPID") == tailrace
 
 
+def test_vllm_finds_the_plugin_at_each_start_and_also_starts_without_it(host):
+    def plugins():
+        environ = f"xargs --null --arg-file=/proc/{host.show('vllm', 'MainPID')}/environ"
+        code = "import importlib.metadata as m; print(*m.entry_points(group='vllm.general_plugins').names)"
+        return host.run(f'runuser -u vllm -- env "$({environ} -n1 | grep ^PYTHONPATH=)" python3 -c "{code}"')
+
+    attach(host)
+    assert plugins() == "tailrace"
+    drop_in = "/etc/systemd/system/vllm.service.d/hidden.conf"
+    host.append(drop_in, "[Service]", "InaccessiblePaths=/opt/tailrace")
+    host.run("systemctl daemon-reload; systemctl restart vllm")
+    assert (host.show("vllm", "ActiveState"), plugins()) == ("active", "")
+    host.run(f"rm {drop_in}; systemctl daemon-reload; systemctl restart vllm")
+    assert plugins() == "tailrace"
+
+
 def test_the_polkit_rule_allows_nothing_else(host):
     attach(host)
     for user, order in [("tailrace", "stop vllm"), ("tailrace", "restart nginx"), ("vllm", "restart vllm")]:
