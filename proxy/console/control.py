@@ -130,7 +130,11 @@ async def restart(instance: Instance, progress: ProgressLines) -> None:
         raise _still_blocked(before["worker"])
     progress.aftermath = "The restart goes on. `tailrace status --watch` follows it."
     await instance.post("/restart", repeatable=False)
-    progress.say(f"Restarting. Open requests get {_limit(before)} to end. Ctrl-C leaves the restart running.")
+    may_pause = before.get("recovery", {}).get("by") == "tokens" and not before["worker"]["attached"]
+    unless = ", unless the next worker can continue them all" if may_pause else ""
+    progress.say(
+        f"Restarting. Open requests get {_limit(before)} to end{unless}. Ctrl-C leaves the restart running."
+    )
     follower = _Follower(instance, progress, before)
     while "restart" in (await follower.poll())["draining"]:
         follower.check_running()

@@ -102,6 +102,8 @@ class Tokens:
 
     def _take_lines(self, event: Event) -> list[Event]:
         rest = _ANY_LINE.sub(b"", event.raw)
+        if COMMENT.encode().startswith(last_line := rest.rpartition(b"\n")[2]):
+            rest = rest.removesuffix(last_line)
         passed = [Event(rest, None, event.is_error, event.is_piece)] if rest else []
         for line, is_whole in _ANY_LINE.findall(event.raw):
             if not is_whole:
