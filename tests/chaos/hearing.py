@@ -42,6 +42,7 @@ def hear(plan, response):
 
 def _hear_events(plan, body):
     """A worker's error after the last event takes nothing from the answer."""
+    assert b": tok" not in body
     heard, answers, roles = Heard(), set(), 0
     for document in _documents_in(plan, body):
         if document == "[DONE]" or document.get("type") in LAST_TYPES:

@@ -9,11 +9,11 @@ from tests.chaos import plans
 from tests.chaos.plans import COMPLETED, CUT, NO_ANSWER, WORKERS_OWN, Plan, stop_midway
 from tests.prefill.phases import HEADER
 from tests.support import wire
+from tests.support.dialects import COMPLETIONS, RESPONSES
 from tests.support.engine import json_response
+from tests.support.recovering import USAGE, sampled
 from tests.support.streams import CHAT, EVENTS_BY_PATH, MODEL, WORDS, request_body
 
-COMPLETIONS = "/v1/completions"
-USAGE = {"stream_options": {"include_usage": True}}
 OPTIONS = [{}, {}, USAGE, {"max_tokens": 12, **USAGE}, {"stop": [" END is"], "temperature": 0, **USAGE}]
 MAX_BODY = 4096
 # More than a Unix socket takes, so that a client that does not read is felt.
@@ -74,11 +74,17 @@ class MixedPlan(Plan):
     @property
     def words(self):
         """The answer's, unless the engine makes it."""
-        return LOOP if self.fault == "loop" else None if self.path in (CHAT, COMPLETIONS) else WORDS
+        is_engines = self.path in (CHAT, COMPLETIONS) or ("plugin" in self.features and self.stream)
+        return LOOP if self.fault == "loop" else None if is_engines else WORDS
 
     @property
     def last_event(self):
-        return EVENTS_BY_PATH[self.path]()[-1]
+        """Or a part that no other event has."""
+        return (
+            b'"total_tokens"'
+            if self.path == RESPONSES and not self.words
+            else EVENTS_BY_PATH[self.path]()[-1]
+        )
 
     @property
     def before_finish(self):
@@ -91,6 +97,7 @@ class MixedPlan(Plan):
         self.status, self.worker_closes = 200, False
         self.stream = json.loads(call.body)["stream"]  # gRPC asks for a stream in any case
         self.chunked = self.stream or rng.random() < 0.2
+        self.more_headers, engine.chance = engine.headers_for(call), rng
         self.payloads = self._draw_payloads(rng, engine, call)
         sent, *expected = FAULTS[self.fault if is_first else self.second_fault](rng, self)
         # Only whole chunks take the fast path.
@@ -116,14 +123,18 @@ class MixedPlan(Plan):
 def draw(rng, request_id, fault, features, prefillers, has_outage):
     """`prefillers` are the address that PREFILL_ALLOW would list, and one that it would not."""
     over_grpc = "grpc" in features and fault not in ONLY_OVER_HTTP and rng.random() < 0.25
-    paths = [CHAT, COMPLETIONS] * 3 + ([] if fault in (*PREFILL_FAULTS, "loop") else list(EVENTS_BY_PATH))
+    paths = [CHAT, COMPLETIONS] * (0 if "sampled" in features else 3) + (
+        [] if fault in (*PREFILL_FAULTS, "loop") else list(EVENTS_BY_PATH)
+    )
     path = COMPLETIONS if over_grpc else rng.choice(paths)
     stream = fault in (*plans.NEEDS_A_STREAM, "stall", "loop") or rng.random() < 0.75
     plan = MixedPlan(request_id, fault, path, stream, "1.1", rng.uniform(0, 0.03), rng.random() < 0.5)
     plan.features, plan.seed, plan.fields = features, rng.random(), {"stream": stream}
     plan.second_fault = rng.choice(["none"] * 6 + ["cut", "worker_error"])
     plan.headers = [("X-Caller", rng.choice(["chat", "batch", "stranger"]))]
-    if not plan.words:
+    if "sampled" in features and stream:
+        plan.fields |= sampled(path) | ({"n": rng.choice([1, 1, 2])} if path in (CHAT, COMPLETIONS) else {})
+    elif path in (CHAT, COMPLETIONS) and not plan.words:
         plan.fields |= rng.choice(OPTIONS)
     if over_grpc:
         plan.protocol = "grpc"

@@ -33,6 +33,8 @@ class Plan:
     good_answer: bytes = field(default=b"", repr=False)
     writes: list = field(default_factory=list, repr=False)
     chunked: bool = True
+    more_headers: list = field(default_factory=list, repr=False)
+    """The answer's."""
     protocol: str = "http"
     comes_late: bool = False
     """It is sent once the outage has begun."""
@@ -61,7 +63,7 @@ class Plan:
     def head(self):
         framing = wire.CHUNKED if self.chunked else ("Content-Length", sum(map(len, self.payloads)))
         kind = wire.SSE if self.stream and self.status == 200 else wire.JSON
-        return wire.response_head([kind, framing], f"{self.status} Status")
+        return wire.response_head([kind, framing, *self.more_headers], f"{self.status} Status")
 
     def up_to(self, count):
         return self.head + b"".join(map(wire.chunk if self.chunked else bytes, self.payloads[:count]))

@@ -7,9 +7,13 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.chaos import mixed_plans
 from tests.chaos.agreement import assert_agrees
 from tests.chaos.plans import CUT, EVERYDAY, NO_ANSWER, NOT_READY, draw
 from tests.chaos.stage import Stage
+from tests.support.dialects import EVENTS_OF
+from tests.support.engine import load_plugin
+from tests.support.recovering import gist, shows_error, without_reports
 
 SEED = os.environ.get("TEST_CHAOS_SEED", "1")
 WAVES, FAULTS_PER_WAVE, HEALTHY_PER_WAVE = 2, 20, 5
@@ -97,3 +101,41 @@ async def test_each_request_has_one_verdict_and_it_agrees_with_what_its_client_r
         if verdict in plan.expected:
             took_effect.add(plan.fault)
     assert took_effect >= set(scene.faults)
+
+
+LOSSES = {
+    "crash": {},
+    "death": {},
+    "blip": {},
+    "hang": {"WORKER_STALL_TIMEOUT": "400ms"},
+    "restart": {"DRAIN_TIMEOUT": "50ms", "WORKER_RESTART_COMMAND": "true"},
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("turn", range(ROUNDS))
+async def test_no_sampled_answer_of_any_dialect_is_wrong_or_doubled(start, worker, loss, turn):
+    rng, features = random.Random(f"{SEED}-{loss}-{turn}"), frozenset({"recover", "plugin", "sampled"})
+    load_plugin(worker)
+    stage = Stage(await start(RECOVER="true", HOLD_TIMEOUT=30, HEARTBEAT="10ms", **LOSSES[loss]))
+    for wave in range(WAVES):
+        faults = [loss] * 2 * FAULTS_PER_WAVE + ["cut", "inband_error", "unfinished", "none"] * 2
+        plans = [
+            mixed_plans.draw(rng, f"{wave}-{n}", one, features, "ab", loss) for n, one in enumerate(faults)
+        ]
+        await stage.play(plans, loss, is_brief=True)
+    _, lines = await stage.finish()
+
+    for line in lines:
+        plan, response = stage.plans[line["request_id"]], stage.responses[line["request_id"]]
+        if plan.stream and response.status == 200 and not plan.leaves:
+            events = gist(response.body)
+            heard = [one for one in events if '"error": ' not in one and one != "{}"]
+            # If the second attempt failed, the client may have had nothing of it.
+            runs = [gist(without_reports(run)) for run in stage.engine.runs[plan.request_id]]
+            note = f"seed {SEED}: {plan}\n{line}\n{response.body[-900:]}"
+            assert any(heard == run[: len(heard)] for run in runs), note
+            is_whole = any(events[: len(run)] == run for run in runs)
+            assert is_whole or (shows_error(response) and line["outcome"] != "completed"), note
+    continued = [line for line in lines if (line["outcome"], line["recovery_by"]) == ("completed", "tokens")]
+    assert loss == "blip" or {stage.plans[line["request_id"]].path for line in continued} == {*EVENTS_OF}

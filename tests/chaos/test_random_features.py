@@ -23,9 +23,12 @@ from tests.chaos.plans import COMPLETED, CUT, EVERYDAY, NO_ANSWER, NOT_READY
 from tests.chaos.stage import Stage, sums
 from tests.kserve.conftest import grpc_poller, serve  # noqa: F401 - fixtures
 from tests.prefill.phases import HEADER, PARAMS, PREFILLED, address_of, reply
+from tests.support.dialects import COMPLETIONS, MESSAGES
 from tests.support.driver import Driver
+from tests.support.engine import load_plugin
 from tests.support.fake_worker import FakeWorker
 from tests.support.process import attached
+from tests.support.streams import CHAT
 from tests.traces.receiver import Receiver, attributes
 
 SEED = os.environ.get("TEST_CHAOS_SEED", "1")
@@ -122,10 +125,14 @@ def test_the_scenes_have_every_ending_that_is_no_bug():
 
 
 def draw_features(rng, mix):
-    """Of the two mixes that recover, one has RECOVER_URL. Of the two that hand off, one falls back."""
+    """Of the two mixes that recover, one has RECOVER_URL and one the plugin. One hand-off falls back."""
     some = {feature for feature in FEATURES if rng.random() < 0.5}
     features = {"some": some, "the others": {*FEATURES} - some, "all": {*FEATURES}}[mix]
-    for feature, variant in (("recover", "recover_url"), ("prefill", "prefill_fallback")):
+    for feature, variant in (
+        ("recover", "recover_url"),
+        ("recover", "plugin"),
+        ("prefill", "prefill_fallback"),
+    ):
         if (rng.random() < 0.5) == (mix == "all") and feature in features:
             features.add(variant)
     return frozenset(features)
@@ -184,6 +191,7 @@ async def neighbours(socket_dir):
 @pytest.mark.parametrize("turn", range(ROUNDS))
 async def test_each_client_gets_the_whole_answer_or_an_error_and_all_records_agree(
     neighbours,
+    worker,
     start,
     serve,  # noqa: F811 - a fixture
     socket_dir,
@@ -194,6 +202,9 @@ async def test_each_client_gets_the_whole_answer_or_an_error_and_all_records_agr
 ):
     scene, features = SCENES[name], draw_features(random.Random(f"{SEED}-{name}-{turn}"), mix)
     rng = random.Random(f"{SEED}-{name}-{mix}-{turn}")
+    if "plugin" in features:
+        load_plugin(worker)
+        load_plugin(neighbours.spare)
     recovers = "recover" in features and scene.outage in LOSSES and scene.outage != "drain"
     if recovers and "recover_url" in features and rng.random() < 0.5:
         await neighbours.start_peer(rng)
@@ -270,9 +281,8 @@ def assert_verdict_has_a_cause(scene, plan, line):
 
 
 def must_complete(plan, line):
-    can_go_on = not (
-        plan.words or "echo" in plan.fields or "usage was lost" in (line["recovery_reason"] or "")
-    )
+    needs_ids = "echo" in plan.fields or "usage was lost" in (line["recovery_reason"] or "")
+    can_go_on = not (plan.words or (needs_ids and "plugin" not in plan.features))
     # A restart's timeout turns away what is just connecting, and ends what only a slow client holds up.
     is_cut = line["outcome"] == "rejected" or (plan.outlasts_outage and line["reason"] == "shutdown")
     # The start of a plain answer without a length is passed on at once.
@@ -293,7 +303,7 @@ def assert_client_agrees(engine, plan, response, line):
     # What is ended while it is on its way to a slow client is not counted, though it may arrive.
     was_slow = plan.outlasts_outage or line["client_stall_s"]
     assert line["outcome"] == "completed" or (was_slow and line["reason"] == "shutdown")
-    if usage:
+    if usage and plan.path in (CHAT, COMPLETIONS):
         has_usage = plan.protocol == "http" and ("stream_options" in plan.fields or not plan.asked["stream"])
         assert (heard.reasons, heard.usages) == ([reason], [usage] * has_usage)
 
@@ -310,7 +320,9 @@ def assert_tokens_are_the_answers(engine, plan, line):
         assert counted == (usage["prompt_tokens"], usage["completion_tokens"])
     elif counted != (None, None):
         assert counted[0] == usage["prompt_tokens"]
-        assert counted[1] <= usage["completion_tokens"]
+        # Messages tells the prompt's at its start, and the rest only at its end.
+        lacks_count = plan.path == MESSAGES and "count_tokens" not in plan.features and counted[1] is None
+        assert lacks_count or counted[1] <= usage["completion_tokens"]
 
 
 def assert_tokens_count_once(line, peers_lines):

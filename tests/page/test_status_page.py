@@ -118,6 +118,17 @@ def test_the_version_time_zone_and_gpus_are_shown_and_what_a_card_does_not_repor
         page.wait_text("#zone", f"Times are in {words}.")
 
 
+def test_what_a_crash_would_do_is_said_only_with_recovery_on(page):
+    page.wait_text("#recovery", "")
+    try:
+        reload(page.tailrace, "RECOVER=true")
+        page.wait_words("#recovery", "Recovery: Only plain chat and completions text can be continued.")
+        assert "as after tailrace restart." in page.browser.text("#recovery")
+    finally:
+        reload(page.tailrace, "RECOVER=")
+    page.wait_text("#recovery", "")
+
+
 def test_a_silent_gpu_driver_is_named_and_leaves_no_old_readings(page, folder):
     page.wait_words("#gpus", "Stand-in")
     set_card(folder, hangs=True)

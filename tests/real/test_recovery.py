@@ -1,4 +1,4 @@
-"""Requests outlive a real vLLM under RECOVER: on its successor, and on a second replica behind nginx."""
+"""Text goes on in a real vLLM whose plugin cannot work: on its successor, and on a replica behind nginx."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from tests.real.load import PATIENCE_S, wait_until
 from tests.real.test_faults import Fault
 from tests.real.triton import joined, open_stream, request
 from tests.real.vllm import MODEL, STALL_TIMEOUT_S, START_TIMEOUT_S, connected, free_ports, launched_vllm
-from tests.support.blocking import admin, reload, samples
+from tests.support.blocking import admin, reload, samples, status
 
 # An answer goes on exactly only if its text so far reads back as the tokens that made it, and no two tokens
 # nearly tie. These answers meet both at every cut. `ignore_eos` would not: it makes tokens without text.
@@ -36,6 +36,13 @@ ASKS = {
 }
 # Early, so that every answer has some forty tokens to go.
 PIECES_BEFORE_THE_FAULT = 4
+RENAMING = """
+def load():
+    from vllm.v1.structured_output import StructuredOutputManager as Manager
+
+    Manager.take_tokens = Manager.accept_tokens
+    del Manager.accept_tokens
+"""
 
 
 class Answer:
@@ -107,6 +114,7 @@ def counts(tailrace):
 def assert_logged_as_recovered(tailrace, request_id, recovery, via):
     line = tailrace.wait_log(PATIENCE_S, event="request", request_id=request_id)
     assert (line["outcome"], line["recovery"], line["recovery_via"]) == ("completed", recovery, via), line
+    assert line["recovery_by"] == ("text" if recovery == "continued" else None)
     # The wait for the next worker is a gap like any other.
     assert not line["findings"] or (line["findings"] == ["long_silence"] and line["max_gap_s"] > 30)
     assert recovery == "retried" or line["max_gap_s"] >= line["recovery_s"]
@@ -135,9 +143,17 @@ def assert_recovered(tailrace, answers, undisturbed, via):
 
 
 @pytest.fixture(scope="module")
-def replicas():
+def replicas(tmp_path_factory):
+    # Another plugin, which vLLM loads first, takes away a name that only a grammar would miss.
+    folder = tmp_path_factory.mktemp("other_vllm")
+    (folder / "renaming.py").write_text(RENAMING)
+    (folder / "renaming.dist-info").mkdir()
+    (folder / "renaming.dist-info/METADATA").write_text("Name: renaming\nVersion: 1\n")
+    (folder / "renaming.dist-info/entry_points.txt").write_text(
+        "[vllm.general_plugins]\nrenaming = renaming:load\n"
+    )
     settings = {"RECOVER": "true", "WORKER_STALL_TIMEOUT": STALL_TIMEOUT_S, "GRPC_LISTEN": "127.0.0.1:0"}
-    first, second = (launched_vllm(port, **settings) for port in free_ports(2))
+    first, second = (launched_vllm(port, python_path=[folder], **settings) for port in free_ports(2))
     with first as ours, second as other:
         for tailrace, _ in (ours, other):
             tailrace.wait_ready(START_TIMEOUT_S)
@@ -168,6 +184,15 @@ def other(replicas):
 async def front(socket_dir, vllm, other):
     async with site(socket_dir, [vllm.tailrace.address, other.address]) as address:
         yield address
+
+
+def test_a_vllm_that_lacks_a_name_serves_and_says_why_it_continues_only_text(vllm, undisturbed):
+    recovery = status(vllm.tailrace)["recovery"]
+    assert recovery["by"] == "text"
+    assert "StructuredOutputManager.accept_tokens" in recovery["message"]
+    assert vllm.tailrace.wait_log(event="recovery_ready")["message"] == recovery["message"]
+    answer = vllm.relayed.chat.completions.create(model=MODEL, temperature=0, **QUESTION)
+    assert answer.choices[0].message.content == undisturbed["chat"].text
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 import pytest
 
-from tests.support.engine import Engine
+from tests.support.engine import Engine, load_plugin
 from tests.support.fake_worker import FakeWorker
 
 
 @pytest.fixture
 def engine(worker):
     return Engine(worker)
+
+
+@pytest.fixture
+def plugin(worker):
+    load_plugin(worker)
 
 
 @pytest.fixture

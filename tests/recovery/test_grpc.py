@@ -1,5 +1,7 @@
 """gRPC calls whose worker is lost."""
 
+import re
+
 import pytest
 
 from tests.kserve.conftest import grpc_poller, serve  # noqa: F401 - fixtures
@@ -38,7 +40,7 @@ CUTS = pytest.mark.parametrize(("events", "recovery"), [(None, "retried"), (0, "
 
 @pytest.mark.parametrize("sampling", [{}, {"structured_outputs": {"regex": ".*"}}])
 @pytest.mark.parametrize("events", [None, 0, 5, -1])
-async def test_a_unary_call_is_retried_at_any_point(tailrace, engine, events, sampling):
+async def test_a_unary_call_is_retried_at_any_point(plugin, tailrace, engine, events, sampling):
     call = tailrace.stub.ModelInfer(inference(**sampling), timeout=TIMEOUT_S)
     await lose_worker(engine, events)
     assert output(await call) == [ANSWER]
@@ -56,6 +58,16 @@ async def test_a_streaming_call_gets_each_piece_once_and_one_final_reply(tailrac
     assert [is_final(reply) for reply in replies] == [False] * (len(replies) - 1) + [True]
     line = await tailrace.request_line()
     assert (line["outcome"], line["recovery"], len(engine.generations)) == ("completed", recovery, 2)
+
+
+async def test_a_sampled_streaming_call_goes_on_from_its_token_ids(plugin, tailrace, engine):
+    call = tailrace.stub.ModelStreamInfer(iter([inference(streams=True, temperature=1)]), timeout=TIMEOUT_S)
+    await lose_worker(engine, 2)
+    text = "".join([output(reply)[0] async for reply in call])
+    [(_, answer)] = engine.runs.values()
+    assert text == "".join(re.findall(r'"text": "(.*?)"', answer.decode()))
+    line = await tailrace.request_line()
+    assert (line["outcome"], line["recovery_by"]) == ("completed", "tokens")
 
 
 async def test_a_unary_call_that_gets_no_worker_in_time_fails_without_its_text(serve, engine):  # noqa: F811

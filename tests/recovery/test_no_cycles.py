@@ -29,6 +29,19 @@ async def retried(tailrace, engine):
     await cut_and_recover(tailrace, engine, ask(), 0)
 
 
+async def only_opened(tailrace, engine):
+    await cut_and_recover(tailrace, engine, ask("/v1/responses"), 2)
+
+
+async def of_other_weights(tailrace, engine):
+    response, call = await begin(tailrace, engine, ask("/v1/messages"), 4)
+    engine.weights = "others"
+    crash(engine, call)
+    await until_waiting(tailrace)
+    engine.come_back()
+    await response.read_to_end()
+
+
 async def unsupported(tailrace, engine):
     await cut_and_recover(tailrace, engine, ask(echo=True), 4)
 
@@ -66,6 +79,15 @@ async def garbage_after(story, tailrace, engine):
     ],
 )
 async def test_a_request_leaves_no_garbage_for_the_collector(tailrace, engine, story):
+    assert await garbage_after(story, tailrace, engine) == []
+
+
+@pytest.mark.parametrize(
+    "story", [undisturbed, continued, only_opened, of_other_weights, abandoned_in_the_wait, sent_by_a_peer]
+)
+async def test_nor_does_one_with_token_ids(plugin, start, engine, other_engine, story):
+    other_engine.worker.script = wire.response(status="404 Not Found")
+    tailrace = await start(RECOVER="true", COUNT_TOKENS="true", RECOVER_URL=other_engine.worker.url)
     assert await garbage_after(story, tailrace, engine) == []
 
 

@@ -1,14 +1,27 @@
 """Recovery with real processes: a managed worker that is killed, and relays that are replaced."""
 
 import json
+import shlex
+import time
 
 import psutil
+import pytest
 
 from tests.support import wire
 from tests.support.client import fetch
 from tests.support.engine import ANSWER
-from tests.support.process import STUB, attached, driven, managed, until_gone
-from tests.support.recovering import USAGE, ask, begin, crash, hear, next_generation, until_waiting
+from tests.support.process import SERVE, STUB, attached, driven, managed, until_gone
+from tests.support.recovering import (
+    USAGE,
+    ask,
+    assert_is_latest_answer,
+    begin,
+    crash,
+    hear,
+    next_generation,
+    shows_error,
+    until_waiting,
+)
 from tests.support.streams import MODEL
 from tests.support.waiting import until
 from tests.traces.receiver import Receiver, attributes
@@ -90,6 +103,36 @@ async def test_a_restart_recovers_what_an_old_relay_has_open(worker, engine, tmp
         assert restarted.exists()
         second.send(engine.answer_to(second))
         assert hear(await response.read_to_end()).text == ANSWER
+
+
+@pytest.mark.parametrize(
+    ("hindrance", "is_in_old_relay"),
+    [(None, False), (None, True), ("no ids", False), ("no ids", True), ("another command", True)],
+)
+async def test_a_restart_waits_only_for_streams_that_it_could_not_continue(
+    plugin, worker, engine, socket_dir, hindrance, is_in_old_relay
+):
+    script = f"{SERVE} --pass-to {worker.url.removeprefix('unix:')}"
+    timeout_s = 4 if hindrance else 600
+    async with driven(managed(socket_dir, script, RECOVER="true", DRAIN_TIMEOUT=timeout_s)) as tailrace:
+        response, _ = await begin(tailrace, engine, ask("/v1/messages", temperature=1), 3)
+        if hindrance == "no ids":
+            engine.obstacle = "unable logprobs"
+            await begin(tailrace, engine, ask(), 3)
+            engine.obstacle = None
+        if is_in_old_relay:
+            command = shlex.join(["sh", "-c", f"{script} --pace 1", "{socket}"])
+            await tailrace.reload(*[f"WORKER_COMMAND={command}"] * (hindrance == "another command"))
+        engine.holds, began_at = False, time.monotonic()
+        await tailrace.post("/restart")
+        await tailrace.wait_log(event="drained")
+
+        assert time.monotonic() - began_at >= timeout_s or not hindrance
+        await response.read_to_end()
+        if hindrance == "another command":
+            assert shows_error(response)
+        else:
+            assert_is_latest_answer(response, engine)
 
 
 async def test_one_span_covers_both_attempts_and_tells_of_the_recovery(worker, engine):

@@ -56,7 +56,8 @@ def chunks(path, asked, steps, given):
                 }
             delta.setdefault("tool_calls", []).append(call)
         output = {"delta": delta} if is_chat else {"text": delta["content"]}
-        yield chunk(step.choice, output, step.made, step.finish_reason)
+        reason = "tool_calls" if step.finish_reason and (step.choice, 0) in calls else step.finish_reason
+        yield chunk(step.choice, output, step.made, reason)
     if options.get("include_usage"):
         yield event(common | {"choices": []} | usage(sum(made.values())))
     yield DONE

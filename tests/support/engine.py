@@ -5,7 +5,7 @@ import hashlib
 import json
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 from proxy.plugin.protocol import COMMENT, FIELD, HEADER, VERSION, ChoiceOutput, Prompt
 from tests.support import wire
@@ -65,8 +65,8 @@ class Engine:
         self.weights = "the usual"
         self.obstacle = None
         """The plugin's line in place of any ids, such as `unable logprobs`."""
-        self.answers = {}
-        """By request id, the whole of the latest stream that it had in mind."""
+        self.runs = defaultdict(list)
+        """By request id, the whole of each stream that it had in mind."""
         self.holds = False
         self.holds_back_stops = True
         self.generations = []
@@ -159,7 +159,7 @@ class Engine:
         for one in EVENTS_OF.get(call.target, chunks)(call.target, asked, steps(), given):
             events.append("".join(f"{COMMENT}{line}\n" for line in unsent if wish).encode() + one)
             unsent.clear()
-        self.answers[call.header("X-Request-Id")] = b"".join(events)
+        self.runs[call.header("X-Request-Id")].append(b"".join(events))
         return events
 
     def _steps(self, asked, saved):

@@ -52,7 +52,7 @@ def gist(body):
 
 
 def latest_answer(engine, request_id):
-    return gist(without_reports(engine.answers[request_id]))
+    return gist(without_reports(engine.runs[request_id][-1]))
 
 
 def without_reports(body):
@@ -113,9 +113,15 @@ async def begin(tailrace, engine, request, events=None):
     sent = engine.events_for(call)[:events] if isinstance(events, int) else events
     call.send(wire.STREAM_HEAD, *map(wire.chunk, sent))
     response = await client.read_head()
-    await response.read_body(len(without_reports(b"".join(sent))))
+    await read_events(response, sent)
     response.client = client
     return response, call
+
+
+async def read_events(response, sent):
+    """They are counted, since tailrace may take something out of them."""
+    while response.body.count(b"\n\n") < b"".join(sent).count(b"\n\n") and not response.ending:
+        await response.read_body(len(response.body) + 1)
 
 
 def crash(engine, *calls):

@@ -27,6 +27,7 @@ import contextlib
 import json
 import os
 import re
+import select
 import signal
 import socket
 import socketserver
@@ -100,7 +101,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def handle(self):
         with contextlib.suppress(OSError):
-            super().handle()
+            self.pass_on(path) if (path := self.server.engine.options.pass_to) else super().handle()
+
+    def pass_on(self, path):
+        with socket.socket(socket.AF_UNIX) as other:
+            other.connect(path)
+            ends = {self.connection: other, other: self.connection}
+            while data := (ready := select.select([*ends], [], [])[0][0]).recv(2**16):
+                ends[ready].sendall(data)
 
     def do_GET(self):
         engine, url = self.server.engine, urlsplit(self.path)
@@ -239,6 +247,7 @@ def main():
     parser.add_argument("--no-chat-template", action="store_true")
     parser.add_argument("--hold-until", type=Path, help="a new answer pauses until this file exists")
     parser.add_argument("--hold-after", type=int, default=1, help="the number of tokens before that pause")
+    parser.add_argument("--pass-to", help="the socket of a FakeWorker, which then answers everything")
     options, unknown = parser.parse_known_args()
     if unknown and not options.verb:  # after `serve` they are a real server's flags
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
