@@ -2,11 +2,14 @@
 
 import asyncio
 import copy
+import logging
 import uuid
 from typing import Any
 
 from .protocol import ChoiceOutput, ObstacleError
-from .stream import CURRENT, Stream, log
+from .stream import CURRENT, Stream
+
+log = logging.getLogger("vllm.tailrace")
 
 _TOKENS = 3
 _PATTERN = "q1z2x3"  # no tokenizer has this as one token

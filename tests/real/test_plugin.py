@@ -237,9 +237,11 @@ async def test_an_abandoned_stream_is_counted_and_leaves_the_engine(vllm, path):
 
 async def test_tokens_that_make_no_event_are_reported_without_one(vllm):
     fields = asking(CHAT, "essay", include_reasoning=False, max_tokens=60)
-    async with aiohttp.ClientSession(vllm.worker_url) as session:
-        async with session.post(CHAT, json=fields | {"stream": True}, headers={HEADER: "report"}) as response:
-            chunks = [chunk async for chunk, _ in response.content.iter_chunks()]
+    async with (
+        aiohttp.ClientSession(vllm.worker_url) as session,
+        session.post(CHAT, json=fields | {"stream": True}, headers={HEADER: "report"}) as response,
+    ):
+        chunks = [chunk async for chunk, _ in response.content.iter_chunks()]
     assert max(len(saved_in(chunk)) for chunk in chunks) < 12
     assert "".join(saved_in(b"".join(chunks))).count(",") == 60
 

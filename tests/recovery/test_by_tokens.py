@@ -190,6 +190,45 @@ async def test_what_has_no_ids_fails_without_a_wait(start, engine, path, obstacl
     assert why in line["recovery_reason"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "events", "why"),
+    [
+        ({"previous_response_id": "resp_1"}, CUT[RESPONSES], "had stored"),
+        ({"tools": [{"type": "code_interpreter"}]}, -1, "must not run twice"),
+        ({"tools": [{"type": "code_interpreter"}]}, CUT[RESPONSES], None),
+    ],
+)
+async def test_what_only_the_lost_worker_knew_is_not_made_up(tailrace, engine, fields, events, why):
+    """A server runs its own tool only once the model has finished a turn."""
+    response = await cut_and_recover(tailrace, engine, agent(RESPONSES, **fields), events)
+    line = await tailrace.request_line()
+    if why:
+        assert (shows_error(response), line["recovery"], len(engine.generations)) == (True, "unsupported", 1)
+        assert why in line["recovery_reason"]
+    else:
+        assert_is_latest_answer(response, engine)
+
+
+async def test_a_worker_with_more_room_in_its_context_may_go_on(tailrace, engine):
+    def with_room(events, tokens):
+        return [one.replace(b'"status"', b'"max_output_tokens":%d,"status"' % tokens) for one in events]
+
+    client, call = await begin(tailrace, engine, agent(RESPONSES))
+    sent = with_room(engine.events_for(call)[: CUT[RESPONSES]], 4000)
+    call.send(wire.STREAM_HEAD, *map(wire.chunk, sent))
+    await read_events(response := await client.read_head(), sent)
+    crash(engine, call)
+    await until_waiting(tailrace)
+    engine.come_back()
+    engine.holds = True
+    second = await next_generation(engine, 2)
+    head = wire.response_head([wire.SSE, wire.CHUNKED, *engine.headers_for(second)])
+    second.send(head, wire.chunked(with_room(engine.events_for(second), 128_000)))
+
+    assert re.findall(rb'"max_output_tokens":(\d+)', (await response.read_to_end()).body) == [b"4000"] * 3
+    assert how(await tailrace.request_line()) == ("completed", "continued", "tokens")
+
+
 @pytest.mark.parametrize("has_plugin", [True, False])
 @pytest.mark.parametrize(("path", "events"), [*OPENINGS.items(), (RESPONSES, 1)])
 async def test_a_stream_with_only_its_openings_starts_again_anywhere(
@@ -218,6 +257,17 @@ async def test_a_waiting_stream_gets_events_as_signs_of_life(start, engine, path
     assert (await tailrace.request_line())["findings"] == []
 
 
+async def test_messages_gets_its_ping_even_before_its_first_event(start, engine):
+    tailrace = await start(RECOVER="true", HEARTBEAT="10ms")
+    response, call = await begin(tailrace, engine, agent(MESSAGES), 0)
+    await response.read_body(1)
+    crash(engine, call)
+    while b"event: ping\n" not in response.body:
+        await response.read_body(len(response.body) + 1)
+    engine.come_back()
+    assert_is_latest_answer(await response.read_to_end(), engine)
+
+
 @pytest.mark.parametrize("lives_on", [False, True])
 @pytest.mark.parametrize("settings", [{}, WATCHFUL], ids=["alone", "watchful"])
 @AGENTS_DIALECTS
@@ -229,7 +279,7 @@ async def test_the_closing_events_of_an_aborted_stream_are_no_end(start, engine,
     closing = error if path == MESSAGES else engine.events_for(call)[-1]
     if not lives_on:
         engine.die()
-    call.send(wire.chunked([b": tokens aborted\n" + closing]))
+    call.send(wire.chunked([(b": tokens failed\n" if path == MESSAGES else b": tokens aborted\n") + closing]))
     if lives_on:
         assert shows_error(await response.read_to_end())
         assert (b"response.completed" in response.body, b": tok" in response.body) == (False, False)

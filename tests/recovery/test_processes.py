@@ -7,9 +7,10 @@ import time
 import psutil
 import pytest
 
+from proxy.plugin.protocol import OUTDATED
 from tests.support import wire
 from tests.support.client import fetch
-from tests.support.engine import ANSWER
+from tests.support.engine import ANSWER, json_response, load_plugin
 from tests.support.process import SERVE, STUB, attached, driven, managed, until_gone
 from tests.support.recovering import (
     USAGE,
@@ -107,19 +108,33 @@ async def test_a_restart_recovers_what_an_old_relay_has_open(worker, engine, tmp
 
 @pytest.mark.parametrize(
     ("hindrance", "is_in_old_relay"),
-    [(None, False), (None, True), ("no ids", False), ("no ids", True), ("another command", True)],
+    [
+        *(
+            (hindrance, is_in_old_relay)
+            for hindrance in (None, "no ids")
+            for is_in_old_relay in (False, True)
+        ),
+        ("another command", True),
+        ("new files", False),
+        ("an adapter", False),
+    ],
 )
 async def test_a_restart_waits_only_for_streams_that_it_could_not_continue(
     plugin, worker, engine, socket_dir, hindrance, is_in_old_relay
 ):
     script = f"{SERVE} --pass-to {worker.url.removeprefix('unix:')}"
     timeout_s = 4 if hindrance else 600
+    if hindrance == "an adapter":
+        listed = [{"id": "base", "root": "a"}, {"id": MODEL, "root": "b", "parent": "base"}]
+        worker.probes["/v1/models"] = json_response({"data": listed})
     async with driven(managed(socket_dir, script, RECOVER="true", DRAIN_TIMEOUT=timeout_s)) as tailrace:
         response, _ = await begin(tailrace, engine, ask("/v1/messages", temperature=1), 3)
         if hindrance == "no ids":
             engine.obstacle = "unable logprobs"
             await begin(tailrace, engine, ask(), 3)
             engine.obstacle = None
+        if hindrance == "new files":
+            load_plugin(worker, OUTDATED)
         if is_in_old_relay:
             command = shlex.join(["sh", "-c", f"{script} --pace 1", "{socket}"])
             await tailrace.reload(*[f"WORKER_COMMAND={command}"] * (hindrance == "another command"))

@@ -47,9 +47,9 @@ def json_response(document, status="200 OK"):
     return wire.response(json.dumps(document).encode(), status=status)
 
 
-def load_plugin(worker):
+def load_plugin(worker, remark=""):
     """Call it before tailrace starts, which asks only now and then."""
-    worker.probes["/version"] = wire.response(headers=[(HEADER, f"ready {VERSION} 0.35.0")])
+    worker.probes["/version"] = wire.response(headers=[(HEADER, f"ready {VERSION} 0.35.0{remark}")])
 
 
 class Engine:

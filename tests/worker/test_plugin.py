@@ -1,12 +1,14 @@
 """How the plugin gets into a worker, and what an operator is told about it."""
 
 import asyncio
+import random
 import shutil
 from pathlib import Path
 
 import pytest
 
 from proxy.cli import main
+from proxy.plugin import files
 from proxy.worker.plugin import AT_NEXT_START
 from tests.support import wire
 from tests.support.blocking import admin, complete, launched, launches, reload, status
@@ -85,3 +87,23 @@ async def test_the_log_and_status_say_what_can_be_continued(worker, capsys, hell
         assert (await tailrace.status())["recovery"] == {"on": True, "by": by, "message": line["message"]}
         assert await asyncio.to_thread(main, ["status", "--admin", tailrace.admin_address]) == 0
     assert f"Recovery {line['message']}" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_copy_of_the_weights_has_their_fingerprint_and_a_tuned_model_has_not(tmp_path, monkeypatch):
+    def folder(name, seed):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "model.safetensors").write_bytes(
+            bytes(4096) + random.Random(seed).randbytes(2**16)
+        )
+        (tmp_path / name / "README.md").write_text(name)
+        return files.Files(str(tmp_path / name))
+
+    monkeypatch.setattr(files, "version", lambda package: "0.35.0")
+    first, copy = folder("first", 1), folder("copy", 1)
+    assert (first.fingerprint, first.have_changed()) == (copy.fingerprint, False)
+
+    (tmp_path / "first" / "chat_template.jinja").touch()
+    assert first.have_changed()
+    assert folder("first", 2).fingerprint != copy.fingerprint
+    monkeypatch.setattr(files, "version", lambda package: "0.36.0")
+    assert copy.have_changed()
