@@ -56,6 +56,10 @@ class Exchange(msgspec.Struct, eq=False, gc=False, omit_defaults=True):
     recovery_reason: str | None = None
     recovery_via: Literal["worker", "url"] | None = None
     recovery_by: Literal["tokens", "text"] | None = None
+    quarantined_as: str | None = None
+    """The id of the request with which its body first killed the worker."""
+    is_culprit: bool = False
+    """It was on trial when it did so again, so the worker has seen it."""
     is_counted_by_ids: bool = False
     """The stream was cut before its usage, and the plugin's token ids gave the count."""
     is_counted_by_peer: bool = False
@@ -211,6 +215,14 @@ PREFILL_DENIED = _declare(
     meaning="The request named a host that tailrace may not contact.",
     cause="Its prefill target or its `kv_transfer_params` is outside `TAILRACE_PREFILL_ALLOW`.",
     fix="Correct the router, or add that host and port to the setting.",
+)
+QUARANTINED = _declare(
+    "rejected/quarantined",
+    "client",
+    422,
+    meaning="The request's body kills the worker, so tailrace refuses it.",
+    cause="It was at the worker in a crash, and the worker died again when it was tried alone.",
+    fix="Do not send it again as it is. Change it or upgrade the worker; `tailrace release ID` lets it in.",
 )
 QUEUE_FULL = _declare(
     "rejected/overloaded",
@@ -418,7 +430,7 @@ EXPLANATIONS |= {
     "failed/inband_error": Explanation(
         "The worker reported an error inside a 200.",
         "Its engine died, or failed on this request.",
-        f"{_WORKERS_OUTPUT} Then send the request again.",
+        f"{_WORKERS_OUTPUT} Send the request again unless that shows that it was the cause.",
     ),
     "failed/engine_abort": Explanation(
         "The engine gave the request up.",

@@ -88,7 +88,8 @@ class Service:
         self._link.channel.send("prepared")
         await self.wiring.succession.until("leader")
         garbage = stack.enter_context(closing(GarbageSchedule(lambda: len(self.wiring.http.open))))
-        return await first(self._play_roles(), self.wiring.ticker(garbage).run())
+        trying = retrying(trials.run) if (trials := self.wiring.relay.trials) else forever()
+        return await first(self._play_roles(), self.wiring.ticker(garbage).run(), trying)
 
     async def _prepare(self, held: ExitStack, stack: AsyncExitStack) -> None:
         """Does all that can fail while the relay before this one still serves."""

@@ -234,6 +234,14 @@ class Settings(BaseModel):
     worker_stall_timeout_s: Timeout = _setting(
         "120", "How long requests may wait with no progress anywhere. A hang is declared within twice this."
     )
+    quarantine_s: Duration = _setting(
+        "1h", "How long the body of a request that kills the worker is refused. 0 is off.", "10m"
+    )
+    answer_probe: bool = _setting(
+        "true",
+        "Asks the worker a few fixed prompts when its answers look wrong, and replaces it if it fails them.",
+        "false",
+    )
     start_timeout_s: Timeout = _setting("1800", "How long one start of the worker may take.")
     start_attempts: Count = _setting(
         "5",

@@ -28,7 +28,7 @@ from proxy.http.server import HttpServer, admin_connection
 from proxy.observe.observer import Policy
 from proxy.relay.response import ResponseOptions
 from proxy.relay.serve import Relay, Reporters
-from proxy.report.gauges import gpu_metrics, load_metrics, service_metrics, worker_metrics
+from proxy.report.gauges import bad_answer_metrics, gpu_metrics, load_metrics, service_metrics, worker_metrics
 from proxy.report.history import History
 from proxy.report.log import Log
 from proxy.report.metrics import Metrics
@@ -45,6 +45,7 @@ from proxy.worker.launch import Launch, Launches
 from proxy.worker.lifecycle import Lifecycle
 from proxy.worker.managed import Host, ManagedWorker
 from proxy.worker.output import OutputLog
+from proxy.worker.quarantine import Quarantine
 from proxy.worker.supervisor import Supervisor
 from proxy.worker.table import SavedWorker, Worker, Workers
 
@@ -105,15 +106,16 @@ class Wiring:
             life=self.life,
             gpus=self.gpus,
             traffic=self.requests,
+            quarantine=self.quarantine,
             changes=self.changes,
             model_names=self.learned.models,
         )
         self.history = History(welcome.shared_file, self.activity, lambda: self.life.history)
-        self.lookup = Lookup(self.requests, self.history, self.captures)
+        self.lookup = Lookup(self.requests, self.history, self.captures, self.quarantine)
         self.drain = Drain(
             settings, self.admission, self.requests, self.changes, self.supervisor.restart_can_continue
         )
-        shown = Shown(link.version, self.launches, self.gpus, self.history, self.admission)
+        shown = Shown(link.version, self.launches, self.gpus, self.history, self.admission, self.quarantine)
         self.control = Control(
             configuration, self.life, self.supervisor, self.drain, self.requests, shown, self.changes
         )
@@ -165,6 +167,7 @@ class Wiring:
         ticker.each_tick += [self._advance_drain, self._beat]
         ticker.each_sweep += [
             self.admission.sweep,
+            self.quarantine.sweep,
             self._fold_metrics,
             self._file_history,
             self.captures.collect,
@@ -201,8 +204,17 @@ class Wiring:
         self.activity = options.activity
         begin_span = self.traces.begin if self.traces else None
         reporters = Reporters(self._report, begin_span, self.captures if settings.capture_dir else None)
+        self.quarantine = Quarantine(settings.quarantine_s, self._on_verdict)
         self.relay = Relay(
-            settings, self.workers, self.admission, self.budget, options, reporters, lambda: self.learned.name
+            settings,
+            self.workers,
+            self.admission,
+            self.budget,
+            options,
+            reporters,
+            lambda: self.learned.name,
+            self.quarantine,
+            self.changes,
         )
         self.requests = AllRequests(
             self.relay.live, self.workers, self.admission.slots, self._link.channel, self.state, self.changes
@@ -218,6 +230,7 @@ class Wiring:
             "gpus": self.gpus,
             "supervisor": self.supervisor,
             "drain": self.drain,
+            "quarantine": self.quarantine,
             "life": self.life,
         }
         self.succession = Succession(
@@ -235,7 +248,7 @@ class Wiring:
 
     def _on_lost_parts(self, names: set[str]) -> None:
         # The supervisor's parts must agree with each other. Any other can do with its defaults.
-        if names - {"learned", "admission", "gpus", "drain"}:
+        if names - {"learned", "admission", "gpus", "drain", "quarantine"}:
             self.supervisor.find_worker_again()
 
     def _watch_in_metrics(self) -> None:
@@ -254,6 +267,7 @@ class Wiring:
         )
         metrics.watch_gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
         metrics.watch(lambda: worker_metrics(self.life))
+        metrics.watch(lambda: bad_answer_metrics(self.quarantine, self.workers.serving))
         metrics.watch(lambda: gpu_metrics(self.gpus))
         metrics.watch(
             lambda: service_metrics(self._link.version, self.succession.counts, len(self.requests.old))
@@ -263,6 +277,11 @@ class Wiring:
         self.admission.set_ready(self.life.serving, self.life.advice, on_demand=self.life.on_demand)
         if not self.life.serving:
             self.relay.live.turn_peers_away()
+        self.changes.announce()
+
+    def _on_verdict(self) -> None:
+        if self.relay.trials:
+            self.relay.trials.end_culprits()
         self.changes.announce()
 
     def _report(self, exchange: Exchange) -> None:

@@ -16,6 +16,7 @@ from proxy.settings import PREFIX, Configuration
 from proxy.worker.gpus import Gpus
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import Lifecycle, StateChange
+from proxy.worker.quarantine import Quarantine
 from proxy.worker.supervisor import Supervisor
 
 _PLUGIN_PATIENCE_S = 2
@@ -34,6 +35,7 @@ class Shown:
     gpus: Gpus
     history: History
     admission: Admission
+    quarantine: Quarantine
 
 
 class Control:
@@ -109,6 +111,8 @@ class Control:
                 "history": [_describe_change(change) for change in reversed(life.history)],
             },
             "recovery": self._supervisor.worker.ability.describe(),
+            "quarantine": shown.quarantine.describe(),
+            "answer_probe": self._supervisor.worker.answers.describe(),
             "gpus": [asdict(reading) | {"pids": sorted(reading.pids)} for reading in shown.gpus.readings],
             "gpu_problem": shown.gpus.problem,
             "slots": {

@@ -10,6 +10,7 @@ from proxy.relay.headers import request_id_from
 from proxy.report.accounts import account_of
 from proxy.report.history import History, Reach
 from proxy.runtime.values import moment
+from proxy.worker.quarantine import Quarantine
 
 MAX_FOUND = 20
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
@@ -29,8 +30,15 @@ def _reach_in_words(requests: Reach, failures: Reach) -> str:
     return f"{words}."
 
 
+def _bare(pasted: str) -> str:
+    return _LABEL.sub("", pasted).strip().removesuffix(",").strip(_QUOTES).strip()
+
+
 class Lookup:
-    def __init__(self, requests: AllRequests, history: History, captures: Captures) -> None:
+    def __init__(
+        self, requests: AllRequests, history: History, captures: Captures, quarantine: Quarantine
+    ) -> None:
+        self._quarantine = quarantine
         self._requests = requests
         self._history = history
         self._captures = captures
@@ -39,8 +47,16 @@ class Lookup:
         """The status and the document for `GET /requests`. The id may come with its label or quotes."""
         # As it is first, since quotes and commas can be part of an id.
         status, document = await self._find(pasted)
-        bare = _LABEL.sub("", pasted).strip().removesuffix(",").strip(_QUOTES).strip()
+        bare = _bare(pasted)
         return await self._find(bare) if status == 404 and bare not in ("", pasted) else (status, document)
+
+    async def release(self, pasted: str) -> int:
+        """By the id of any request that had the body. Returns how many bodies are let in again."""
+        for wanted in (pasted, _bare(pasted)):
+            refused = {exchange.quarantined_as for _, exchange in await self._history.find(wanted)}
+            if released := self._quarantine.release({wanted, *filter(None, refused)}):
+                return released
+        return 0
 
     async def _find(self, wanted: str) -> tuple[int, JsonObject]:
         history = self._history
@@ -55,7 +71,8 @@ class Lookup:
         shown = ended[: MAX_FOUND - len(live)]
         captures = await self._captures.describe([exchange for _, exchange in shown])
         for record, capture in zip(shown, captures, strict=True):
-            found.append(account_of(*record, changes) | {"capture": capture})
+            culprit = self._quarantine.describe_request(record[1])
+            found.append(account_of(*record, changes, culprit=culprit) | {"capture": capture})
         reach = {kind: history.reach(kind) for kind in ("requests", "failures", "refusals")}
         document: JsonObject = {"id": wanted, "requests": found, "more": is_partial, "history": reach}
         if found:

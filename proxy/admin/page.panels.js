@@ -25,6 +25,7 @@ function showState(status) {
   patch(byId("version"), `Version ${status.version}.`);
   patch(byId("zone"), zoneInWords());
   showLastFailure(status);
+  say("probe", status.answer_probe?.state === "off" && prose(status.answer_probe.message));
   say("recovery", status.recovery?.on && ["Recovery: ", ...prose(status.recovery.message)]);
   byId("drain").disabled = draining.includes("operator") || isStopping;
   byId("resume").disabled = !draining.includes("operator") || isStopping;

@@ -90,6 +90,7 @@ class Admin:
                 web.post("/requests/{id:.+}/cancel", self._guarded(self._cancel)),
                 # Browsers drop "." and ".." from a path, and those are valid ids.
                 web.post("/cancel", self._guarded(self._cancel)),
+                web.post("/release", self._guarded(self._release)),
                 web.post("/drain", self._guarded(self._drain)),
                 web.post("/resume", self._guarded(self._resume)),
                 web.post("/restart", self._guarded(self._restart)),
@@ -157,6 +158,13 @@ class Admin:
             return refuse(404, "This request has already ended.")
         what = "caller" if selection.request_id is None else "id"
         return refuse(404, f"No live request has this {what}. GET /status lists them.")
+
+    async def _release(self, request: web.Request) -> web.Response:
+        if not (wanted := request.query.get("id", "").strip()):
+            return refuse(400, "Give the id of a quarantined request, as in POST /release?id=req-123.")
+        if released := await self._lookup.release(wanted):
+            return _json(200, {"released": released})
+        return refuse(404, "No quarantined request has this id. GET /status lists them.")
 
     async def _drain(self, request: web.Request) -> web.Response:
         await self._control.drain(wait=_waits(request))

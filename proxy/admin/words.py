@@ -1,10 +1,12 @@
 """The sentences in /status, which the page and the terminal both show. No I/O."""
 
+import shlex
 from collections.abc import Iterator
 
 from proxy.exchange import JsonObject
 from proxy.runtime.values import counted
 
+_MAX_CULPRITS = 5
 _ASKED_FOR = (None, "operator", "idle")
 
 
@@ -45,6 +47,15 @@ def _notices(status: JsonObject) -> Iterator[tuple[str, str, str]]:
     worker = status["worker"]
     if problem := worker["restart_problem"]:
         yield "bad", "The last restart failed", problem
+    if status["answer_probe"]["state"] == "failing":
+        yield "bad", "The worker answers wrongly", status["answer_probe"]["message"]
+    for culprit in status["quarantine"][:_MAX_CULPRITS]:
+        command = shlex.join(
+            ["tailrace", "release", *["--"] * culprit["request_id"].startswith("-"), culprit["request_id"]]
+        )
+        yield "warn", "A request is quarantined", f"{culprit['message']} `{command}` lets it in again."
+    if (more := len(status["quarantine"]) - _MAX_CULPRITS) > 0:
+        yield "warn", f"{more} more are quarantined", "`tailrace status --json` lists them all."
     if fallback := worker["fallback"]:
         yield "warn", "The changed worker command failed, so the last good one is used", fallback["evidence"]
     elif worker["next_command"]:

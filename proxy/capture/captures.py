@@ -41,7 +41,7 @@ _NO_ANSWER = "The disk does not answer, so the files may not be there yet."
 
 def _is_wanted(exchange: Exchange) -> bool:
     if exchange.outcome == "rejected" or exchange.reason == "client_closed":
-        return False
+        return exchange.is_culprit
     return exchange.outcome != "completed" or bool(exchange.findings)
 
 

@@ -102,6 +102,15 @@ def add_admin_commands(
     cancel.add_argument("id", nargs="?", metavar="ID", help=_ID_HELP)
     cancel.add_argument("--client", metavar="NAME", help="a caller, as `tailrace status` names it")
 
+    release = add(
+        "release",
+        "let a quarantined request in again",
+        "Lifts the quarantine of a request that killed the worker, so that its body is accepted again. "
+        "The id is the one that `tailrace status` names, or that of any request which was refused for it.",
+        "it was released",
+    )
+    release.add_argument("id", metavar="ID", help=_ID_HELP)
+
     add(
         "drain",
         "take no new requests, and wait for the open ones",

@@ -6,7 +6,7 @@ import os
 
 from proxy.console.arguments import BAD_USAGE, INTERRUPTED, CommandError, admin_address, admin_token
 from proxy.console.cancel import cancel
-from proxy.console.control import drain, restart, resume
+from proxy.console.control import drain, release, restart, resume
 from proxy.console.instance import Instance
 from proxy.console.show import show
 from proxy.console.status import Watch, print_status
@@ -42,6 +42,8 @@ async def _run(arguments: argparse.Namespace, instance: Instance, progress: Prog
             await show(instance, arguments.id, as_json=arguments.json)
         case "cancel":
             await cancel(instance, progress, arguments.id, arguments.client)
+        case "release":
+            await release(instance, progress, arguments.id)
         case "drain":
             await drain(instance, progress)
         case "resume":

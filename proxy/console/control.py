@@ -1,20 +1,25 @@
-"""`tailrace drain`, `resume` and `restart`. They poll /status, since a held call may not outlast a reload."""
+"""`tailrace drain`, `resume`, `restart` and `release`.
+
+They poll /status, since a held call may not outlast a reload.
+"""
 
 import asyncio
 import re
+import shlex
 import sys
 from collections import Counter
 from time import monotonic
 
-from proxy.console.arguments import CommandError
+from proxy.console.arguments import BAD_USAGE, CommandError
 from proxy.console.instance import Instance, NoAnswerError, NotListeningError
-from proxy.console.show import worker_state
+from proxy.console.show import checked, worker_state
 from proxy.console.terminal import ProgressLines
 from proxy.exchange import JsonObject
 from proxy.runtime.values import counted
 
 _POLL_S = 0.25
 _OUTAGE_S = 30
+_MAX_NAMED = 10
 _SERVING = ("ready", "suspect")
 
 
@@ -122,6 +127,23 @@ async def drain(instance: Instance, progress: ProgressLines) -> None:
     progress.step(f"Drained.{follower.endings()}")
     if "shutdown" not in status["draining"]:
         progress.say("tailrace takes no requests until `tailrace resume`.")
+
+
+async def release(instance: Instance, progress: ProgressLines, pasted: str) -> None:
+    if not (wanted := checked(pasted, "id").strip()):
+        raise CommandError(
+            "The id is empty. `tailrace status` names each quarantined request.", status=BAD_USAGE
+        )
+    before = await instance.status()
+    if not (await instance.post("/release", {"id": wanted}, repeatable=False)).document.get("released"):
+        names = [shlex.quote(culprit["request_id"]) for culprit in before.get("quarantine", [])[:_MAX_NAMED]]
+        raise CommandError(
+            f"No quarantined request has the id {shlex.quote(wanted)}.",
+            f"These are quarantined: {', '.join(names)}"
+            if names
+            else "This instance has none in quarantine.",
+        )
+    progress.say("Released. The worker gets that request again, and may die of it twice more.")
 
 
 async def restart(instance: Instance, progress: ProgressLines) -> None:

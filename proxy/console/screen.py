@@ -103,6 +103,8 @@ def _head(status: JsonObject, address: str, size: ScreenSize) -> Iterator[str]:
     for notice in status["notices"]:
         label = "Note" if notice["tone"] == "calm" else "Problem"
         yield from prose(label, f"{notice['title']}: {notice['text']}")
+    if (probe := status.get("answer_probe")) and probe["state"] == "off":
+        yield from prose("Probe", probe["message"])
     if (recovery := status.get("recovery")) and recovery["on"]:
         yield from prose("Recovery", recovery["message"])
     yield from prose(

@@ -112,6 +112,11 @@ class Kept:
             del self._budget.kept[self]
             self._budget.kept_bytes -= self._size
 
+    def unpin(self) -> None:
+        if self._on_evicted and self not in self._budget.kept:
+            self._budget.kept[self] = None
+            self._budget.kept_bytes += self._size
+
     def evict(self) -> None:
         on_evicted, self.is_evicted = self._on_evicted, True
         self.release()

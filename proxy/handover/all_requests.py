@@ -132,6 +132,10 @@ class AllRequests:
         self.own.on_healthy(asked_at)
         self.tell_old("trust", asked_at=asked_at)
 
+    async def note_losses(self, worker_id: int) -> None:
+        self.own.note_losses(worker_id)
+        await self._ask_old("note_losses", worker=worker_id)
+
     async def end_all(self, worker_id: int, failure: Failure) -> None:
         await self.own.end_all(worker_id, failure)
         await self._ask_old("end_all", worker=worker_id, failure=asdict(failure))

@@ -165,6 +165,9 @@ class Succession:
                 with self._state.reader.part("failure"):
                     failure = msgspec.convert(question["failure"], Failure)
                 return own.end_all(question["worker"], failure)
+            case "note_losses":
+                own.note_losses(question["worker"])
+                self._report()
             case "shut_down":
                 own.end_admitted(SHUTDOWN)
             case "cancel":

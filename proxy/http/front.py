@@ -219,7 +219,7 @@ class HttpFront:
             self._screen.check_content_type(exchange.route, head.headers.get("Content-Type", ""))
             body.declare(int(head.headers.get("Content-Length", 0)))
         if exchange.reported:
-            self._admission.check()
+            self._relay.check_before_body()
         if connection.gone:
             raise EndedError(CLIENT_CLOSED)
         connection.request = request

@@ -84,9 +84,9 @@ class HttpSink:
         elif not self._started:
             # The official SDKs retry every 5xx unless they are told not to, which would undo the ending.
             # Nor should a request that has been at two lost workers go to a third.
-            is_final = ending in (OPERATOR, TOO_LONG) or (
-                self._exchange.recovery_via and ending.side == "worker"
-            )
+            exchange = self._exchange
+            is_deadly = exchange.quarantined_as or (exchange.recovery_via and ending.side == "worker")
+            is_final = ending in (OPERATOR, TOO_LONG) or is_deadly
             self.answer(ending.status, error_body(ending), may_retry=not is_final)
         else:
             self.keep_alive = False

@@ -237,7 +237,7 @@ class InferenceService:
         Returns the models to check, their version, and whether the client gave an id.
         """
         self._screen.check_route(_ROUTE)
-        self._options.admission.check()
+        self._options.relay.check_before_body()
         inference = read_inference(request, may_stream=not call.unary)
         live.body.add(inference.body)
         reply_id = request.id or live.exchange.request_id

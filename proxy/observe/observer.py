@@ -77,6 +77,7 @@ class Verdict(msgspec.Struct, gc=False):
     """False if a limit kept some of the answer from the rules."""
     response_id: str | None = None
     cached_tokens: int | None = None
+    looks_broken: bool = False
 
 
 class Observer:
@@ -243,6 +244,7 @@ class Observer:
             read_whole=not (self._findings.skipped_events or self._findings.skipped_text or self.failure),
             response_id=reader.response_id,
             cached_tokens=reader.cached_tokens,
+            looks_broken=reader.looks_broken,
         )
         reader.close()
         return verdict

@@ -145,6 +145,8 @@ class ModelOutput:
         asked, findings = self._reader.asked, self._reader.findings
         if self._is_over:
             return
+        if not (self.has_call or self.has_other or self.is_refusal):
+            self._reader.looks_broken |= self._latest is None or self._latest.is_dull
         if reason in _CUT_OFF or self._reader.error or self._reader.aborted:
             # A working parser, too, leaves the markup of a call that max_tokens cut.
             self.cut()

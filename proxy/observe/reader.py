@@ -158,6 +158,8 @@ class Reader:
         self.ended = False
         """The dialect's own terminal event has come."""
         self.generated = self.has_call_by_program = False
+        self.looks_broken = False
+        """An output was blank, or ended in a few characters over and over. It is no finding."""
         self.response_id: str | None = None
         self.input_tokens: int | None = None
         self.cached_tokens: int | None = None

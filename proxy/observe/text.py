@@ -137,6 +137,11 @@ class Text:
             self._join_new()
 
     @property
+    def is_dull(self) -> bool:
+        end = self._new[-_PROBE_CHARACTERS:] or self._end[-_PROBE_CHARACTERS:]
+        return self.is_blank or 4 * len(set(end)) <= len(end)
+
+    @property
     def has_markup(self) -> bool:
         return self._has_markup or self._finds_markup()
 

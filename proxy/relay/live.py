@@ -136,6 +136,11 @@ class LiveRequests:
     def on_healthy(self, asked_at: float) -> None:
         self._admission.trust(asked_at)
 
+    def note_losses(self, worker_id: int) -> None:
+        for request in self._at(worker_id):
+            if request.phase != "flushing":
+                request.note_loss()
+
     async def end_all(self, worker_id: int, failure: Failure) -> None:
         if pool := self._pools.get(worker_id):
             pool.close()

@@ -8,6 +8,7 @@ from proxy.exchange import (
     DRAINING,
     NO_ANSWER,
     NOT_READY,
+    QUARANTINED,
     RESTART_CUT,
     SHUTDOWN,
     WORKER_HUNG,
@@ -63,7 +64,7 @@ def decide(phase: Phase, ending: Ending | None, verdict: Verdict | None) -> Deci
         return Decision(verdict.outcome, verdict.reason, ending)
     if ending is None:
         raise ValueError("a request with no answer must have an ending")
-    if ending.outcome == "rejected" and phase not in UNSEEN:
+    if ending.outcome == "rejected" and phase not in UNSEEN and ending.reason != QUARANTINED.reason:
         raise ValueError("a request that the worker may have seen cannot be refused")
     return Decision(ending.outcome, ending.reason, ending)
 

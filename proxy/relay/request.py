@@ -16,6 +16,7 @@ from proxy.relay.body import JsonBody, Pieces, WorkerRequest
 from proxy.relay.outcome import Phase
 from proxy.relay.response import Response, Sink
 from proxy.runtime.address import Address
+from proxy.worker.evidence import Casualty, Standing
 from proxy.worker.table import Worker
 
 log = structlog.get_logger()
@@ -78,6 +79,7 @@ class Request:
 
     __slots__ = (
         *("_cancelled_task", "_task", "_wait", "attempt", "body", "ending", "exchange", "features"),
+        *("digest", "is_lost", "sent_at", "standing"),
         *("for_worker", "holds_slot", "json", "kept", "recovery", "response", "sink", "step", "tunnel"),
     )
 
@@ -94,7 +96,12 @@ class Request:
         self.features: tuple[Feature, ...] = ()
         self.kept: Kept | None = None
         self.recovery: Recoverable | None = None
-        self.holds_slot = self._cancelled_task = False
+        self.digest: str | None = None
+        """Of its route and body, if it goes to the engine and QUARANTINE is on."""
+        self.standing: Standing = "new"
+        self.sent_at: float | None = None
+        """From when its attempt is sent to our worker, until that attempt is lost."""
+        self.holds_slot = self.is_lost = self._cancelled_task = False
         self._task = asyncio.current_task()
         self._wait: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
 
@@ -152,6 +159,26 @@ class Request:
             attempt.close()
         if self.response:
             self.response.is_stopped = True
+
+    def note_loss(self, *, was_told: bool = False) -> None:
+        """Its attempt will get no whole answer. If the worker turns out to have died, it is a suspect."""
+        sent_at, self.sent_at, self.is_lost, exchange = self.sent_at, None, True, self.exchange
+        if sent_at and self.attempt and (worker := self.attempt.worker):
+            feed = self.response and self.response.feed
+            worker.evidence.note_casualty(
+                Casualty(
+                    self.digest or "",
+                    exchange.request_id,
+                    feed.response_id if feed else None,
+                    exchange.caller or None,
+                    self.standing,
+                    sent_at,
+                    monotonic(),
+                    self.events,
+                    was_told,
+                    has_left=self.ending is not None and self.ending.side != "worker",
+                )
+            )
 
     def end_by_fault(self, error: Exception) -> None:
         """A bug of ours costs this request alone."""
@@ -214,6 +241,12 @@ class Request:
         return self.exchange.lost_worker_at is not None and not self.holds_slot
 
     @property
+    def events(self) -> int:
+        """That its client has been sent."""
+        stream = self.response.feed.observer.stream if self.response and self.response.feed else None
+        return stream.splitter.events if stream else 0
+
+    @property
     def is_stream(self) -> bool:
         """Whether one was asked for, or given. Without a POST, only a stream needs a slot."""
         for_worker = cast(WorkerRequest, self.for_worker)
@@ -241,6 +274,8 @@ class Request:
     @property
     def waiting_for(self) -> str:
         """What /status shows."""
+        if self.standing == "waiting":
+            return "trial"
         if word := _WAITING_FOR.get(self.phase):
             return word
         if self.response and self.response.is_paused:

@@ -13,6 +13,7 @@ import structlog
 from proxy.exchange import TOO_LONG, WORKER_SILENT, Ending, Exchange
 from proxy.observe.budget import TURN_BYTES
 from proxy.observe.observer import BROKEN, Answer, Cut, Observer, Policy, Verdict
+from proxy.observe.rules import OUTPUT_LOOP, TEXT_GARBLED, VECTOR_INVALID
 from proxy.relay import notices
 from proxy.relay.body import WorkerRequest
 from proxy.relay.cutoff import Cutoff, cannot_hide_an_end
@@ -25,6 +26,8 @@ from proxy.settings import Settings
 from proxy.worker.evidence import Evidence, LostTime
 
 log = structlog.get_logger()
+
+_SIGNS_OF_A_BROKEN_WORKER = frozenset(rule.name for rule in (OUTPUT_LOOP, TEXT_GARBLED, VECTOR_INVALID))
 
 
 class Outlet(msgspec.Struct, frozen=True, gc=False):
@@ -114,6 +117,7 @@ class Response:
             "is_muted",
             "is_stopped",
             "is_whole",
+            "looks_broken",
             "sent_at",
             "sink",
         ),
@@ -129,7 +133,7 @@ class Response:
         self.head: Head | None = None
         self.feed: Feed | None = None
         self.sent_at = self._lost_before_s = 0.0
-        self.is_whole = self.is_stopped = False
+        self.is_whole = self.is_stopped = self.looks_broken = False
         self.is_muted = False
         """A tunnel's client has closed. A write would get a reset, which would cost its last bytes."""
         self._evidence: Evidence | None = None
@@ -349,6 +353,9 @@ class Response:
         if exchange.prefill == "refused":
             return None if cut else verdict  # a prefill worker's refusal counts only once it is delivered
         exchange.findings = [finding.rule.name for finding in verdict.findings] if verdict.findings else []
+        self.looks_broken = verdict.looks_broken or not _SIGNS_OF_A_BROKEN_WORKER.isdisjoint(
+            exchange.findings
+        )
         exchange.read_whole = verdict.read_whole
         exchange.finish_reasons, exchange.events = verdict.finish_reasons, verdict.events
         exchange.input_tokens, exchange.output_tokens = verdict.input_tokens, verdict.output_tokens

@@ -34,11 +34,15 @@ from proxy.relay.outcome import UNSEEN, cut_by, decide
 from proxy.relay.prefill import Handoff
 from proxy.relay.recovery.peers import Peers, PeersRequest
 from proxy.relay.recovery.recovery import Recovery, RecoveryOptions
+from proxy.relay.recovery.transcript import Transcript
 from proxy.relay.request import Plan, Request, Tunnel
 from proxy.relay.response import Response, ResponseOptions, Sink
+from proxy.relay.trials import Trials
 from proxy.relay.turns import LARGE_BYTES
 from proxy.runtime.address import TcpAddress
+from proxy.runtime.tasks import Changes
 from proxy.settings import Settings
+from proxy.worker.quarantine import Quarantine
 from proxy.worker.table import Workers
 
 log = structlog.get_logger()
@@ -75,6 +79,7 @@ class _Features(NamedTuple):
 
 
 _NO_FEATURES = _Features()
+_SERVERS_ERRORS = ("worker_5xx", "inband_error")
 
 
 class Relay:
@@ -89,12 +94,16 @@ class Relay:
         options: ResponseOptions,
         reporters: Reporters,
         own_name: Callable[[], str],
+        quarantine: Quarantine,
+        changes: Changes,
     ) -> None:
         self._workers, self._admission, self._budget, self._options = workers, admission, budget, options
         self._reporters, self.turns = reporters, options.turns
         self._tunnel_patience_s = settings.client_stall_timeout_s
         self.live = LiveRequests(admission)
         self._unreported: list[Exchange] = []
+        stall_s = settings.worker_stall_timeout_s
+        self.trials = Trials(quarantine, self.live, changes, stall_s) if settings.quarantine_s else None
         # Each of these is off, and costs nothing, until its setting turns it on.
         self._tells_priority = settings.clients.has_priorities
         self._handoff = Handoff(settings, budget, options.lost_s) if settings.prefill_allow else None
@@ -110,7 +119,13 @@ class Relay:
             workers,
             self.peers,
             options.turns,
+            quarantine,
         )
+
+    def check_before_body(self) -> None:
+        """A culprit must not get a 503, with which nginx would take it to the next replica."""
+        if not (self.trials and self.trials.quarantine.culprits):
+            self._admission.check()
 
     async def serve(
         self, exchange: Exchange, sink: Sink, receive: Receive, incoming: Mapping[str, str]
@@ -126,6 +141,8 @@ class Relay:
                 await self.turns.take(size)
             if size >= LARGE_BYTES:
                 request.read()  # in this turn. A small one is read while the worker is already at work
+            if self.trials and size and for_worker.needs_slot:
+                await self.trials.screen(request)
             if reporters.recorder and exchange.reported:
                 reporters.recorder.begin(request, for_worker)
             if traced:
@@ -218,12 +235,14 @@ class Relay:
             attempt = request.attempt = Attempt(
                 for_worker.method, plan.worker, websocket=for_worker.websocket
             )
+            request.standing, request.is_lost = "new", False
             end = await self._make(attempt, plan, request, response, features)
             plan = None
             if end == "whole" or request.ending:
                 return
             if end == "lost":
                 lost = attempt
+                await self._note_loss(request, attempt)
             if recovery and (end == "lost" or recovery.is_under_way):
                 if (plan := await recovery.next_plan(attempt, end)) is None:
                     break
@@ -240,6 +259,15 @@ class Relay:
         request.attempt, request.step, lost.holds_doubts = lost, "at_worker", False
         if await lost.relay(response) != "whole":
             raise EndedError(lost.ending or WORKER_LOST)
+
+    async def _note_loss(self, request: Request, attempt: Attempt) -> None:
+        """A culprit gets no further than this, since its verdict ends the request."""
+        head, stages = attempt.head, attempt.stages
+        request.note_loss(was_told=bool((head and head.status >= 500) or (stages and stages.end)))
+        if self.trials and attempt.worker and request.standing == "on_trial":
+            await self.trials.quarantine.until_judged(attempt.worker)
+        if stages and not request.recovery and isinstance(stages.all[0], Transcript):
+            stages.all[0].stop_watching()
 
     async def _turn_features_on(
         self, request: Request, for_worker: WorkerRequest, response: Response
@@ -275,6 +303,14 @@ class Relay:
         self, attempt: Attempt, plan: Plan, request: Request, response: Response, features: _Features
     ) -> End:
         worker, for_worker = plan.worker, plan.for_worker
+        if worker and self.trials and self.trials.delays(request):
+            await self.trials.wait_for_turn(request, worker)
+            if worker.is_given_up or attempt.ending:
+                # Under RECOVER it waits for the next worker, as it would if it had not been held back.
+                is_saved = features.recovery and not features.recovery.is_under_way
+                attempt.ending = None
+                attempt.lose(WORKER_LOST if is_saved else NOT_ACCEPTED)
+                return "lost" if is_saved else "unreached"
         if (size := sum(map(len, plan.body))) >= LARGE_BYTES:
             await self.turns.take_to_copy(size)
         if not (worker and attempt.reuse(self.live.pool_for(worker))):
@@ -287,7 +323,7 @@ class Relay:
                 return "unreached"
         waited_s = features.recovery.note_sending(attempt, for_worker) if features.recovery else None
         response.begin_attempt(worker.evidence if worker else None, waited_s)
-        request.step = "at_worker"
+        request.step, request.sent_at = "at_worker", monotonic() if worker and for_worker.needs_slot else None
         plan.body.insert(0, for_worker.head(request.exchange.request_id, size))
         # One piece leaves more cheaply than several, unless it must be copied at length.
         is_taken = attempt.send(b"".join(plan.body)) if size < LARGE_BYTES else attempt.send(*plan.body)
@@ -300,7 +336,7 @@ class Relay:
         if not (features.counting and features.counting.has_added_options):
             request.release_body(is_taken)
             attempt.on_worker_reading = None if is_taken else request.release_body
-        if (features is not _NO_FEATURES or for_worker.websocket) and (
+        if (features is not _NO_FEATURES or for_worker.websocket or request.standing == "on_trial") and (
             end := await self._look_at_head(attempt, request, features)
         ):
             return end
@@ -309,8 +345,12 @@ class Relay:
     async def _look_at_head(self, attempt: Attempt, request: Request, features: _Features) -> End | None:
         """Sets up the stages that the answer needs, or says how the attempt has ended unrelayed."""
         counting, recovery, stages = features.counting, features.recovery, list[Stage]()
+        trials = self.trials if request.standing == "on_trial" else None
+        attempt.holds_doubts |= bool(trials)
         if not (recovery and recovery.is_under_way):
             await attempt.hold_until(lambda: attempt.head)
+            if trials:
+                await trials.hold_start(request, attempt)
             if counting and await counting.was_refused(attempt):
                 return "refused"
             request.release_body()
@@ -320,6 +360,8 @@ class Relay:
             return "lost"
         if features.peer and features.peer.tokens and head.has_readable_events:
             stages.append(features.peer.tokens)
+        if trials and not (recovery or features.peer) and head.has_readable_events:
+            stages.append(Transcript(None))  # which keeps the worker's error back until the verdict
         if counting and head.has_readable_events:
             stages.append(counting.meter)  # last, so that it sees two attempts as one answer
         if stages:
@@ -399,7 +441,13 @@ class Relay:
         # A worker that was lost has been blamed already, and the next one may have had no part in this.
         if not (worker and response) or request.is_away or (exchange.recovery and not exchange.recovery_via):
             return False
+        if response.looks_broken or exchange.reason in _SERVERS_ERRORS:
+            worker.evidence.note_bad_answers(1)
+        if exchange.outcome != "completed" and exchange.reason not in ("worker_4xx", "inband_4xx"):
+            request.note_loss(was_told=exchange.reason in _SERVERS_ERRORS)
         if exchange.outcome == "completed":
+            if request.standing == "unproven" and self.trials:
+                self.trials.clear(request)
             # Routes such as /tokenize are answered without the engine, and so is anything but a POST.
             from_engine = exchange.finish_reasons or (exchange.route in ENGINE_ROUTES and exchange.bytes_out)
             if from_engine and exchange.method == "POST" and exchange.status == 200:

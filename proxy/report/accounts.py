@@ -3,7 +3,16 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from proxy.exchange import EXPLANATIONS, RECOVER_HINT, RECOVERED, Exchange, Explanation, JsonObject, name_of
+from proxy.exchange import (
+    EXPLANATIONS,
+    QUARANTINED,
+    RECOVER_HINT,
+    RECOVERED,
+    Exchange,
+    Explanation,
+    JsonObject,
+    name_of,
+)
 from proxy.observe.rules import RULES
 from proxy.report.groups import Group, is_always_grouped
 from proxy.report.history import History
@@ -57,7 +66,7 @@ def _changes_around(changes: Sequence[StateChange], at: float, exchange: Exchang
 
 def _worker_then(around: Sequence[StateChange], exchange: Exchange) -> str | None:
     """The one change that best explains how the request ended, if the worker had a part in that."""
-    if exchange.reason not in _WORKERS_DOING and not exchange.recovery:
+    if exchange.reason not in _WORKERS_DOING and not (exchange.recovery or exchange.is_culprit):
         return None
     telling = [change for change in around if change.state in _TROUBLE] or [
         change for change in around if change.state != "ready"
@@ -134,13 +143,19 @@ def _so_far(live: JsonObject) -> str:
 
 
 def account_of(
-    at: float, exchange: Exchange, changes: Sequence[StateChange], live: JsonObject | None = None
+    at: float,
+    exchange: Exchange,
+    changes: Sequence[StateChange],
+    live: JsonObject | None = None,
+    culprit: str | None = None,
 ) -> JsonObject:
     """`at` is when it ended, or the present for one with a `live` row. The changes are oldest first."""
     around, fields = _changes_around(changes, at, exchange), request_fields(exchange)
+    quarantined = name_of(QUARANTINED.outcome, QUARANTINED.reason)
+    explanations = {quarantined: EXPLANATIONS[quarantined]} if culprit else _explanations(exchange)
     return fields | {
         "verdict": name_of(exchange.outcome, exchange.reason),
-        "facts": _facts(fields, is_live=live is not None),
+        "facts": _facts(fields, is_live=live is not None) | ({"Culprit": culprit} if culprit else {}),
         "live": live,
         "so_far": live and _so_far(live),
         "at": at,
@@ -152,7 +167,7 @@ def account_of(
             {"after_s": round(after_s, 6), "what": what}
             for after_s, what in sorted(_steps(exchange), key=lambda step: step[0])
         ],
-        "explanations": [{"name": name} | told._asdict() for name, told in _explanations(exchange).items()],
+        "explanations": [{"name": name} | told._asdict() for name, told in explanations.items()],
         "worker_then": _worker_then(around, exchange),
         "worker": [
             {"at": one.at, "state": one.state, "reason": one.reason, "evidence": one.private_evidence}

@@ -8,8 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from proxy.keeper.program import RELOAD_RESULTS
 from proxy.report.batched import gauge, labelled
+from proxy.worker.answer_probe import RESULTS
 from proxy.worker.gpus import Gpus
 from proxy.worker.lifecycle import STATES, Lifecycle
+from proxy.worker.quarantine import Quarantine
+from proxy.worker.table import Worker
 
 _GPU_GAUGES = {
     "lost": "1 if the driver has lost the GPU, or asks for a reset or a reboot.",
@@ -58,6 +61,20 @@ def worker_metrics(life: Lifecycle) -> Iterator[Metric]:
     yield from labelled(CounterMetricFamily, "worker_restarts", "Restarts of the worker.", ["reason"], counts)
     yield gauge("worker_hung", "1 while the worker is judged hung.", life.hung)
     yield gauge("worker_failed_starts", "Starts that have failed in a row.", life.failed_starts)
+
+
+def bad_answer_metrics(quarantine: Quarantine, worker: Worker) -> Iterator[Metric]:
+    convictions, probe = [((), quarantine.save().convictions)], worker.saved.probe
+    meaning = "Request bodies that were found to kill the worker."
+    yield from labelled(CounterMetricFamily, "quarantined", meaning, [], convictions)
+    yield gauge("quarantine_size", "Request bodies that are refused now.", len(quarantine.culprits))
+    results = (([result], probe.results.get(result, 0)) for result in RESULTS)
+    yield from labelled(
+        CounterMetricFamily, "answer_probes", "Rounds of the answer probe.", ["result"], results
+    )
+    yield gauge(
+        "worker_answers_wrongly", "1 while a restart would not cure wrong answers.", bool(probe.problem)
+    )
 
 
 def gpu_metrics(gpus: Gpus) -> Iterator[Metric]:

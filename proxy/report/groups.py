@@ -22,7 +22,7 @@ class Group(msgspec.Struct):
 
 
 def is_always_grouped(exchange: Exchange) -> bool:
-    return exchange.outcome == "rejected" or exchange.reason == "client_closed"
+    return (exchange.outcome == "rejected" and not exchange.is_culprit) or exchange.reason == "client_closed"
 
 
 def _may_be_common(exchange: Exchange) -> bool:

@@ -75,6 +75,7 @@ def request_fields(exchange: Exchange) -> dict[str, object]:
         "recovery_via": exchange.recovery_via,
         "recovery_reason": exchange.recovery_reason,
         "counted_by_peer": exchange.is_counted_by_peer,
+        "quarantined_as": exchange.quarantined_as,
         "capture": exchange.capture and exchange.capture.path,
         "trace_id": exchange.trace_id,
         "queue_s": _rounded(exchange.queue_s),

@@ -1,15 +1,18 @@
 """A worker that something else runs. It is never signalled."""
 
 import asyncio
+from dataclasses import replace
 from time import monotonic
 
 import structlog
 
-from proxy.runtime.tasks import forever, within
+from proxy.runtime.tasks import first, forever, within
 from proxy.settings import Settings
 from proxy.worker.commands import Commands
+from proxy.worker.crashes import UNSEEN, Crash
 from proxy.worker.diagnosis import FailedStart
 from proxy.worker.evidence import LostTime, Traffic
+from proxy.worker.launch import Launch
 from proxy.worker.lifecycle import Failure, Lifecycle
 from proxy.worker.table import SavedWorker, Worker
 
@@ -34,7 +37,7 @@ class AttachedWorker(Worker):
         if _ends_requests(failure):
             for worker_id in (*self.saved.unfinished, self.id):
                 await traffic.end_all(worker_id, failure)
-        if failure.reason not in ("hung", "unhealthy", "operator"):
+        if failure.reason not in ("hung", "unhealthy", "wrong_answer", "operator"):
             return None
         if self._restart_command:
             if not self.saved.restarts:
@@ -61,7 +64,12 @@ class AttachedWorker(Worker):
     async def diagnose_start(self) -> FailedStart:
         return FailedStart()
 
-    def follow(self, former: Worker) -> None:
+    def give_up(self, failure: Failure) -> Failure:
+        # Nothing else would restart one that answers wrongly, since its health route is green.
+        return super().give_up(replace(failure, stuck=failure.stuck or failure.reason == "wrong_answer"))
+
+    def follow(self, former: Worker, last_ready: Launch | None) -> None:
+        super().follow(former, last_ready)
         before = former.saved
         self.saved.restart_problem = before.restart_problem
         if former.address == self.address and before.failure and not _ends_requests(before.failure):
@@ -70,6 +78,9 @@ class AttachedWorker(Worker):
     async def _until_exited(self) -> Failure:
         """Only the health probe can tell."""
         await forever()
+
+    async def _examine_crash(self, failure: Failure) -> tuple[Crash | None, str | None]:
+        return None if failure.reason == "hung" else UNSEEN, None
 
     async def _check_identity(self) -> Failure | None:
         return None
@@ -87,6 +98,8 @@ class AttachedWorker(Worker):
     def _describe_hang(self) -> str:
         failure = self.saved.failure
         trouble = "keeps failing its health route" if failure and failure.stuck else "is hung"
+        if failure and failure.reason == "wrong_answer":
+            trouble = "gives wrong answers"
         advice = "Restart it, or set TAILRACE_WORKER_RESTART_COMMAND."
         if self._restart_command:
             advice = self.failed_restart or "TAILRACE_WORKER_RESTART_COMMAND ran, and it has not changed yet."
@@ -107,7 +120,9 @@ class AttachedWorker(Worker):
 
     async def _until_recovered(self) -> None:
         saved = self.saved
-        if self._life.hung and saved.failure:
+        if self._life.hung and saved.failure and saved.failure.reason == "wrong_answer":
+            await first(self.health.until_gone(), self.answers.until_right())
+        elif self._life.hung and saved.failure:
             await self.health.until_recovered(
                 saved.failure, saved.failed_at, lambda: saved.restarts > 0 and not saved.restart_problem
             )

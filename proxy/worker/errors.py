@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 MAX_QUOTE_CHARACTERS = 800
 _KEPT_ERRORS = 16
@@ -29,9 +29,18 @@ _FATAL = re.compile(
 )
 _CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 _HARMLESS = re.compile(r"^Exception ignored|but failed to import$")
-_WINDING_DOWN = re.compile(r"shut|terminat|exit|signal|stop|clean", re.IGNORECASE)
+# What Starlette raises in place of any error that comes after a stream's head.
+_TOO_LATE = "but response already started"
+_ANNOUNCES_DEATH = re.compile(
+    r"encountered a fatal error|(?:Scheduler|WorkerProc|Manager|Controller) hit an exception|EngineDeadError"
+    r"|SIGQUIT received|Received sigquit|terminate called|(?:died|exited) unexpectedly|Watchdog timeout \("
+)
+_WINDING_DOWN = re.compile(r"shut|terminat|exit|signal|stop|clean|Finished server", re.IGNORECASE)
 _PROMISES_MORE = re.compile(r":$|validation errors? for")
-_DEATH = re.compile(r"(?:died|exited) unexpectedly|Segmentation fault|Illegal instruction|Bus error|Killed$")
+_DEATH = re.compile(
+    r"(?:died|exited) unexpectedly|Segmentation fault|Illegal instruction|Bus error|Killed$"
+    r"|Watchdog timeout \("
+)
 # What the other processes say once one has failed.
 _ECHO = re.compile(
     r"(?:above|stack trace).{0,20} root cause|root cause above|EngineDeadError|Engine process failed to start"
@@ -46,7 +55,6 @@ _COMPLAINT = re.compile(
 )
 
 Kind = Literal["cause", "death", "echo"]
-_BEST_FIRST: tuple[Kind, ...] = ("cause", "death", "echo")
 
 
 @dataclass(slots=True)
@@ -60,6 +68,9 @@ class WorkerError:
     """The first exception of its chain."""
     outlived: bool = False
     """Whether the worker was seen to go on with its work afterwards."""
+    kind: Kind = "cause"
+    is_announced: bool = False
+    """Whether the worker has also said that its engine is dead."""
 
     def quote(self) -> str:
         """One bounded line of printable text."""
@@ -87,8 +98,9 @@ class ErrorFinder:
 
     def __init__(self) -> None:
         self._speakers: dict[str, _Speaker] = {}
-        self._errors = {kind: deque[WorkerError](maxlen=_KEPT_ERRORS) for kind in _BEST_FIRST}
+        self._errors = {kind: deque[WorkerError](maxlen=_KEPT_ERRORS) for kind in get_args(Kind)}
         self._last_words: deque[tuple[str, float]] = deque(maxlen=_LAST_WORDS)
+        self._announced_at: float | None = None
 
     def read(self, line: str, now: float) -> None:
         name, record, level, text = _split(line)
@@ -97,6 +109,8 @@ class ErrorFinder:
         if name not in self._speakers and len(self._speakers) >= _KEPT_SPEAKERS:
             self._speakers.clear()
         speaker = self._speakers.get(name) or self._speakers.setdefault(name, _Speaker())
+        if level not in ("DEBUG", "INFO") and _ANNOUNCES_DEATH.search(text):
+            self._note_announcement(now)
         # vLLM logs whole tracebacks as warnings, for parts that it can do without.
         if level in ("DEBUG", "INFO", "WARNING"):
             speaker.open_record = None
@@ -117,22 +131,30 @@ class ErrorFinder:
         elif _FATAL.match(text):
             self._begin(WorkerError([text], now, name), speaker, record)
         elif _DEATH.search(text):
-            self._errors["death"].append(WorkerError([text], now, name))
+            self._errors["death"].append(WorkerError([text], now, name, kind="death"))
         else:
             self._last_words.append((text, now))
 
     def root(self, since: float) -> WorkerError | None:
         """The last error that is no echo of another. Earlier ones are those that the worker lived through."""
+        dead = [echo for echo in self._errors["echo"] if "EngineDeadError" in echo.lines[0]]
         # What a server raised before its engine died was about single requests.
-        servers = {echo.speaker for echo in self._errors["echo"] if "EngineDeadError" in echo.lines[0]} - {""}
-        for kind in _BEST_FIRST:
-            for error in reversed(self._errors[kind]):
-                if error.at >= since and not (kind == "cause" and error.speaker in servers):
+        servers = {echo.speaker for echo in dead} - {""}
+        for errors in (self._errors["cause"], self._errors["death"], dead, self._errors["echo"]):
+            for error in reversed(errors):
+                if error.at >= since and not (error.kind == "cause" and error.speaker in servers):
+                    error.is_announced = self._announced_at is not None and self._announced_at >= since
                     return error
         for text, at in reversed(self._last_words):
             if at >= since and _COMPLAINT.search(text) and not _ECHO.search(text):
                 return WorkerError([text], at)
         return None
+
+    def _note_announcement(self, now: float) -> None:
+        if self._announced_at is None:
+            causes = self._errors["cause"]
+            self._errors["cause"] = deque((one for one in causes if not one.outlived), _KEPT_ERRORS)
+        self._announced_at = now
 
     def _note_progress(self, speaker: _Speaker) -> None:
         speaker.harmless = False
@@ -144,8 +166,9 @@ class ErrorFinder:
         earlier = speaker.error if speaker.chained else None
         if earlier and not _ECHO.search((origin := earlier.origin or earlier.lines)[0]):
             error.origin = origin
-        if not speaker.harmless:
-            self._errors["echo" if _ECHO.search(error.lines[0]) else "cause"].append(error)
+        if not (speaker.harmless or _TOO_LATE in error.lines[0]):
+            error.kind = "echo" if _ECHO.search(error.lines[0]) else "cause"
+            self._errors[error.kind].append(error)
         speaker.in_traceback = speaker.harmless = speaker.chained = False
         speaker.error, speaker.open_record = error, record
 

@@ -7,10 +7,35 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from proxy.runtime.tasks import Changes
 from proxy.worker.lifecycle import Failure
 
 RequestKind = Literal["stream", "plain"]
-_MAX_WAITS = 1024
+Standing = Literal["new", "waiting", "on_trial", "unproven", "passed"]
+"""An attempt is `unproven` if it is a suspect's, and is neither alone on trial nor past its point."""
+_MAX_WAITS, _MAX_CASUALTIES = 1024, 10_000
+_RUN_OF_BAD_ANSWERS = 3
+_LAST_OUTPUT_S = 1  # by which another request's output may be read after the error that followed it
+
+
+class Casualty(msgspec.Struct, gc=False):
+    """An attempt that did not get its whole answer. Times are from `time.monotonic`."""
+
+    digest: str
+    request_id: str
+    response_id: str | None
+    client: str | None
+    standing: Standing
+    sent_at: float
+    ended_at: float
+    events: int
+    was_told: bool
+    """The worker itself reported an error, which one that is killed cannot."""
+    has_left: bool
+    """It was ended from our side."""
+    in_dump: int = 0
+    distance_s: float = 0
+    """As in `Suspect`. Both are filled in once the worker has died."""
 
 
 class EvidenceReport(msgspec.Struct):
@@ -20,12 +45,14 @@ class EvidenceReport(msgspec.Struct):
     abandoned_at: float
     abandoned: list[tuple[float, float]]
     trouble: bool
+    casualties: list[Casualty] = []
+    bad_answers: int = 0
 
 
 class Evidence:
     """What requests have shown of one worker's health. Times are from `time.monotonic`."""
 
-    __slots__ = ("_waits", "abandoned_at", "output_at", "trouble")
+    __slots__ = ("_changes", "_waits", "abandoned_at", "bad_answers", "casualties", "output_at", "trouble")
 
     def __init__(self) -> None:
         self.output_at = float("-inf")
@@ -35,6 +62,26 @@ class Evidence:
         self.trouble = asyncio.Event()
         """Asks for a health probe now. A client can cause this, so it decides nothing."""
         self._waits = deque[tuple[float, float]](maxlen=_MAX_WAITS)
+        self.casualties = deque[Casualty](maxlen=_MAX_CASUALTIES)
+        self.bad_answers = 0
+        """Since the last answer probe. A client can cause these too."""
+        self._changes = Changes()
+
+    def note_casualty(self, casualty: Casualty) -> None:
+        self.casualties.append(casualty)
+        while self.casualties and self.casualties[0].ended_at < self.output_at - _LAST_OUTPUT_S:
+            self.casualties.popleft()
+
+    def last_casualties(self) -> list[Casualty]:
+        """Those that the worker did not outlive."""
+        return [one for one in self.casualties if one.ended_at >= self.output_at - _LAST_OUTPUT_S]
+
+    def note_bad_answers(self, count: int) -> None:
+        self.bad_answers += count
+        self._changes.announce()
+
+    async def until_run_of_bad_answers(self) -> None:
+        await self._changes.until(lambda: self.bad_answers >= _RUN_OF_BAD_ANSWERS)
 
     def note_abandoned(self, silent_since: float, at: float) -> None:
         self.abandoned_at = max(self.abandoned_at, at)
@@ -47,14 +94,20 @@ class Evidence:
         return waits
 
     def take_report(self) -> EvidenceReport:
-        trouble = self.trouble.is_set()
+        report = EvidenceReport(
+            self.output_at, self.abandoned_at, self.take_abandoned(), self.trouble.is_set()
+        )
+        report.casualties, report.bad_answers, self.bad_answers = self.last_casualties(), self.bad_answers, 0
         self.trouble.clear()
-        return EvidenceReport(self.output_at, self.abandoned_at, self.take_abandoned(), trouble)
+        self.casualties.clear()
+        return report
 
     def add(self, report: EvidenceReport) -> None:
         self.output_at = max(self.output_at, report.output_at)
         self.abandoned_at = max(self.abandoned_at, report.abandoned_at)
         self._waits.extend(report.abandoned)
+        self.casualties.extend(report.casualties)
+        self.note_bad_answers(report.bad_answers)
         if report.trouble:
             self.trouble.set()
 
@@ -77,6 +130,9 @@ class Traffic(Protocol):
 
     def on_healthy(self, asked_at: float) -> None:
         """The serving worker has passed a health probe that was sent at this time."""
+
+    async def note_losses(self, worker_id: int) -> None:
+        """Adds every attempt that is still at that worker to its casualties."""
 
     async def end_all(self, worker_id: int, failure: Failure) -> None:
         """Closes every connection to that worker, which has been given up, and to no other.

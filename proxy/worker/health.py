@@ -227,6 +227,9 @@ class Health:
             cleared = self._until_answering(needs_a_token=failure.cleared_by == "token")
         await first(self._until_reply(lambda reply: reply is Miss.REFUSED), cleared)
 
+    async def until_gone(self) -> None:
+        await self._until_reply(lambda reply: says_absent(reply) or says_loading(reply))
+
     async def _until_reply(self, is_wanted: Callable[[Reply | Miss], bool]) -> None:
         while not is_wanted(await self._probes.health(1)):  # noqa: ASYNC110  # a worker announces nothing
             await asyncio.sleep(self._poll_s)

@@ -10,6 +10,8 @@ from typing import Literal, Protocol, get_args
 import msgspec
 import structlog
 
+from proxy.worker.crashes import Crash
+
 log = structlog.get_logger()
 
 WorkerState = Literal["starting", "ready", "suspect", "stopping", "backoff", "blocked", "idle", "stopped"]
@@ -27,7 +29,9 @@ Move = Literal[
     "shut_down",
     "halt",
 ]
-Reason = Literal["exit", "hung", "unhealthy", "start_failed", "gpu_lost", "operator", "leftovers", "idle"]
+Reason = Literal[
+    "exit", "hung", "unhealthy", "wrong_answer", "start_failed", "gpu_lost", "operator", "leftovers", "idle"
+]
 STATES: tuple[WorkerState, ...] = get_args(WorkerState)
 
 TRANSITIONS: dict[WorkerState, dict[Move, WorkerState]] = {
@@ -52,6 +56,7 @@ _CAUSES = {
     "exit": "It exited. ",
     "hung": "It hung. ",
     "unhealthy": "It failed its health check. ",
+    "wrong_answer": "It gave wrong answers. ",
     "start_failed": "Its last start failed. ",
     "gpu_lost": "Its GPU is lost. ",
     "operator": "An operator asked for a new one. ",
@@ -80,6 +85,8 @@ class Failure:
     """It lives on and will not recover by itself, like a hung one."""
     cleared_by: Literal["canary", "token", "any_change"] = "canary"
     """What would show that a hung worker works again."""
+    crash: Crash | None = None
+    """Why it died or hung in service."""
 
 
 class Doubts(Protocol):

@@ -10,6 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import NoReturn
 
+import psutil
 import structlog
 
 from proxy.keeper import stopping
@@ -21,6 +22,7 @@ from proxy.runtime.values import show_command
 from proxy.settings import Settings
 from proxy.worker import port_owner
 from proxy.worker.commands import Commands
+from proxy.worker.crashes import FROZEN, Crash, examine_crash
 from proxy.worker.diagnosis import ADDRESS_IN_USE, NO_SUCH_COMMAND, FailedStart, examine
 from proxy.worker.evidence import LostTime, Traffic
 from proxy.worker.gpus import GpuClaim, Gpus
@@ -56,6 +58,7 @@ class ManagedWorker(Worker):
         super().__init__(saved, settings, commands, lost_s)
         self._host = host
         self._gpus = host.gpus
+        self._ended_at: float | None = None
 
     async def spawn(self) -> Failure | None:
         if pid := await self._commands.find_worker(self.id):
@@ -100,9 +103,6 @@ class ManagedWorker(Worker):
         error = await self.output.error(saved.answered_at)
         found = await to_thread(examine, lines, error, saved.exit_status, monotonic() - _DYING_S)
         return FailedStart(saved.diagnosis or found.diagnosis, found.worker_error, found.last_lines)
-
-    def follow(self, former: Worker) -> None:
-        """Nothing outlasts a managed worker."""
 
     async def _spawn(self) -> Failure | None:
         if pids := await self._scan(fully=True):
@@ -151,8 +151,17 @@ class ManagedWorker(Worker):
         # Status 0 is a failure too: it is what vLLM gives when its engine dies.
         status, ended_at = await first(self._commands.wait_for_worker(self.id), self._keep_scanning())
         self.saved.exit_status = status
+        self._ended_at = ended_at
         error = await self.output.error(max(self.saved.answered_at, ended_at - _DYING_S))
         return Failure("exit", f"The worker {describe_exit(status)}.", error.quote() if error else None)
+
+    async def _examine_crash(self, failure: Failure) -> tuple[Crash | None, str | None]:
+        since = self._ended_at - _DYING_S if self._ended_at else self.evidence.output_at - _DYING_S
+        error = await self.output.error(max(self.saved.answered_at, since))
+        crash, error = await to_thread(examine_crash, self.output.lines_so_far, error, self.saved.exit_status)
+        if crash is None and await to_thread(_any_is_stopped, await self._scan()):
+            crash = FROZEN
+        return crash, f"{error.quote()} {self.output.dump.describe()}".strip() if error else None
 
     async def _check_identity(self) -> Failure | None:
         self.saved.answered_at = monotonic()
@@ -227,6 +236,14 @@ class ManagedWorker(Worker):
             await asyncio.sleep(_RELEASE_POLL_S)
             if not self._gpus.silent:
                 await self._gpus.refresh()
+
+
+def _any_is_stopped(pids: set[int]) -> bool:
+    for pid in pids:
+        with suppress(psutil.Error, OSError):
+            if psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                return True
+    return False
 
 
 def _listed(pids: set[int]) -> str:

@@ -12,6 +12,7 @@ from proxy.keeper.output import Passage
 from proxy.keeper.processes import WORKER
 from proxy.runtime.channel import Channel
 from proxy.runtime.tasks import Changes, within
+from proxy.worker.crashes import Dump
 from proxy.worker.errors import ErrorFinder, WorkerError
 from proxy.worker.lines import JsonLines, Levels
 
@@ -65,6 +66,7 @@ class WorkerOutput:
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._errors = ErrorFinder()
         self._json = JsonLines()
+        self.dump = Dump()
         self._ended = False
         self._changes = Changes()
 
@@ -74,14 +76,19 @@ class WorkerOutput:
 
     def add(self, line: str, at: float, *, in_flood: bool) -> None:
         for text in self._json.as_text(line):
+            self.dump.read(text)
             self._lines.append(kept := text[:_KEPT_CHARACTERS])
             # Reading all of a flood closely would slow the worker down.
             if not in_flood or "rror" in kept:
                 self._errors.read(kept, at)
 
+    @property
+    def lines_so_far(self) -> list[str]:
+        return list(self._lines)
+
     async def last_lines(self) -> list[str]:
         await within(_OUTPUT_END_S, self._changes.until(lambda: self._ended))
-        return list(self._lines)
+        return self.lines_so_far
 
     async def error(self, since: float) -> WorkerError | None:
         """The error that ended the run, among those printed from that time on."""

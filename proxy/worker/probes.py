@@ -138,21 +138,21 @@ class Probes:
         self._has_health_generate = True
 
     async def health(self, timeout_s: float) -> Reply | Miss:
-        reply = await self._ask(self._health_path, timeout_s)
+        reply = await self.ask(self._health_path, timeout_s)
         if isinstance(reply, Reply) and reply.status == 404:
-            return await self._ask("/v1/models", timeout_s)
+            return await self.ask("/v1/models", timeout_s)
         return reply
 
     async def models(self, authorization: str | None) -> Reply | Miss:
         headers = {"Authorization": authorization} if authorization else None
-        return await self._ask("/v1/models", _LISTING_TIMEOUT_S, headers=headers)
+        return await self.ask("/v1/models", _LISTING_TIMEOUT_S, headers=headers)
 
     async def plugin(self, timeout_s: float) -> Reply | Miss:
         """The plugin answers on any path. A vLLM without it has this one, and so logs no 404."""
-        return await self._ask("/version", timeout_s, headers={HEADER: "hello"})
+        return await self.ask("/version", timeout_s, headers={HEADER: "hello"})
 
     async def series(self, timeout_s: float) -> Series | None:
-        reply = await self._ask("/metrics", timeout_s)
+        reply = await self.ask("/metrics", timeout_s)
         if isinstance(reply, Miss) or reply.status != 200:
             return None
         # Parsing all 67 kB would hold the loop, and only whether these lines changed matters.
@@ -162,7 +162,7 @@ class Probes:
 
     async def is_paused(self, timeout_s: float) -> bool:
         """After `POST /pause`, vLLM 0.13 generates nothing, and neither its series nor a canary say why."""
-        reply = await self._ask("/is_paused", timeout_s)
+        reply = await self.ask("/is_paused", timeout_s)
         return isinstance(reply, Reply) and reply.status == 200 and bool(_PAUSED.search(reply.body))
 
     async def canary(self, stall_timeout_s: float) -> Canary:
@@ -173,7 +173,7 @@ class Probes:
         if self._has_health_generate:
             # The worker's own timeout comes first, so that it can say why.
             timeout_s = stall_timeout_s / 2
-            reply = await self._ask(f"/health_generate?timeout_s={timeout_s:g}", timeout_s * 1.2)
+            reply = await self.ask(f"/health_generate?timeout_s={timeout_s:g}", timeout_s * 1.2)
             if isinstance(reply, Miss) or not 300 <= reply.status < 500:
                 return _judge_health_generate(reply)
             self._has_health_generate = False
@@ -182,7 +182,7 @@ class Probes:
     async def generate(self, stall_timeout_s: float) -> Canary:
         """It can queue behind a prefill, so it gets all that a verdict within two timeouts leaves."""
         body = {"prompt": "Hi", "max_tokens": 1} | ({"model": self.model} if self.model else {})
-        reply = await self._ask("/v1/completions", stall_timeout_s * 0.7, body)
+        reply = await self.ask("/v1/completions", stall_timeout_s * 0.7, body)
         evidence = f"asked for one token, the worker {describe(reply)}"
         if isinstance(reply, Miss):
             return Canary("failed" if reply is Miss.SILENT else "unclear", evidence, generated=True)
@@ -197,7 +197,7 @@ class Probes:
         headers = {"User-Agent": USER_AGENT} | ({"Authorization": f"Bearer {key}"} if key else {})
         return session_for(self._address, headers)
 
-    async def _ask(
+    async def ask(
         self, target: str, timeout_s: float, json: object = None, headers: dict[str, str] | None = None
     ) -> Reply | Miss:
         lost_before_s = self._lost_s()

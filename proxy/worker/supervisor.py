@@ -20,6 +20,7 @@ from proxy.worker.evidence import Traffic
 from proxy.worker.gpus import Gpus
 from proxy.worker.launch import Launches
 from proxy.worker.lifecycle import SWITCHES, Backoff, Failure, Lifecycle, Move, WorkerState
+from proxy.worker.quarantine import Quarantine
 from proxy.worker.table import Worker, Workers
 
 log = structlog.get_logger()
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 _HEALTHY_SPELL_S = 60
 _SWITCH_WAIT_S = 5
 _TIMER_STEP_S = 0.001
+_MAX_NAMED = 50
 _OPERATOR = Failure("operator", "An operator asked for a restart.")
 _UNUSED = Failure("idle", f"No request came within {PREFIX}IDLE_STOP.")
 
@@ -62,6 +64,7 @@ class Supervisor:
         life: Lifecycle,
         gpus: Gpus,
         traffic: Traffic,
+        quarantine: Quarantine,
         changes: Changes,
         model_names: set[str],
     ) -> None:
@@ -73,6 +76,7 @@ class Supervisor:
         self._life = life
         self._gpus = gpus
         self._traffic = traffic
+        self._quarantine = quarantine
         self._changes = changes
         self._progress = Progress()
 
@@ -106,7 +110,7 @@ class Supervisor:
             workers.last_id = worker_id
             if self._life.serving and served:
                 workers.last_id -= 1
-                workers.replace(served)
+                workers.replace(served, served)
         self._progress = Progress(self.worker.id)
         if self.worker.is_given_up or not self.worker.id:
             self._begin_run("state_lost", "switch")
@@ -185,7 +189,7 @@ class Supervisor:
         # A first command that has been corrected gets attempts of its own.
         if launches.is_outdated() and not launches.last_ready:
             self._life.failed_starts = 0
-        self._workers.replace(launches.next)
+        self._workers.replace(launches.next, launches.last_ready)
         self._progress.worker_id, self._progress.restart_wanted = self.worker.id, False
         self._gpus.follow(self.worker.launch.gpu_plan)
         evidence = "Waiting for the attached worker." if self._settings.attached else "Starting the worker."
@@ -241,6 +245,7 @@ class Supervisor:
             self._stop_when_unused(),
             retrying(self._keep_models_fresh),
         )
+        failure = failure and await worker.explain(failure)
         if failure and self._life.serving and self.worker is worker:
             self._fail(failure)
 
@@ -283,6 +288,7 @@ class Supervisor:
         if failure.reason == "idle":
             # An old relay may have let one in before it heard.
             await within(self._settings.drain_timeout_s, self._traffic.until_none_admitted())
+        await self._look_for_culprit(failure)
         obstacle = await self.worker.stop(failure, self._traffic)
         # An attached worker's hang is over only when it works again.
         if not self._settings.attached:
@@ -313,6 +319,28 @@ class Supervisor:
             if life.failed_starts > 1:
                 sequel = f"{life.failed_starts} starts in a row have failed. {sequel}"
             life.move("rest", f"{failure.evidence} {sequel}", failure.reason, failure.worker_error)
+
+    async def _look_for_culprit(self, failure: Failure) -> None:
+        worker = self.worker
+        if self._quarantine.has_judged(worker):
+            return
+        if crash := failure.crash:
+            await self._traffic.note_losses(worker.id)
+        casualties = worker.casualties()
+        if crash:
+            # What is left of a dump that names none of ours, as for a client that went round us.
+            suspects = [one.request_id for one in casualties] or worker.output.dump.new_ids()
+            log.error(
+                "worker_crashed",
+                reason=failure.reason,
+                cause=f"{crash.cause} {worker.output.dump.describe()}".strip(),
+                fix=crash.fix,
+                worker_error=failure.worker_error,
+                suspects=suspects[:_MAX_NAMED],
+                suspect_count=len(suspects),
+            )
+        # Of an attached worker we cannot see whether a signal killed its engine.
+        self._quarantine.judge(worker, casualties, deaths_needed=2 if self._settings.attached else 1)
 
     def _wait_after(self, failure: Failure) -> float:
         progress, saved = self._progress, self.worker.saved

@@ -13,11 +13,14 @@ from proxy.keeper.stopping import Stop
 from proxy.plugin.protocol import OUTDATED
 from proxy.runtime.address import Address, parse_address
 from proxy.runtime.tasks import first, within
+from proxy.runtime.ticker import retrying
 from proxy.settings import PREFIX, Settings
 from proxy.worker import plugin
+from proxy.worker.answer_probe import AnswerProbe, SavedProbe
 from proxy.worker.commands import Commands
+from proxy.worker.crashes import GPU_LOST, HUNG, UNKNOWN, Crash
 from proxy.worker.diagnosis import Diagnosis, FailedStart
-from proxy.worker.evidence import Evidence, LostTime, Traffic
+from proxy.worker.evidence import Casualty, Evidence, LostTime, Traffic
 from proxy.worker.gpus import GpuClaim
 from proxy.worker.health import Health, Suspicion
 from proxy.worker.launch import Launch, Model
@@ -28,7 +31,9 @@ from proxy.worker.probes import Miss, Probes, read_listing
 log = structlog.get_logger()
 
 _FIRST_CANARY_S = 2
+_RECENT_S, _POLL_S = 2, 0.05
 _MODELS_PERIOD_S = 30
+_FAR_S = 1e6
 _HELLO_TIMEOUT_S, _HELLO_PAUSE_S = 10, 2
 
 
@@ -47,6 +52,9 @@ class SavedWorker(msgspec.Struct):
     is_given_up: bool = False
     failure: Failure | None = None
     failed_at: float = 0
+    is_change: bool = False
+    """Its command is not the last one that became ready."""
+    probe: SavedProbe = msgspec.field(default_factory=SavedProbe)
 
     # Of a managed worker.
     was_spawned: bool = False
@@ -84,6 +92,9 @@ class Worker(ABC):
         self.output = WorkerOutput()
         self.probes = Probes(self.address, lambda: self.launch.key, settings.health_path, lost_s)
         self.health = Health(self.id, self.probes, self.evidence, settings, lost_s)
+        self.answers = AnswerProbe(
+            lambda: self.saved.probe, self.probes, self.health, self.evidence, settings
+        )
         self._settings = settings
         self._commands = commands
         self._models_read_at = self._plugin_asked_at = float("-inf")
@@ -145,6 +156,30 @@ class Worker(ABC):
         """By a probe that is sent after this call."""
         return await self.health.is_healthy()
 
+    async def proves_working(self) -> bool:
+        """Whether it generates at this moment. Its clients must show that if it refuses our own question."""
+        generates = await self.answers.generates(is_at_risk=True)
+        if generates == "refused":
+            return monotonic() - self.evidence.output_at < _RECENT_S and await self.is_healthy()
+        return generates is True
+
+    async def until_alive(self) -> None:
+        """Returns once it is known to have neither died nor hung by now. The caller bounds the wait."""
+        since = monotonic()
+
+        async def until_output() -> None:
+            while self.evidence.output_at <= since:  # noqa: ASYNC110  # announcing it would cost each event
+                await asyncio.sleep(_POLL_S)
+
+        async def until_answer() -> None:
+            while (generates := await self.answers.generates()) is not True:
+                if generates != "unanswered" and not await self.is_lost(looks_twice=True):
+                    return
+                await asyncio.sleep(10 * _POLL_S)
+            self.evidence.output_at = monotonic()
+
+        await first(until_output(), until_answer())
+
     async def models_for(self, authorization: str | None) -> list[str] | int | None:
         """The names as that caller would see them, else the status that it got, if any. It sets `listing`."""
         reply = await self.probes.models(authorization)
@@ -164,7 +199,39 @@ class Worker(ABC):
         return await first(self._until_exited(), self._prove())
 
     async def until_failed(self, traffic: Traffic, doubts: Doubts) -> Failure:
-        return await first(self._until_exited(), self.health.until_failed(traffic, doubts))
+        return await first(
+            self._until_exited(),
+            self.health.until_failed(traffic, doubts),
+            retrying(self.answers.until_wrong),
+        )
+
+    async def explain(self, failure: Failure) -> Failure:
+        """Adds the cause and the fix to a failure in service."""
+        if failure.reason == "gpu_lost":
+            return replace(failure, crash=GPU_LOST)
+        if failure.reason not in ("exit", "hung", "unhealthy"):
+            return failure
+        crash, error = await self._examine_crash(failure)
+        crash = crash or (HUNG if failure.reason == "hung" else UNKNOWN)
+        evidence = f"{failure.evidence} {crash.cause} {crash.fix}"
+        return replace(failure, evidence=evidence, worker_error=error, crash=crash)
+
+    def casualties(self) -> list[Casualty]:
+        """The attempts that may be to blame for its crash, the likeliest first."""
+        failure, found = self.saved.failure, self.evidence.last_casualties()
+        if not (found and failure and failure.crash and failure.crash.may_be_a_request):
+            return []
+        is_hung, weights = failure.reason == "hung", self.output.dump.weights()
+        if self._settings.attached and not (is_hung or any(one.was_told for one in found)):
+            return []
+        ends = [one.ended_at for one in found if not one.has_left] or [self.saved.failed_at]
+        died_at = max(self.evidence.output_at, self.saved.ready_at or 0) if is_hung else min(ends)
+        for one in found:
+            one.in_dump = weights.get(one.request_id) or weights.get(one.response_id or "", 0)
+            # Its server takes requests for a while after the engine has died.
+            is_late = one.sent_at > died_at and not is_hung
+            one.distance_s = _FAR_S if is_late else abs(died_at - one.sent_at)
+        return sorted(found, key=lambda one: (-one.in_dump, one.distance_s))
 
     def give_up(self, failure: Failure) -> Failure:
         """Returns the failure as it counts: an exit before the worker was ready is a failed start."""
@@ -192,9 +259,14 @@ class Worker(ABC):
     async def diagnose_start(self) -> FailedStart:
         """Why its start failed, if that shows, with its error and its last lines."""
 
-    @abstractmethod
-    def follow(self, former: "Worker") -> None:
+    def follow(self, former: "Worker", last_ready: Launch | None) -> None:
         """Takes over what outlasts the worker whose place it takes."""
+        saved, before = self.saved, former.saved
+        saved.is_change = bool(last_ready) and not self.launch.starts_the_same_as(last_ready)
+        was_idle = not former.evidence.last_casualties()
+        saved.probe = before.probe.for_next_worker(
+            before.failure, is_change=saved.is_change, was_idle=was_idle
+        )
 
     @property
     def failed_restart(self) -> str | None:
@@ -220,6 +292,10 @@ class Worker(ABC):
     async def _until_exited(self) -> Failure: ...
 
     @abstractmethod
+    async def _examine_crash(self, failure: Failure) -> tuple[Crash | None, str | None]:
+        """The cause, if anything shows it, and the worker's own error."""
+
+    @abstractmethod
     async def _check_identity(self) -> Failure | None:
         """Something answers at the address. Is it this worker?"""
 
@@ -235,6 +311,8 @@ class Worker(ABC):
                     return failure
                 await self.refresh_when_due()
                 await within(_FIRST_CANARY_S, self.health.try_canary())
+                if saved.is_change and not settings.attached:
+                    return await self.answers.check_start()
         except TimeoutError:
             return Failure("start_failed", f"The worker was not ready within {PREFIX}START_TIMEOUT.")
         return None
@@ -306,11 +384,11 @@ class Workers:
         del self._by_id[worker.id]
         self._on_change()
 
-    def replace(self, launch: Launch) -> None:
+    def replace(self, launch: Launch, last_ready: Launch | None) -> None:
         """For a serving worker that has been stopped, or that is no longer ours to watch."""
         self.remove(former := self.serving)
         self.promote(self.add(launch))
-        self.serving.follow(former)
+        self.serving.follow(former, last_ready)
 
     def suspicions(self) -> dict[int, Suspicion]:
         """They change too often to be saved, so they pass to the next relay only in a reload."""

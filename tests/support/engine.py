@@ -58,6 +58,7 @@ class Engine:
     `template` is "open", "trims" (white space), "closes" (it ignores `continue_final_message`) or "wraps".
     While `holds` is set, generations are left for the test to answer, with `answer_to`.
     With a `temperature` of 1 a stream is sampled, and with `tools` too it reasons and makes two calls.
+    `min_tokens` makes it that much longer.
     """
 
     def __init__(self, worker, template="open", seed=0):
@@ -169,6 +170,7 @@ class Engine:
         form = [("text", piece) for piece in pieces]
         if is_sampled:
             form = _WITH_TOOLS if asked.get("tools") else [("text", None)] * 6
+            form = [("reasoning" if asked.get("tools") else "text", None)] * asked.get("min_tokens", 0) + form
             reason = "stop"
         while going := [one for one in range(int(asked.get("n") or 1)) if made[one] < len(form)]:
             if (output := next(saved, None)) is None:

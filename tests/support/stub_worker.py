@@ -248,12 +248,17 @@ def main():
     parser.add_argument("--hold-until", type=Path, help="a new answer pauses until this file exists")
     parser.add_argument("--hold-after", type=int, default=1, help="the number of tokens before that pause")
     parser.add_argument("--pass-to", help="the socket of a FakeWorker, which then answers everything")
+    parser.add_argument("--last-words", type=Path, help="at SIGHUP, it prints this file and exits with 0")
     options, unknown = parser.parse_known_args()
     if unknown and not options.verb:  # after `serve` they are a real server's flags
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     engine = Engine(options)
     signal.signal(signal.SIGUSR1, engine.hang)
     signal.signal(signal.SIGUSR2, engine.cut)
+    if options.last_words:
+        signal.signal(
+            signal.SIGHUP, lambda *_: (print(options.last_words.read_text(), flush=True), os._exit(0))
+        )
     time.sleep(options.start_delay)
     Server.address_family = socket.AF_UNIX if options.uds else socket.AF_INET
     Handler.disable_nagle_algorithm = not options.uds

@@ -30,6 +30,7 @@ from proxy.relay.turns import Turns
 from proxy.runtime.address import Address, TcpAddress
 from proxy.runtime.tasks import first, forever
 from proxy.settings import PREFIX
+from proxy.worker.quarantine import Quarantine
 from proxy.worker.table import Worker, Workers
 
 log = structlog.get_logger()
@@ -37,6 +38,7 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 _HEARTBEAT_S = 2
+_MAX_LOSSES = 8  # enough to halve a thousand suspects down to those that go alone
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10
 _URL_PATIENCE_S = 3
 """How long a silent RECOVER_URL keeps a request that our own worker could take."""
@@ -50,6 +52,10 @@ _NO_FAULT_OF_THE_WORKER = (
     "output_loop",
     "max_duration",
 )
+_FAILED_BY_REASON: dict[str | None, str] = {
+    "shutdown": "tailrace stopped first.",
+    "quarantined": "The request is what kills the worker.",
+}
 _PEER_CANNOT = "The instance there serves other weights, or cannot show that it would continue the text."
 _OTHER_COMMAND = "The worker's command, environment or URL has changed, so it may be another model."
 
@@ -69,6 +75,7 @@ class RecoveryOptions:
     workers: Workers
     peers: Peers
     turns: Turns
+    quarantine: Quarantine
 
     async def learn_worker(self, for_worker: WorkerRequest) -> None:
         """A dead worker shows nothing, so this comes before a stream.
@@ -92,7 +99,10 @@ class Recovery:
         self._request, self._for_worker, self._response = request, for_worker, response
         self._exchange, self._options = request.exchange, options
         self._worker = options.workers.serving
-        """The first attempt's."""
+        """That of the latest attempt which may be followed by another."""
+        self._losses: list[tuple[int, bool]] = []
+        """Each lost worker's id, and whether this request was on trial there."""
+        self._is_last = False
         self._so_far = SoFar(request, for_worker, options.budget, self._worker)
         self._counted: list[Tokens] = []
         # The rest is for after the loss.
@@ -146,40 +156,41 @@ class Recovery:
 
     async def look_at(self, attempt: Attempt, stages: list[Stage]) -> End | None:
         """Adds its stages, or says how the attempt has ended before any of it was relayed."""
-        if self.is_under_way:
-            return await self._look_at_second(attempt, stages)
-        so_far = self._so_far
-        if (head := attempt.head) is None or head.status >= 500:
+        if self.is_under_way and (end := await self._look_at_second(attempt)):
+            return end
+        if (head := attempt.head) is None or (head.status >= 500 and not self._is_last):
             return "lost"
-        if head.has_readable_events and (head.length is None or self._sent.for_plugin):
-            stages += so_far.follow(keeps_text=bool(self._options.url))
-            self._counted += filter(None, [so_far.tokens])
-        # A plain answer is of no use to its client until it is whole, so until then it can be replaced.
-        elif (
-            not head.event_stream
-            and 0 < (length := head.length or 0) <= MAX_HELD_BYTES
-            and so_far.kept.add(length)
-        ):
-            body = await attempt.read_whole()
-            # An engine that is told to stop aborts its requests, and their answers still come as a 200.
-            if body is None or (
-                self._for_worker.asked.dialect and head.status == 200 and reports_failure(body)
-            ):
-                return "lost"
-        else:
+        so_far, has_plugin = self._so_far, bool(self._sent.for_plugin)
+        if head.has_readable_events and (head.length is None or has_plugin or self._splice):
+            tokens = Tokens(self._for_worker.asked.dialect, so_far.kept) if has_plugin else None
+            self._counted += filter(None, [tokens])
+            if self._response.head:
+                # After a text, the ids are those of another prompt.
+                so_far.follow_on(None if self._exchange.recovery_by == "text" else tokens)
+            else:
+                so_far.follow(tokens, keeps_text=bool(self._options.url))
+            stages += filter(None, [tokens, self._splice, None if self._is_last else so_far.transcript])
+            return None
+        return None if self._is_last else await self._hold_plain_answer(attempt, head)
+
+    async def _hold_plain_answer(self, attempt: Attempt, head: Head) -> End | None:
+        """It is of no use to its client until it is whole, so until then it can be replaced."""
+        so_far, length = self._so_far, head.length or 0
+        if head.event_stream or not (0 < length <= MAX_HELD_BYTES and so_far.kept.add(length)):
             so_far.transcript.obstacle = "The client has had the start of an answer that cannot be added to."
-        return None
+            return None
+        body = await attempt.read_whole()
+        # An engine that is told to stop aborts its requests, and their answers still come as a 200.
+        may_be_aborted = self._for_worker.asked.dialect and head.status == 200
+        return "lost" if body is None or (may_be_aborted and reports_failure(body)) else None
 
     async def next_plan(self, attempt: Attempt, end: End) -> Plan | None:
         """None if the client is to get what the lost attempt has left."""
         try:
-            if not self.is_under_way:
-                if not await self._needs_second_attempt(attempt):
-                    return None
-            elif end == "lost":
-                return None  # there is never a third
-            else:
+            if end != "lost":
                 self._note_not_taken(attempt)
+            elif self._is_last or not await self._needs_another_attempt(attempt):
+                return None
             return await self._find_place()
         except UnsupportedError as unsupported:
             self._give_up("unsupported", str(unsupported))
@@ -199,13 +210,10 @@ class Recovery:
         splice, before = self._splice, self._bytes_before
         # By the outcome and not the ending, since an SDK leaves at once when it gets the worker's error.
         if exchange.outcome != "completed" and exchange.reason not in _NO_FAULT_OF_THE_WORKER:
-            why = (
-                "tailrace stopped first."
-                if exchange.reason == "shutdown"
-                else "The second attempt failed too."
-            )
             exchange.recovery = "failed"
-            exchange.recovery_reason = self._problem or (splice and splice.problem) or why
+            why = _FAILED_BY_REASON.get(exchange.reason, "The second attempt failed too.")
+            problem = None if exchange.quarantined_as else self._problem or (splice and splice.problem)
+            exchange.recovery_reason = problem or why
         elif exchange.outcome in ("cancelled", "timed_out") and before in (None, exchange.bytes_out):
             exchange.recovery = exchange.recovery_by = None  # it ended before anything had been recovered
         has_usage_there = splice is None or splice.has_usage or exchange.output_tokens is None
@@ -213,23 +221,29 @@ class Recovery:
 
     # Whether there is a second attempt.
 
-    async def _needs_second_attempt(self, lost: Attempt) -> bool:
+    async def _needs_another_attempt(self, lost: Attempt) -> bool:
         request, response, so_far = self._request, self._response, self._so_far
         self._left_at = monotonic()
         self._due_at, request.step = self._left_at + self._options.timeout_s, "doubting"
         try:
-            if response.lacks_nothing(is_clean=False) or not await self._has_lost_worker(lost):
+            is_lost = not response.lacks_nothing(is_clean=False) and await self._has_lost_worker(lost)
+            if not (is_lost and await self._has_attempts_left()):
                 self._let_go()
                 return False
         finally:
             so_far.transcript.catch_up()
             so_far.transcript.stop_watching()
         lost.close()
-        self._exchange.lost_worker_at, request.step = self._left_at, "recovering"
+        exchange, self._splice, self._problem, self._bytes_before = self._exchange, None, None, None
+        exchange.lost_worker_at, request.step = exchange.lost_worker_at or self._left_at, "recovering"
+        self._pause_s, self._is_urls_turn = _FIRST_PAUSE_S, True
         self._leave(self._worker)
         # A crash sends every stream here at once.
         await self._options.turns.take(so_far.body_bytes)
         self._own_ways = so_far.ways(response, self._options.peers)
+        failure = self._worker.saved.failure
+        if failure and failure.reason == "wrong_answer" and self._own_ways[0].needs_same_model:
+            raise UnsupportedError("Its worker gave wrong answers, so what the client has had may be wrong.")
         self._url_ways = self._own_ways.copy() if self._options.url else []
         if so_far.lacks_only_done:
             self._exchange.recovery, self._exchange.recovery_by = "continued", "text"
@@ -239,6 +253,18 @@ class Recovery:
         response.heartbeat_s = min(response.heartbeat_s or _HEARTBEAT_S, _HEARTBEAT_S)
         response.heartbeat, so_far.transcript.is_waiting = so_far.transcript.heartbeat, True
         return True
+
+    async def _has_attempts_left(self) -> bool:
+        """It may lose two workers, besides those that died while another request was tried."""
+        self._losses.append((self._worker.id, self._request.standing == "on_trial"))
+        if len(self._losses) > 1:
+            await self._options.quarantine.until_judged(self._worker)
+        return self._losses_that_count < 2 and len(self._losses) < _MAX_LOSSES
+
+    @property
+    def _losses_that_count(self) -> int:
+        is_excused = self._options.quarantine.is_excused
+        return sum(was_on_trial or not is_excused(worker_id) for worker_id, was_on_trial in self._losses)
 
     async def _has_lost_worker(self, lost: Attempt) -> bool:
         """A dying worker and one that has only failed a request send the same error."""
@@ -341,12 +367,18 @@ class Recovery:
 
     # Whether it was taken.
 
-    async def _look_at_second(self, attempt: Attempt, stages: list[Stage]) -> End | None:
+    async def _look_at_second(self, attempt: Attempt) -> End | None:
         if not await (
             self._is_taken_at_own_worker(attempt) if attempt.worker else self._is_taken_at_url(attempt)
         ):
             return "refused"
-        self._bytes_before = self._response.bytes_out
+        self._bytes_before, so_far = self._response.bytes_out, self._so_far
+        may_be_excused = self._options.quarantine.suspects or not self._losses_that_count
+        self._is_last = not (attempt.worker and may_be_excused)
+        if attempt.worker and not self._is_last:
+            self._worker, attempt.holds_doubts = attempt.worker, True
+            so_far.note_worker(attempt.worker)
+            so_far.kept.unpin()
         if (head := attempt.head) is None:
             return "lost"
         if self._response.head and not head.has_readable_events:
@@ -354,16 +386,13 @@ class Recovery:
             attempt.close()
             attempt.held = Received(broken=True)
             return "lost"
-        if self._sent.for_plugin and head.has_readable_events:
-            stages.append(tokens := Tokens(self._for_worker.asked.dialect))
-            self._counted.append(tokens)
         self._splice = self._way_of(attempt).splice(head)
-        stages += filter(None, [self._splice])
         head, reported = (head, None) if attempt.worker else take_join(head)
         if head.status >= 500 and head.status != 503:
             head = msgspec.structs.replace(head, lines=head.lines + b"x-should-retry: false\r\n")
         attempt.held.heads, self._is_at_peer = () if self._response.head else (head,), reported is not None
-        self._let_go()
+        if self._is_last:
+            self._let_go()
         return None
 
     async def _is_taken_at_own_worker(self, attempt: Attempt) -> bool:

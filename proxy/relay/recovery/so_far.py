@@ -5,7 +5,6 @@ from contextlib import suppress
 from proxy.gate.bodies import BodyBudget, Kept
 from proxy.gate.routes import KNOWN_ROUTES
 from proxy.relay.body import JsonBody, WorkerRequest
-from proxy.relay.events import Stage
 from proxy.relay.recovery.peers import Peers
 from proxy.relay.recovery.splice import Splice
 from proxy.relay.recovery.text.continuation import OTHER_DIALECT, TEXT_DIALECTS, Continuation
@@ -39,6 +38,7 @@ class SoFar:
         self.kept = request.kept = Kept(budget, self.let_go)
         self.transcript = Transcript(for_worker.asked.dialect, self.kept)
         self.tokens: Tokens | None = None
+        self._earlier_tokens: Tokens | None = None
         self._text: SentText | None = None
         self.note_worker(worker)
         self.kept.add(len(request.body.data), already_charged=True)
@@ -46,16 +46,20 @@ class SoFar:
     def note_worker(self, worker: Worker) -> None:
         self._launch, self._listing = worker.launch, worker.listing
 
-    def follow(self, *, keeps_text: bool) -> list[Stage]:
-        """The first attempt's stages. With `keeps_text`, a worker without the plugin could go on too."""
-        dialect, has_plugin = self._for_worker.asked.dialect, bool(self._for_worker.for_plugin)
-        if dialect in TEXT_DIALECTS and (keeps_text or not has_plugin):
+    def follow(self, tokens: Tokens | None, *, keeps_text: bool) -> None:
+        """For a stream's start. With `keeps_text`, a worker without the plugin could go on too."""
+        dialect, self.tokens = self._for_worker.asked.dialect, tokens
+        self.transcript = Transcript(dialect, self.kept)
+        self.transcript.keeps_digest = bool(tokens)
+        if dialect in TEXT_DIALECTS and (keeps_text or not tokens):
             self._text = SentText(self.kept)
             self.transcript.read_text = self._text.read
-        if not has_plugin:
-            return [self.transcript]
-        self.tokens, self.transcript.keeps_digest = Tokens(dialect, self.kept), True
-        return [self.tokens, self.transcript]
+
+    def follow_on(self, tokens: Tokens | None) -> None:
+        """For an attempt that goes on from an earlier one, and may be lost in its turn."""
+        self._earlier_tokens = self.tokens if self.transcript.openings is None else None
+        self.tokens, self.transcript.keeps_digest = tokens, bool(tokens)
+        self.transcript.watch_again()
 
     @property
     def body_bytes(self) -> int:
@@ -84,6 +88,9 @@ class SoFar:
     def ways(self, response: Response, peers: Peers) -> list[Way]:
         """The best first. Raises UnsupportedError if there is none, so that nobody waits for nothing."""
         asked, body, transcript = self._for_worker.asked, self._body, self.transcript
+        # An attempt that was lost before it had caught up has fewer.
+        if self.tokens and (earlier := self._earlier_tokens) and earlier.count() > self.tokens.count():
+            self.tokens = earlier
         if (self._for_worker.method, self._exchange.route) not in _REPEATABLE:
             raise UnsupportedError("The route may change the worker's state, so it is never repeated.")
         if body is None:
@@ -117,8 +124,8 @@ class SoFar:
         self.kept.release()
         self._body = self.transcript.read_text = self._text = None
         self.transcript.keeps_digest = False
-        if self.tokens:
-            self.tokens.forget()
+        for tokens in filter(None, (self.tokens, self._earlier_tokens)):
+            tokens.forget()
 
     def _by_text(self, body: JsonBody, peers: Peers) -> ByText:
         if self._text is None:

@@ -72,7 +72,7 @@ class Splice:
         if event.is_comment:
             return
         self._left -= 1
-        self._digest.update(RANDOM_VALUE.sub(self._as_at_first, data) + b"\n")
+        self._digest.update(self._transcript.comparable(RANDOM_VALUE.sub(self._as_at_first, data)) + b"\n")
         if is_end(data) or not (self._left or self._digest.digest() == self._transcript.digest.digest()):
             raise MismatchError(_DIFFERS)
 

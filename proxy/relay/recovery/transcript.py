@@ -1,4 +1,4 @@
-"""The stage on a first attempt: what the client has had of a stream, up to the first sign of a failure."""
+"""The stage on an attempt that may be lost: what the client has had, up to the first sign of a failure."""
 
 import hashlib
 from collections.abc import Callable
@@ -21,7 +21,8 @@ class Transcript:
     Call `catch_up` before reading it.
     """
 
-    def __init__(self, dialect: Dialect | None, kept: Kept) -> None:
+    def __init__(self, dialect: Dialect | None, kept: Kept | None = None) -> None:
+        """Without `kept`, it only withholds."""
         self.dialect, self._kept = dialect, kept
         self.read_text: Callable[[list[Event]], None] | None = None
         self.keeps_digest = False
@@ -68,6 +69,17 @@ class Transcript:
     def stop_watching(self) -> None:
         """The next `take` gives what was withheld."""
         self._is_watching, self.end = False, None
+        # A splice has given these their numbers, which are free again.
+        if self._withheld and (numbers := SEQUENCE_NUMBER.findall(self._withheld[0].raw)):
+            self.next_number = int(numbers[-1])
+
+    def watch_again(self) -> None:
+        """For an attempt that goes on from what the client has had."""
+        self._is_watching, self._withheld = True, []
+
+    def comparable(self, data: bytes) -> bytes:
+        """Our heartbeats shift the numbers, so they are no part of the digest."""
+        return SEQUENCE_NUMBER.sub(b"", data) if self.dialect == "responses" else data
 
     def heartbeat(self) -> bytes | None:
         """An event for a stream that waits, since coding agents do not take a comment for a sign of life."""
@@ -95,9 +107,9 @@ class Transcript:
 
     def _add(self, documents: list[bytes]) -> None:
         sent = b"\n".join([*documents, b""])
-        self.digest.update(sent)
+        self.digest.update(self.comparable(sent))
         for key, value in dict.fromkeys(RANDOM_VALUE.findall(sent)):
-            if value not in self.values and self._kept.add(len(value) + _VALUE_BYTES):
+            if value not in self.values and self._kept and self._kept.add(len(value) + _VALUE_BYTES):
                 self.values[value] = key
         if self.dialect == "responses" and (numbers := SEQUENCE_NUMBER.findall(documents[-1])):
             self.next_number = int(numbers[-1]) + 1

@@ -1,0 +1,283 @@
+"""Learns a worker's answers to a few fixed prompts, and asks again when its clients' answers look wrong.
+
+A client can make it ask, but only the probe's own answers can fail a worker.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Literal, get_args
+
+import msgspec
+import structlog
+
+from proxy.runtime.tasks import forever, within
+from proxy.settings import PREFIX, Settings
+from proxy.worker.answers import LONG, ROUTES, SHORT, Answer, Form, NoAnswer, read_answer
+from proxy.worker.evidence import Evidence
+from proxy.worker.health import Health
+from proxy.worker.lifecycle import Failure
+from proxy.worker.probes import Probes
+
+log = structlog.get_logger()
+
+Result = Literal["passed", "failed", "unanswered"]
+RESULTS: tuple[Result, ...] = get_args(Result)
+_ROUNDS = 3
+_ROUND_GAP_S = 1
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 60
+_MAX_DEATHS = 2
+_OFF = {
+    "refused": f"The worker refuses its questions. If the worker needs a key, set {PREFIX}WORKER_API_KEY.",
+    "unanswered": "The worker has not answered its questions yet.",
+    "unstable": "The worker gives no stable answer to its questions.",
+    "deadly": "The worker died twice while it was asked. `tailrace restart` tries again.",
+}
+
+
+class Known(msgspec.Struct):
+    """What a sound worker has answered, by the prompts' lines."""
+
+    model: str | None
+    form: Form
+    answers: dict[int, Answer]
+
+
+class SavedProbe(msgspec.Struct):
+    known: Known | None = None
+    earlier: Known | None = None
+    """An earlier worker's."""
+    off_because: str | None = None
+    problem: str | None = None
+    """The worker answers wrongly, and is not replaced for it."""
+    was_restarted: bool = False
+    """The last worker was replaced for wrong answers, and this one has yet to give right ones."""
+    is_asking: bool = False
+    deaths: int = 0
+    """Of workers that had nothing in hand but our question."""
+    results: dict[str, int] = {}
+
+    def for_next_worker(self, failure: Failure | None, *, is_change: bool, was_idle: bool) -> "SavedProbe":
+        following = SavedProbe(earlier=self.known or self.earlier, results=self.results)
+        if failure and failure.reason != "operator" and not is_change:
+            following.was_restarted = self.was_restarted or failure.reason == "wrong_answer"
+            following.known = following.earlier if following.was_restarted else None
+            has_killed = self.is_asking and was_idle and failure.crash and failure.crash.may_be_a_request
+            following.deaths = self.deaths + bool(has_killed)
+        return following
+
+
+class AnswerProbe:
+    def __init__(
+        self,
+        saved: Callable[[], SavedProbe],
+        probes: Probes,
+        health: Health,
+        evidence: Evidence,
+        settings: Settings,
+    ) -> None:
+        self._get_saved, self._probes, self._health, self._evidence = saved, probes, health, evidence
+        self._is_wanted = settings.answer_probe
+        self._stall_s = settings.worker_stall_timeout_s
+        self._gap_s = min(_ROUND_GAP_S, self._stall_s / 8)
+
+    @property
+    def _saved(self) -> SavedProbe:
+        return self._get_saved()
+
+    def describe(self) -> dict[str, str | None]:
+        saved = self._saved
+        if not self._is_wanted:
+            return {"state": "off", "message": f"The answer probe is off, by {PREFIX}ANSWER_PROBE."}
+        if saved.problem:
+            return {"state": "failing", "message": saved.problem}
+        if saved.off_because:
+            return {"state": "off", "message": f"The answer probe is off. {saved.off_because}"}
+        return {"state": "on" if saved.known else "learning", "message": None}
+
+    async def check_start(self) -> Failure | None:
+        """For a changed command. Only one that follows a sound worker can fail here."""
+        saved = self._saved
+        if not (self._is_wanted and saved.earlier) or saved.known:
+            return None
+        for _ in range(_ROUNDS):
+            if (flaw := await self._learn()) is None:
+                return None
+            await asyncio.sleep(self._gap_s)
+        return Failure(
+            "start_failed", f"The worker gave the answer probe {flaw}, where the last one gave sound answers."
+        )
+
+    async def until_wrong(self) -> Failure:
+        pause_s = _FIRST_PAUSE_S
+        if not self._is_wanted:
+            await forever()
+        if self._saved.deaths >= _MAX_DEATHS:
+            self._turn_off("deadly")
+            await forever()
+        while True:
+            saved = self._saved
+            # A relay that has just taken over goes on from here, and need not ask.
+            if (saved.known or saved.off_because) and not (saved.was_restarted and not saved.problem):
+                waits_from, run = monotonic(), self._evidence.until_run_of_bad_answers()
+                is_unsettled = saved.problem or saved.off_because == _OFF["unanswered"]
+                await (within(_LONGEST_PAUSE_S, run) if is_unsettled else run)
+                pause_s = _FIRST_PAUSE_S if monotonic() - waits_from > 2 * _LONGEST_PAUSE_S else pause_s
+            self._evidence.bad_answers = 0
+            was_known = saved.known is not None
+            if failure := await (self._check() if was_known else self._learn_in_service()):
+                return failure
+            if was_known or not saved.known:
+                await asyncio.sleep(min(pause_s, self._stall_s * pause_s / 8))
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    async def until_right(self) -> None:
+        while await self._ask_all(self._cases()):  # noqa: ASYNC110  # a worker announces nothing
+            await asyncio.sleep(10 * self._gap_s)
+
+    async def generates(self, *, is_at_risk: bool = False) -> bool | NoAnswer:
+        """Whether it gives an answer now, right or not. `is_at_risk` says that it had nothing else to do."""
+        saved = self._saved
+        if saved.deaths >= _MAX_DEATHS:
+            return "refused"
+        if not self._is_wanted:
+            canary = await self._probes.generate(self._stall_s)
+            outcomes: dict[str, bool | NoAnswer] = {"passed": True, "refused": "refused", "unclear": False}
+            return outcomes.get(canary.result, "unanswered")
+        for route in [saved.known.form.route] if saved.known else ROUTES:
+            saved.is_asking |= is_at_risk
+            if (answer := await self._ask(Form(route, has_extras=False), SHORT)) == "unanswered":
+                return "unanswered"
+            if isinstance(answer, Answer) and answer.flaw == "a server error":
+                return False
+            saved.is_asking &= not is_at_risk
+            if answer != "refused":
+                return True
+        return "refused"
+
+    # Learning.
+
+    async def _learn_in_service(self) -> Failure | None:
+        saved = self._saved
+        if (flaw := await self._learn()) is None or not await self._health.is_healthy():
+            return None
+        if saved.earlier and saved.earlier.model == self._probes.model:
+            saved.known = saved.earlier
+            return await self._check()
+        # No worker has ever done better, so this may be the model's own way, and a new start the same.
+        self._turn_off("unstable")
+        if flaw in ("a server error", "NaNs"):
+            self._count("failed")
+            self._alert(f"The worker has given the answer probe {flaw} since its start.")
+        return None
+
+    async def _learn(self) -> str | None:
+        """Returns the flaw, if the worker is broken."""
+        saved, earlier = self._saved, self._saved.earlier
+        saved.is_asking, why_not, flaw = True, "refused", None
+        for route in ROUTES:
+            for form in (Form(route, has_extras=True), Form(route, has_extras=False)):
+                found = await self._learn_in(form)
+                # The extras may be all that a server trips over.
+                if found != "refused" and not (isinstance(found, Answer) and found.flaw == "a server error"):
+                    break
+            if isinstance(found, Known):
+                saved.known, saved.is_asking, saved.deaths = found, False, 0
+                saved.off_because = saved.problem = None
+                self._count("passed")
+                return None
+            if isinstance(found, Answer):
+                flaw = flaw or found.flaw
+            elif found != "refused":
+                why_not = found
+            if found == "unanswered" or (flaw and earlier and earlier.form.route == route):
+                break
+        saved.is_asking = why_not == "unanswered" or flaw == "a server error"
+        if not flaw:
+            self._turn_off(why_not)
+        return flaw
+
+    async def _learn_in(self, form: Form) -> Known | Answer | NoAnswer | Literal["unstable"]:
+        """An `Answer` is one with a flaw."""
+        short = await self._stable_answer(form, SHORT)
+        if not isinstance(short, Answer) or short.flaw:
+            return short
+        known, earlier = Known(self._probes.model, form, {SHORT: short}), self._saved.earlier
+        for lines in LONG:
+            if isinstance(long := await self._stable_answer(form, lines), Answer):
+                if not long.flaw:
+                    known.answers[lines] = long
+                elif earlier and earlier.model == known.model and lines in earlier.answers:
+                    return long
+            if long != "refused":
+                break
+        return known
+
+    async def _stable_answer(self, form: Form, lines: int) -> Answer | NoAnswer | Literal["unstable"]:
+        if not isinstance(first := await self._ask(form, lines), Answer) or first.flaw:
+            return first
+        if not isinstance(second := await self._ask(form, lines, is_salted=True), Answer) or second.flaw:
+            return second
+        return first if second.is_near(first) else "unstable"
+
+    def _turn_off(self, why: str) -> None:
+        if self._saved.off_because != _OFF[why]:
+            self._saved.off_because = _OFF[why]
+            log.info("answer_probe_off", message=f"The answer probe is off. {_OFF[why]}")
+
+    # Checking.
+
+    def _cases(self) -> list[tuple[int, bool]]:
+        """Bad state may live in the prefix cache alone, or harm only long prompts."""
+        known = self._saved.known
+        salts = (False, True) if known and known.form.has_extras else (False,)
+        return [(lines, is_salted) for lines in (known.answers if known else ()) for is_salted in salts]
+
+    async def _check(self) -> Failure | None:
+        saved, cases = self._saved, self._cases()
+        for number in range(_ROUNDS):
+            await asyncio.sleep(self._gap_s if number else 0)
+            answers = await self._ask_all(cases)
+            wrong = {case: answer for case, answer in answers.items() if answer}
+            self._count("failed" if wrong else "unanswered" if answers else "passed")
+            if not answers:
+                saved.was_restarted, saved.problem = False, None
+            if not (cases := list(wrong)):
+                return None
+        # A dead engine's server gives errors too, and has a verdict of its own coming.
+        if not await self._health.is_healthy():
+            return None
+        (lines, is_salted), answer = next(iter(wrong.items()))
+        evidence = (
+            f"The worker gave the answer probe {answer.flaw or 'another answer than at first'}, "
+            f"{_ROUNDS} times in a row, for a {'long' if lines else 'short'} prompt{' with a fresh salt' * is_salted}."
+        )
+        if not saved.was_restarted:
+            return Failure("wrong_answer", evidence, f"It answered {answer.text!r}." if answer.text else None)
+        self._alert(f"{evidence} A restart has not cured that, so there will be no other.")
+        return None
+
+    async def _ask_all(self, cases: list[tuple[int, bool]]) -> dict[tuple[int, bool], Answer | None]:
+        """The answers that are not right. None is for a question that got none."""
+        known, found = self._saved.known, dict[tuple[int, bool], Answer | None]()
+        for lines, is_salted in cases if known else ():
+            assert known
+            answer = await self._ask(known.form, lines, is_salted=is_salted)
+            if not isinstance(answer, Answer):
+                found[lines, is_salted] = None
+            elif answer.flaw or not answer.is_near(known.answers[lines]):
+                found[lines, is_salted] = answer
+        return found
+
+    def _alert(self, problem: str) -> None:
+        if not self._saved.problem:
+            fix = "Check the model's files, the GPU and the worker's version."
+            self._saved.problem = f"{problem} {fix}"
+            log.error("wrong_answers_persist", message=self._saved.problem)
+
+    def _count(self, result: Result) -> None:
+        self._saved.results[result] = self._saved.results.get(result, 0) + 1
+
+    async def _ask(self, form: Form, lines: int, *, is_salted: bool = False) -> Answer | NoAnswer:
+        body = form.body(self._probes.model, lines, is_salted=is_salted)
+        return read_answer(form, await self._probes.ask(form.route, self._stall_s * 0.7, body))

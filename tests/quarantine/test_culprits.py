@@ -1,0 +1,222 @@
+"""A request that kills the engine does so twice at most, and costs the others nothing."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.deadly import asking
+from tests.support.dialects import EVENTS_OF
+from tests.support.engine import ANSWER, load_plugin
+from tests.support.recovering import assert_is_latest_answer, hear, sampled
+from tests.support.streams import CHAT
+from tests.support.waiting import until
+
+KILLERS = pytest.mark.parametrize(
+    ("marker", "stream"), [("kill at 0", False), ("kill at 0", True), ("kill at 4", True)]
+)
+
+
+async def retry(tailrace, marker, times, **fields):
+    """As an SDK does, with a new id for each."""
+    return [await tailrace.fetch(asking(f"try-{number}", marker, **fields)) for number in range(times)]
+
+
+def assert_is_refusal(response, first_id="try-0"):
+    error = response.json()["error"]
+    assert (response.status, error["code"], response.header("x-should-retry")) == (
+        422,
+        "quarantined",
+        "false",
+    )
+    assert f"as request {first_id}, at 20" in error["message"]
+
+
+async def command(tailrace, *words):
+    words = [sys.executable, "-m", "proxy", *words, "--admin", tailrace.process.admin_address]
+    ran = await asyncio.to_thread(subprocess.run, words, capture_output=True, text=True, check=False)
+    return ran.returncode, " ".join((ran.stdout + ran.stderr).split())
+
+
+@KILLERS
+@pytest.mark.parametrize("recovers", [False, True])
+async def test_it_kills_twice_however_often_it_is_sent(engine, socket_dir, marker, stream, recovers):
+    load_plugin(engine.worker)
+    async with engine.served(socket_dir, RECOVER=recovers) as tailrace:
+        responses = await retry(tailrace, marker, 5, stream=stream)
+        culprit, *repeats = responses[not recovers :]
+        if stream and (recovers or marker != "kill at 0"):
+            # Its head has gone, and it has no error but ours.
+            assert (culprit.body.count(b'"error":'), b'"quarantined"' in culprit.body) == (1, True)
+        else:
+            assert_is_refusal(culprit)
+        for response in repeats:
+            assert_is_refusal(response)
+        assert hear(await tailrace.fetch(asking("innocent"))).text == ANSWER
+        assert engine.deaths == 2
+        assert [one["suspects"][0] for one in tailrace.log.find(event="worker_crashed")] == [
+            "try-0",
+            "try-0" if recovers else "try-1",
+        ]
+        line = await tailrace.request_line(request_id=culprit.header("X-Request-Id"))
+        assert (line["outcome"], line["reason"], line["quarantined_as"]) == (
+            "rejected",
+            "quarantined",
+            "try-0",
+        )
+
+
+@KILLERS
+@pytest.mark.parametrize("dumps", [True, False])
+async def test_every_bystander_gets_its_answer_from_its_ids(engine, socket_dir, marker, stream, dumps):
+    load_plugin(engine.worker)
+    engine.dumps = dumps
+    async with engine.served(socket_dir, RECOVER="true", HEARTBEAT="20ms", COUNT_TOKENS="true") as tailrace:
+        asked = [asking(f"stay{path}", path=path, min_tokens=150, **sampled(path)) for path in EVENTS_OF]
+        clients = [await tailrace.send(one) for one in asked]
+        await until(lambda: sum(engine.open.values()) == len(clients), "all to have output")
+        await tailrace.fetch(asking("culprit", marker, stream=stream))
+        engine.lets_finish = True
+
+        for client in clients:
+            assert_is_latest_answer(response := await client.read_response(), engine)
+            line = await tailrace.request_line(request_id=response.header("X-Request-Id"))
+            assert (line["recovery"], line["findings"]) == ("continued", [])
+            assert len(engine.runs[line["request_id"]]) == 3
+        tried = [call.header("X-Request-Id") for call in engine.generations[5:10]]
+        assert (tried[-1], engine.deaths) == ("culprit", 2)
+        await tailrace.wait_metric("tailrace_body_bytes", 0)
+
+
+async def test_so_do_those_that_go_on_from_their_text_or_have_had_none(engine, socket_dir):
+    async with engine.served(socket_dir, RECOVER="true") as tailrace:
+        stream = await tailrace.send(asking("stay-stream", stream_options={"include_usage": True}))
+        plain = await tailrace.send(asking("stay-plain", stream=False))
+        await engine.until_in_hand(2)
+        assert_is_refusal(await tailrace.fetch(asking("culprit", "kill at 0", stream=False)), "culprit")
+        engine.lets_finish = True
+
+        heard, undisturbed = (
+            hear(await stream.read_response()),
+            engine.generate({"prompt": "<assistant>", "max_tokens": 99}),
+        )
+        assert (heard.text, heard.usage["completion_tokens"]) == (ANSWER, undisturbed[2]["completion_tokens"])
+        assert (await plain.read_response()).json()["choices"][0]["message"]["content"] == ANSWER
+        assert engine.deaths == 2
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize("dumps", [True, False])
+async def test_a_thousand_suspects_take_few_turns(engine, socket_dir, dumps):
+    load_plugin(engine.worker)
+    engine.dumps, turns, answer_probe = dumps, [], engine.worker.probes[CHAT]
+
+    async def count_turn(call):
+        turns.append(engine.deaths)
+        await answer_probe(call)
+
+    engine.worker.probes[CHAT] = count_turn
+    async with engine.served(socket_dir, RECOVER="true", MAX_INFLIGHT=1100) as tailrace:
+        clients = [await tailrace.send(asking(f"stay-{number}")) for number in range(1000)]
+        await until(lambda: sum(engine.open.values()) == len(clients), "all to have output", 60)
+        await tailrace.send(asking("culprit", "kill at 4"))
+        await until(lambda: tailrace.log.find(event="request_quarantined"), "the verdict", 120)
+        engine.lets_finish = True
+        await until(
+            lambda: len(tailrace.log.find(event="request", outcome="completed")) == 1000, "answers", 60
+        )
+        for client in clients:
+            assert hear(await client.read_response()).text == ANSWER
+        # Each turn begins with a question of tailrace's own.
+        assert (engine.deaths, 16 < turns.count(1) < 70) == (2, True)
+
+
+@pytest.mark.parametrize(("marker", "stream"), [("hang at 0", False), ("hang at 4", True)])
+@pytest.mark.parametrize("recovers", [False, True])
+async def test_a_request_that_hangs_the_engine_is_treated_alike(engine, socket_dir, marker, stream, recovers):
+    load_plugin(engine.worker)
+    async with engine.served(socket_dir, RECOVER=recovers, WORKER_STALL_TIMEOUT=1) as tailrace:
+        *_, last = await retry(tailrace, marker, 3, stream=stream)
+        assert_is_refusal(last)
+        assert [one["reason"] for one in tailrace.log.find(event="worker_crashed")] == ["hung", "hung"]
+
+
+async def test_new_requests_pass_a_suspect_that_takes_long(engine, socket_dir):
+    async with engine.served(socket_dir) as tailrace:
+        first = await tailrace.send(asking("first", "stay"))
+        await engine.until_in_hand(1)
+        await engine.crash()
+        await first.read_response()
+        engine.runs["again"] = []
+        await tailrace.send(asking("again", "stay"))
+        await engine.until_in_hand(1)
+        new = await tailrace.send(asking("new"))
+
+        async def is_held():
+            return {
+                row["request_id"]: row["waiting_for"] for row in (await tailrace.status())["requests"]
+            }.get("new")
+
+        assert await until(is_held, "the new request to be listed") == "trial"
+        await until(lambda: tailrace.log.find(event="request", request_id="new"), "its answer", 10)
+        assert (hear(await new.read_response()).text, len(engine.open)) == (ANSWER, 1)
+
+
+async def test_an_operator_sees_it_everywhere_and_can_release_it(engine, socket_dir, tmp_path):
+    settings = {"CAPTURE_DIR": tmp_path / "captures", "CLIENT_HEADER": "X-Team", "HOLD_TIMEOUT": 0}
+    async with engine.served(socket_dir, RECOVER="true", **settings) as tailrace:
+        fields = {"stream": False, "headers": [("X-Team", "evals")]}
+        assert_is_refusal(await tailrace.fetch(asking("try-0", "kill at 0", **fields)))
+        # The worker is down, and a 503 would send nginx to the next replica.
+        assert_is_refusal(await tailrace.fetch(asking("repeat", "kill at 0", **fields)))
+        assert (await tailrace.wait_log(event="request_quarantined"))["client"] == "evals"
+        await tailrace.reload()
+        assert_is_refusal(await tailrace.fetch(asking("reloaded", "kill at 0", **fields)))
+
+        assert "Request try-0 of evals killed the worker" in (await command(tailrace, "status"))[1]
+        shown = (await command(tailrace, "show", "try-0"))[1]
+        assert all(words in shown for words in ("Do not send it again", "IndexError", "Culprit", "Capture"))
+        assert await tailrace.metric("tailrace_quarantined_total") == 1
+        line = await tailrace.request_line(request_id="try-0")
+        assert b"kill at 0" in Path(line["capture"] + ".request").read_bytes()
+        assert (await tailrace.request_line(request_id="repeat"))["capture"] is None
+        assert "kill at 0" not in json.dumps(await tailrace.status())
+
+        assert await command(tailrace, "release", "nobody") == (
+            1,
+            "tailrace: No quarantined request has the id nobody. These are quarantined: try-0",
+        )
+        assert (await command(tailrace, "release", "X-Request-Id: repeat"))[0] == 0
+        await tailrace.wait_log(3, event="worker_state", state="ready")
+        assert_is_refusal(await tailrace.fetch(asking("released", "kill at 0", **fields)), "released")
+        assert engine.deaths == 4
+
+
+async def test_a_request_of_an_old_relay_is_tried_too(engine, socket_dir):
+    load_plugin(engine.worker)
+    async with engine.served(socket_dir, RECOVER="true") as tailrace:
+        bystander = await tailrace.send(asking("stay-old", min_tokens=150, temperature=1))
+        await engine.until_in_hand(1)
+        culprit = await tailrace.send(asking("culprit", "stay, and kill at 7"))
+        await engine.until_in_hand(2)
+        await tailrace.reload()
+        engine.lets_finish = True
+        assert b'"quarantined"' in (await culprit.read_response()).body
+        assert_is_latest_answer(await bystander.read_response(), engine)
+        assert engine.deaths == 2
+
+
+async def test_the_quarantine_ends_by_itself_and_can_be_turned_off(engine, socket_dir):
+    async with engine.served(socket_dir, QUARANTINE=3) as tailrace:
+        assert_is_refusal((await retry(tailrace, "kill at 0", 2, stream=False))[-1])
+        await until(lambda: tailrace.log.find(event="request_quarantined"), "the verdict")
+
+        async def is_empty():
+            return not (await tailrace.status())["quarantine"]
+
+        await until(is_empty, "its end", 10)
+        await tailrace.reload("QUARANTINE=0")
+        assert 422 not in [one.status for one in await retry(tailrace, "kill at 0", 3, stream=False)]
