@@ -132,9 +132,9 @@ class Trials:
                 request.end(self.quarantine.refusal_of(digest))
 
     def _refuse(self, request: Request, digest: str) -> None:
-        exchange = request.exchange
-        exchange.quarantined_as = self.quarantine.culprits[digest].request_id
-        exchange.is_culprit = request.standing == "on_trial"
+        exchange, culprit = request.exchange, self.quarantine.culprits[digest]
+        exchange.quarantined_as = culprit.request_id
+        exchange.is_culprit = request.is_lost and exchange.request_id == culprit.last_request_id
 
     async def run(self) -> NoReturn:
         while True:

@@ -36,11 +36,13 @@ _OFF = {
 
 
 class Known(msgspec.Struct):
-    """What a sound worker has answered, by the prompts' lines."""
+    """What a sound worker has answered."""
 
     model: str | None
     form: Form
-    answers: dict[int, Answer]
+    short: Answer
+    long: Answer | None = None
+    long_lines: int = 0
 
 
 class SavedProbe(msgspec.Struct):
@@ -202,12 +204,12 @@ class AnswerProbe:
         short = await self._stable_answer(form, SHORT)
         if not isinstance(short, Answer) or short.flaw:
             return short
-        known, earlier = Known(self._probes.model, form, {SHORT: short}), self._saved.earlier
+        known, earlier = Known(self._probes.model, form, short), self._saved.earlier
         for lines in LONG:
             if isinstance(long := await self._stable_answer(form, lines), Answer):
                 if not long.flaw:
-                    known.answers[lines] = long
-                elif earlier and earlier.model == known.model and lines in earlier.answers:
+                    known.long, known.long_lines = long, lines
+                elif earlier and earlier.model == known.model and lines == earlier.long_lines:
                     return long
             if long != "refused":
                 break
@@ -229,9 +231,10 @@ class AnswerProbe:
 
     def _cases(self) -> list[tuple[int, bool]]:
         """Bad state may live in the prefix cache alone, or harm only long prompts."""
-        known = self._saved.known
-        salts = (False, True) if known and known.form.has_extras else (False,)
-        return [(lines, is_salted) for lines in (known.answers if known else ()) for is_salted in salts]
+        if (known := self._saved.known) is None:
+            return []
+        salts = (False, True) if known.form.has_extras else (False,)
+        return [(lines, is_salted) for lines in sorted({SHORT, known.long_lines}) for is_salted in salts]
 
     async def _check(self) -> Failure | None:
         saved, cases = self._saved, self._cases()
@@ -250,7 +253,8 @@ class AnswerProbe:
         (lines, is_salted), answer = next(iter(wrong.items()))
         evidence = (
             f"The worker gave the answer probe {answer.flaw or 'another answer than at first'}, "
-            f"{_ROUNDS} times in a row, for a {'long' if lines else 'short'} prompt{' with a fresh salt' * is_salted}."
+            f"{_ROUNDS} times in a row, for a {'long' if lines else 'short'} prompt"
+            f"{' with a fresh salt' if is_salted else ''}."
         )
         if not saved.was_restarted:
             return Failure("wrong_answer", evidence, f"It answered {answer.text!r}." if answer.text else None)
@@ -265,7 +269,7 @@ class AnswerProbe:
             answer = await self._ask(known.form, lines, is_salted=is_salted)
             if not isinstance(answer, Answer):
                 found[lines, is_salted] = None
-            elif answer.flaw or not answer.is_near(known.answers[lines]):
+            elif answer.flaw or not answer.is_near((lines and known.long) or known.short):
                 found[lines, is_salted] = answer
         return found
 

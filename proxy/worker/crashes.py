@@ -99,7 +99,7 @@ _SIGNS = [
             ),
         ),
         (
-            r"device-side assert|cudaErrorAssert|thread: \[[\d,]+\] Assertion",
+            r"device-side assert triggered|cudaErrorAssert|thread: \[[\d,]+\] Assertion",
             Crash(
                 "A device-side assert failed, usually on a request with an id or a position out of range.",
                 "A newer worker may refuse such a request. CUDA_LAUNCH_BLOCKING=1 shows the kernel.",

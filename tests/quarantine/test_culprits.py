@@ -22,7 +22,13 @@ KILLERS = pytest.mark.parametrize(
 
 async def retry(tailrace, marker, times, **fields):
     """As an SDK does, with a new id for each."""
-    return [await tailrace.fetch(asking(f"try-{number}", marker, **fields)) for number in range(times)]
+    responses = []
+    for number in range(times):
+        crashes = len(tailrace.log.find(event="worker_crashed"))
+        responses.append(await tailrace.fetch(asking(f"try-{number}", marker, **fields)))
+        if responses[-1].status != 422:
+            await tailrace.wait_log(crashes + 1, event="worker_crashed")
+    return responses
 
 
 def assert_is_refusal(response, first_id="try-0"):
@@ -178,7 +184,8 @@ async def test_an_operator_sees_it_everywhere_and_can_release_it(engine, socket_
 
         assert "Request try-0 of evals killed the worker" in (await command(tailrace, "status"))[1]
         shown = (await command(tailrace, "show", "try-0"))[1]
-        assert all(words in shown for words in ("Do not send it again", "IndexError", "Culprit", "Capture"))
+        for words in ("Do not send it again", "IndexError", "Culprit", "Capture"):
+            assert words in shown
         assert await tailrace.metric("tailrace_quarantined_total") == 1
         line = await tailrace.request_line(request_id="try-0")
         assert b"kill at 0" in Path(line["capture"] + ".request").read_bytes()

@@ -67,6 +67,8 @@ class DeadlyEngine(Engine):
     async def _answer_probe(self, call):
         if self.kills_all and call.method == "POST":
             await self.crash()
+        elif self.is_dead:
+            call.send(json_response(ERROR, "500 Internal Server Error"))
         elif not self.is_hung:
             call.send(self.answer_to(call) if call.method == "POST" else wire.response())
 
@@ -133,9 +135,10 @@ class DeadlyEngine(Engine):
         await self.end_process(signal.SIGHUP)
 
     async def end_process(self, number):
-        process = psutil.Process(self.pid)
-        process.send_signal(number)
-        await until_gone(process)
+        with contextlib.suppress(psutil.NoSuchProcess):  # the test is over
+            process = psutil.Process(self.pid)
+            process.send_signal(number)
+            await until_gone(process)
         self.is_dead = False
         self.come_back()
 
