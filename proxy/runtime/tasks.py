@@ -1,6 +1,7 @@
 """Ways of waiting that leave no task behind."""
 
 import asyncio
+import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
@@ -10,11 +11,17 @@ T = TypeVar("T")
 
 async def first(*racers: Coroutine[Any, Any, T]) -> T:
     """The result of the racer that ends first. The others have been cancelled and awaited by then."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(racer, name=getattr(racer, "__qualname__", None)) for racer in racers]
-        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
-            task.cancel()
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(racer, name=getattr(racer, "__qualname__", None)) for racer in racers]
+            done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in pending:
+                task.cancel()
+    except asyncio.CancelledError as cancelled:
+        # Python 3.11's group keeps this error and our task. Those cycles would hold a caller's whole request.
+        traceback.clear_frames(cancelled.__traceback__)
+        del group
+        raise
     return next(task for task in tasks if task in done).result()
 
 

@@ -166,7 +166,8 @@ def test_each_result_is_printed_once_and_each_step_is_announced():
         _, out, err = doctor(url)
     assert (out.count("passed"), err.count("passed")) == (9, 0)
     assert err.count(f"{url}: check ") == 9
-    assert "leaving a long generation" in err.splitlines()[-1]
+    *_, last_check, last_step = err.splitlines()
+    assert ("leaving a long generation" in last_check, "what it could recover" in last_step) == (True, True)
 
 
 async def test_a_long_step_is_named_again_while_it_lasts(monkeypatch):
