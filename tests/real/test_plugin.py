@@ -39,12 +39,18 @@ SHORT = {
     "echoed prompt": (COMPLETIONS, asking(COMPLETIONS, "hello", echo=True, max_tokens=5)),
     "shown ids": (CHAT, asking(CHAT, "hello", return_token_ids=True, max_tokens=5)),
     "cut prompt": (CHAT, asking(CHAT, "hello", truncate_prompt_tokens=12, max_tokens=5)),
-    "two choices": (CHAT, asking(CHAT, "hello", n=2, temperature=1, top_k=1)),
+    "two choices": (CHAT, asking(CHAT, "think", n=2, temperature=1, top_k=1)),
 }
 NOTE = " ".join(f"Note {number} is kept." for number in range(1, 25))
 # Each is long enough in its phase to be caught there, and has a text that shows that the phase has begun.
 LATE = {
-    **{f"text{path}": (path, asking(path, "essay"), "Line 1 ") for path in (*DIALECTS, COMPLETIONS)},
+    **{f"text{path}": (path, asking(path, "essay"), "Line 1 ") for path in (CHAT, RESPONSES, COMPLETIONS)},
+    # Without this choice, Messages would drop the call and have no text.
+    f"text{MESSAGES}": (
+        MESSAGES,
+        asking(MESSAGES, "essay", tools=True, tool_choice={"type": "none"}),
+        "Line 1 ",
+    ),
     **{f"call{path}": (path, asking(path, "essay", tools=True), "Line 1 ") for path in DIALECTS},
 }
 EARLY = {
@@ -124,8 +130,8 @@ async def cut_at(start, worker, ask_vllm, path, fields, cuts_in, **settings):
         worker.probes["/health"] = healthy
     await until(lambda: len(tailrace.log.find(event="request")) == len(cuts), "the answers", PATIENCE_S)
 
-    # Under a stop string, vLLM's count of reasoning tokens varies from run to run by itself.
-    varying = rb'"reasoning_tokens":\d+' if "stop" in fields else rb"\A"
+    # Where no `</think>` comes, vLLM's count of reasoning tokens varies from run to run by itself.
+    varying = rb'"reasoning_tokens":\d+' if "hello" in json.dumps(fields) else rb"\A"
     undisturbed = gist(re.sub(rb"(?m)^: tokens .*\n|" + varying, b"", whole))
     for cut, client in zip(cuts, clients, strict=True):
         body = re.sub(varying, b"", (await client.read_response()).body)
@@ -172,7 +178,7 @@ async def test_nothing_is_reported_unless_it_is_asked_for(ask_vllm, path):
     ],
 )
 async def test_what_it_cannot_resume_is_said_before_the_first_event(ask_vllm, path, more, obstacle):
-    _, _, body = await ask_vllm(path, asking(path, "hello", **more), "report")
+    _, _, body = await ask_vllm(path, asking(path, "hello") | more, "report")
     assert body.startswith(f": tokens unable {obstacle}\ndata: ".encode())
     assert saved_in(body) == [f"unable {obstacle}"]
 
@@ -211,6 +217,7 @@ async def test_ids_that_do_not_fit_are_refused_and_harm_nothing(vllm, ask_vllm, 
 
 async def test_ids_that_break_the_grammar_fail_that_request_alone(vllm, ask_vllm):
     fields = asking(COMPLETIONS, "hello", structured_outputs={"choice": ["yes", "no"]})
+    fields["prompt"] += "<think>\n</think>\n\n"  # a grammar holds only after the reasoning
     prompt, *_ = saved_in((await ask_vllm(COMPLETIONS, fields, "report"))[2])
     assert b'"error"' in (await ask_vllm(COMPLETIONS, fields | {FIELD: f"{prompt}\n0:5,6,"}, "resume"))[2]
     # No client can give the engine's part its count.
@@ -225,7 +232,8 @@ async def test_an_abandoned_stream_is_counted_and_leaves_the_engine(vllm, path):
     async with aiohttp.ClientSession(vllm.tailrace.url) as session:
         headers = {"X-Request-Id": f"abandoned{path}"}
         async with session.post(path, json=asking(path, "essay", stream=True), headers=headers) as response:
-            await response.content.readuntil(b"done")
+            for _ in range(12):
+                await response.content.readuntil(b"\n\n")
     line = await asyncio.to_thread(vllm.tailrace.wait_log, event="request", request_id=f"abandoned{path}")
     assert (line["outcome"], line["input_tokens"] > 10, 3 < line["output_tokens"] < 300) == (
         "cancelled",

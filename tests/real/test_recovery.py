@@ -38,10 +38,9 @@ ASKS = {
 PIECES_BEFORE_THE_FAULT = 4
 RENAMING = """
 def load():
-    from vllm.v1.structured_output import StructuredOutputManager as Manager
+    from vllm.v1.engine.core_client import EngineCoreClient
 
-    Manager.take_tokens = Manager.accept_tokens
-    del Manager.accept_tokens
+    del EngineCoreClient.add_request_async
 """
 
 
@@ -144,7 +143,7 @@ def assert_recovered(tailrace, answers, undisturbed, via):
 
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory):
-    # Another plugin, which vLLM loads first, takes away a name that only a grammar would miss.
+    # Another plugin, which vLLM loads first, takes away a name that vLLM's own classes override.
     folder = tmp_path_factory.mktemp("other_vllm")
     (folder / "renaming.py").write_text(RENAMING)
     (folder / "renaming.dist-info").mkdir()
@@ -189,7 +188,7 @@ async def front(socket_dir, vllm, other):
 def test_a_vllm_that_lacks_a_name_serves_and_says_why_it_continues_only_text(vllm, undisturbed):
     recovery = status(vllm.tailrace)["recovery"]
     assert recovery["by"] == "text"
-    assert "StructuredOutputManager.accept_tokens" in recovery["message"]
+    assert "EngineCoreClient.add_request_async" in recovery["message"]
     assert vllm.tailrace.wait_log(event="recovery_ready")["message"] == recovery["message"]
     answer = vllm.relayed.chat.completions.create(model=MODEL, temperature=0, **QUESTION)
     assert answer.choices[0].message.content == undisturbed["chat"].text

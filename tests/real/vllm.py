@@ -85,12 +85,12 @@ def serve_command(model, port, *flags):
 
 
 @contextlib.contextmanager
-def launched_vllm(port, *flags, model=MODEL, python_path=(), **settings):
+def launched_vllm(port, *flags, model=MODEL, python_path=(), env=None, **settings):
     """Yields tailrace and its worker's URL at once, so that several can load side by side."""
     worker_url = f"http://127.0.0.1:{port}"
     command = shlex.join(serve_command("{model}", port, *(FLAGS if model == MODEL else AGENT_FLAGS), *flags))
     # Not in the command, where it would replace the folder that tailrace adds for its plugin.
-    env = {"PYTHONPATH": os.pathsep.join([QUICK_START, *map(str, python_path)])}
+    env = (env or {}) | {"PYTHONPATH": os.pathsep.join([QUICK_START, *map(str, python_path)])}
     with TailraceProcess(
         env=env, MODEL=model, WORKER_COMMAND=command, WORKER_URL=worker_url, stop_timeout=60, **settings
     ) as tailrace:
