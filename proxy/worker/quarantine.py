@@ -146,7 +146,8 @@ class Quarantine:
             is_due = suspect and suspect.is_near_its_point(other.ended_at - other.sent_at)
             return bool(is_due) and tried.in_dump < 2
 
-        return None if any(one.digest != tried.digest and is_rival(one) for one in casualties) else tried
+        others = (one for one in casualties if one.digest != tried.digest and one.ended_at >= tried.sent_at)
+        return None if any(map(is_rival, others)) else tried
 
     def _suspect(self, casualties: list[Casualty], worker_id: int) -> None:
         found: dict[str, Suspect] = {}

@@ -17,7 +17,15 @@ from tests.deploy.nginx_site import site
 from tests.real.load import PATIENCE_S, wait_until
 from tests.real.test_faults import Fault
 from tests.real.triton import joined, open_stream, request
-from tests.real.vllm import MODEL, STALL_TIMEOUT_S, START_TIMEOUT_S, connected, free_ports, launched_vllm
+from tests.real.vllm import (
+    MODEL,
+    STALL_TIMEOUT_S,
+    START_TIMEOUT_S,
+    connected,
+    free_ports,
+    launched_vllm,
+    write_vllm_plugin,
+)
 from tests.support.blocking import admin, reload, samples, status
 
 # An answer goes on exactly only if its text so far reads back as the tokens that made it, and no two tokens
@@ -144,13 +152,7 @@ def assert_recovered(tailrace, answers, undisturbed, via):
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory):
     # Another plugin, which vLLM loads first, takes away a name that vLLM's own classes override.
-    folder = tmp_path_factory.mktemp("other_vllm")
-    (folder / "renaming.py").write_text(RENAMING)
-    (folder / "renaming.dist-info").mkdir()
-    (folder / "renaming.dist-info/METADATA").write_text("Name: renaming\nVersion: 1\n")
-    (folder / "renaming.dist-info/entry_points.txt").write_text(
-        "[vllm.general_plugins]\nrenaming = renaming:load\n"
-    )
+    folder = write_vllm_plugin(tmp_path_factory.mktemp("other_vllm"), "renaming", RENAMING)
     settings = {"RECOVER": "true", "WORKER_STALL_TIMEOUT": STALL_TIMEOUT_S, "GRPC_LISTEN": "127.0.0.1:0"}
     first, second = (launched_vllm(port, python_path=[folder], **settings) for port in free_ports(2))
     with first as ours, second as other:

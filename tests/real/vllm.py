@@ -78,6 +78,17 @@ def agent_model():
     )
 
 
+def write_vllm_plugin(folder, name, source):
+    """vLLM calls its `load` in each process, if the folder is on its path."""
+    (folder / f"{name}.py").write_text(source)
+    (folder / f"{name}.dist-info").mkdir()
+    (folder / f"{name}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (folder / f"{name}.dist-info/entry_points.txt").write_text(
+        f"[vllm.general_plugins]\n{name} = {name}:load\n"
+    )
+    return folder
+
+
 def serve_command(model, port, *flags):
     if not os.environ.get("TEST_VLLM"):
         missing("a real vLLM (set TEST_VLLM to the path of the vllm command)")
