@@ -204,6 +204,58 @@ tests:
               runbook: docs/runbook.md#tailraceworkerhung
       - {alertname: TailraceWorkerHung, eval_time: 18m, exp_alerts: []}
 
+  - name: "TailraceRequestQuarantined: until it is released"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_quarantine_size{job="tailrace", instance="a"}'
+        values: 0x4 1x9 0x4
+    alert_rule_test:
+      - {alertname: TailraceRequestQuarantined, eval_time: 3m, exp_alerts: []}
+      - alertname: TailraceRequestQuarantined
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: warning}
+            exp_annotations:
+              summary: A request kills the worker, and is being refused.
+              runbook: docs/runbook.md#tailracerequestquarantined
+      - {alertname: TailraceRequestQuarantined, eval_time: 16m, exp_alerts: []}
+
+  - name: "TailraceWrongAnswers: a restart cures it, and a crash elsewhere is no wrong answer"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_worker_answers_wrongly{job="tailrace", instance="a"}'
+        values: 0x20
+      - series: 'tailrace_worker_restarts_total{job="tailrace", instance="a", reason="wrong_answer"}'
+        values: 0x4 1x15
+      - series: 'tailrace_worker_restarts_total{job="tailrace", instance="b", reason="exit"}'
+        values: 0x4 1x15
+    alert_rule_test:
+      - {alertname: TailraceWrongAnswers, eval_time: 3m, exp_alerts: []}
+      - alertname: TailraceWrongAnswers
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: critical}
+            exp_annotations:
+              summary: The worker answers wrongly, or was replaced for that in the last 10 minutes.
+              runbook: docs/runbook.md#tailracewronganswers
+      - {alertname: TailraceWrongAnswers, eval_time: 18m, exp_alerts: []}
+
+  - name: "TailraceWrongAnswers: a restart does not cure it"
+    interval: 1m
+    input_series:
+      - series: 'tailrace_worker_answers_wrongly{job="tailrace", instance="a"}'
+        values: 0x6 1x33
+      - series: 'tailrace_worker_restarts_total{job="tailrace", instance="a", reason="wrong_answer"}'
+        values: 0x4 1x35
+    alert_rule_test:
+      - alertname: TailraceWrongAnswers
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job: tailrace, instance: a, severity: critical}
+            exp_annotations:
+              summary: The worker answers wrongly, or was replaced for that in the last 10 minutes.
+              runbook: docs/runbook.md#tailracewronganswers
+
   - name: "TailraceWorkerLooping: a third restart"
     interval: 1m
     input_series:

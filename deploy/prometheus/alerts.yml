@@ -86,6 +86,23 @@ groups:
           summary: A rising share of answers loop or are garbled.
           runbook: docs/runbook.md#tailracegarbageshare
 
+      - alert: TailraceRequestQuarantined
+        expr: max by (job, instance) (tailrace_quarantine_size) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A request kills the worker, and is being refused.
+          runbook: docs/runbook.md#tailracerequestquarantined
+
+      # The gauge is for a worker that stays in service, because a restart does not cure it.
+      - alert: TailraceWrongAnswers
+        expr: |
+          max by (job, instance) (tailrace_worker_answers_wrongly) > 0
+          or max by (job, instance) (increase(tailrace_worker_restarts_total{reason="wrong_answer"}[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The worker answers wrongly, or was replaced for that in the last 10 minutes.
+          runbook: docs/runbook.md#tailracewronganswers
+
       # A quick restart can fall between two scrapes of the gauge.
       - alert: TailraceWorkerHung
         expr: |

@@ -1,5 +1,6 @@
 """The status page in a real browser, in front of a real tailrace and its stub worker."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -18,6 +19,7 @@ from tests.page.browser import ENTER, TAB, chromium
 from tests.page.page import CALLER, EVENTS, ID, SILENT, WAITING, opened
 from tests.support import alterations
 from tests.support.blocking import admin, reload, send, status
+from tests.support.deadly import DeadlyEngine, asking
 from tests.support.process import ROOT, SERVE, STUB, TailraceProcess, managed
 from tests.support.stub_worker import COMMAND
 from tests.support.waiting import eventually
@@ -418,6 +420,20 @@ def test_markup_from_clients_stays_text(page):
     page.search(MARKUP)
     assert page.texts(".request dd").count(MARKUP) == 3
     assert page.texts("img, b") == []
+
+
+async def test_markup_in_a_quarantine_notice_stays_text(browser, worker, socket_dir):
+    markup = MARKUP.removesuffix("`x`")  # a notice shows that as code
+
+    def look(process):
+        with opened(browser, process) as page:
+            page.wait_words("#alerts", f"Request {markup} of {markup} killed the worker")
+            assert page.texts("img, b") == []
+
+    engine = DeadlyEngine(worker, socket_dir)
+    async with engine.served(socket_dir, RECOVER="true", CLIENT_HEADER="X-Team") as tailrace:
+        await tailrace.fetch(asking(markup, "kill at 0", headers=[("X-Team", markup)], stream=False))
+        await asyncio.to_thread(look, tailrace.process)
 
 
 SIDEWAYS = """return [...document.querySelectorAll("html, header, .scroll, tr, section, dialog")]

@@ -11,6 +11,7 @@ FLAGS = {
     "check": {"-h", "--help", "--request", "--json"},
     "doctor": {"-h", "--help", "--model", "--json"},
     "plugin": {"-h", "--help"},
+    "release": {"-h", "--help", "--admin"},
     "config": {"-h", "--help"},
 }
 CHECK_KEYS = words("""
@@ -26,6 +27,7 @@ SETTINGS = words("""
     STOP_TIMEOUT STRICT WORKER_API_KEY WORKER_COMMAND WORKER_RESTART_COMMAND WORKER_STALL_TIMEOUT
     WORKER_URL
     RECOVER RECOVER_TIMEOUT RECOVER_URL WORKER_PLUGIN
+    ANSWER_PROBE QUARANTINE
 """)
 STATUS_KEYS = words("""
     ready draining drain_phase worker gpus live callers requests recent_failures explanations totals
@@ -39,12 +41,14 @@ STATUS_KEYS = words("""
     explanations.finish_missing.meaning explanations.finish_missing.cause explanations.finish_missing.fix
     totals.at totals.outcomes totals.first_tokens totals.first_token_s
     recovery recovery.on recovery.by recovery.message
+    quarantine answer_probe answer_probe.state answer_probe.message
 """)
 REQUEST_FIELDS = words("""
     request_id protocol method path user_agent peer client model stream trace_id status outcome reason
     findings error_type error_code finish_reasons events bytes_in bytes_out input_tokens output_tokens
     queue_s prefill prefill_target prefill_s ttft_s max_gap_s client_stall_s duration_s
     recovery recovery_by recovery_via recovery_reason recovery_s
+    quarantined_as
 """)
 USUAL_EVENTS = words("""
     listening request worker_output worker_state
@@ -54,6 +58,7 @@ FAILED_START_EVENTS = words("""
 """)
 RARE_EVENTS = words("""
     canary_refused gpu_silent internal_error traces_off plugin_not_written recovery_ready
+    worker_crashed request_quarantined request_released answer_probe_off wrong_answers_persist
 """)
 # Each follows tailrace_.
 COUNTERS = words("""
@@ -61,11 +66,13 @@ COUNTERS = words("""
     input_tokens_total output_tokens_total events_total worker_restarts_total{reason}
     gpu_ecc_errors_total{gpu,uuid,kind} gpu_xid_errors_total{gpu,uuid,xid} prefill_handoffs_total
     prefill_failures_total prefill_fallbacks_total log_dropped_total
+    quarantined_total answer_probes_total{result}
 """)
 GAUGES = words("""
     requests_inflight requests_queued requests_awaiting_first_token worker_state{state} worker_hung
     body_bytes tasks gpu_lost{gpu,uuid} gpu_memory_used_bytes{gpu,uuid} gpu_memory_total_bytes{gpu,uuid}
     gpu_utilization_ratio{gpu,uuid} gpu_temperature_celsius{gpu,uuid} gpu_power_watts{gpu,uuid}
+    quarantine_size worker_answers_wrongly
 """)
 HISTOGRAMS = words("""
     time_to_first_token_seconds inter_event_seconds time_per_output_token_seconds request_duration_seconds
