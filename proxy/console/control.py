@@ -143,7 +143,7 @@ async def release(instance: Instance, progress: ProgressLines, pasted: str) -> N
             if names
             else "This instance has none in quarantine.",
         )
-    progress.say("Released. The worker gets that request again, and may die of it twice more.")
+    progress.say("Released. The worker gets that request again, and may die of it again.")
 
 
 async def restart(instance: Instance, progress: ProgressLines) -> None:

@@ -79,7 +79,7 @@ class Request:
 
     __slots__ = (
         *("_cancelled_task", "_task", "_wait", "attempt", "body", "ending", "exchange", "features"),
-        *("digest", "is_lost", "sent_at", "standing"),
+        *("digest", "events_before", "is_lost", "sent_at", "standing"),
         *("for_worker", "holds_slot", "json", "kept", "recovery", "response", "sink", "step", "tunnel"),
     )
 
@@ -101,6 +101,7 @@ class Request:
         self.standing: Standing = "new"
         self.sent_at: float | None = None
         """From when its attempt is sent to our worker, until that attempt is lost."""
+        self.events_before = 0
         self.holds_slot = self.is_lost = self._cancelled_task = False
         self._task = asyncio.current_task()
         self._wait: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
@@ -175,6 +176,7 @@ class Request:
                     sent_at,
                     monotonic(),
                     self.events,
+                    self.new_events,
                     was_told,
                     has_left=self.ending is not None and self.ending.side != "worker",
                 )
@@ -245,6 +247,14 @@ class Request:
         """That its client has been sent."""
         stream = self.response.feed.observer.stream if self.response and self.response.feed else None
         return stream.splitter.events if stream else 0
+
+    @property
+    def new_events(self) -> int | None:
+        """Those of its attempt, less the ones that open an answer. None for a plain answer."""
+        if not self.is_stream:
+            return None
+        has_output = self.response and self.response.feed and self.response.feed.has_output
+        return self.events - self.events_before if has_output else 0
 
     @property
     def is_stream(self) -> bool:

@@ -264,6 +264,7 @@ class Relay:
         """A culprit gets no further than this, since its verdict ends the request."""
         head, stages = attempt.head, attempt.stages
         request.note_loss(was_told=bool((head and head.status >= 500) or (stages and stages.end)))
+        request.events_before = request.events
         if self.trials and attempt.worker and request.standing == "on_trial":
             await self.trials.quarantine.until_judged(attempt.worker)
         if stages and not request.recovery and isinstance(stages.all[0], Transcript):
@@ -443,11 +444,11 @@ class Relay:
             return False
         if response.looks_broken or exchange.reason in _SERVERS_ERRORS:
             worker.evidence.note_bad_answers(1)
-        if exchange.outcome != "completed" and exchange.reason not in ("worker_4xx", "inband_4xx"):
+        if exchange.reason not in (None, "worker_4xx", "inband_4xx"):
             request.note_loss(was_told=exchange.reason in _SERVERS_ERRORS)
+        elif self.trials and self.trials.quarantine.suspects:
+            self.trials.acquit(request)
         if exchange.outcome == "completed":
-            if request.standing == "unproven" and self.trials:
-                self.trials.clear(request)
             # Routes such as /tokenize are answered without the engine, and so is anything but a POST.
             from_engine = exchange.finish_reasons or (exchange.route in ENGINE_ROUTES and exchange.bytes_out)
             if from_engine and exchange.method == "POST" and exchange.status == 200:

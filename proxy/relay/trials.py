@@ -15,19 +15,29 @@ from proxy.relay.live import LiveRequests
 from proxy.relay.recovery.signs import reports_failure
 from proxy.relay.request import Request
 from proxy.runtime.tasks import Changes, first, within
+from proxy.worker.crashes import InDump
 from proxy.worker.evidence import Standing
-from proxy.worker.quarantine import SETTLE_S, Quarantine, Suspect
+from proxy.worker.quarantine import PREFILL_S, Quarantine, Suspect
 from proxy.worker.table import Worker
 
 _THREAD_FROM_BYTES = 2 * 1024 * 1024
 _GATHER_S = 0.1  # second attempts all come within this of a worker's start, and can then be ordered
 _POLL_S = 0.01
-_TURN_S, _LONGEST_TURN_S = 3, 48
+_TURNS_S = (3, 12, 48)
 _HOLD_S = 2
-"""After this, the new requests that wait are let in between two turns."""
+"""After this much of trials, the new requests that wait are let in between two turns."""
 _RIVALS_S = 15
 _MORE_EVENTS, _FEW_EVENTS = 8, 32
-_MORE_S, _MORE_FOR_A_STREAM_S = 2, 30
+_MORE_FOR_A_STREAM_S = 30
+
+
+def _digest(route: str, body: bytearray) -> str:
+    # An upload's boundary is chosen anew each time that it is sent.
+    if body[:2] == b"--" and (end := body.find(b"\r\n", 3, 200)) > 0:
+        body = body.replace(body[:end], b"")
+    digest = hashlib.sha256(route.encode())
+    digest.update(body)
+    return digest.hexdigest()[:32]
 
 
 @dataclass(eq=False, slots=True)
@@ -51,14 +61,14 @@ class _Entrant:
 
     @property
     def reach_s(self) -> float:
-        """When it is past its point without events to show that."""
-        return 2 * self.suspect.had_s + (_MORE_FOR_A_STREAM_S if self.request.is_stream else _MORE_S)
+        """How long its turn lasts if nobody else waits."""
+        return self.suspect.reach_s + (_MORE_FOR_A_STREAM_S if self.request.is_stream else 0)
 
     @property
     def turn_s(self) -> float:
         """How long it may keep others waiting. A slow killer would otherwise never be caught."""
-        suspect = self.suspect
-        return float(min(_TURN_S * 4 ** min(suspect.crashes - 1 + suspect.in_dump // 2, 4), _LONGEST_TURN_S))
+        reasons = self.suspect.crashes + (self.suspect.in_dump is InDump.NEW)
+        return _TURNS_S[min(reasons, len(_TURNS_S)) - 1]
 
 
 class Trials:
@@ -71,25 +81,23 @@ class Trials:
         self._arrivals = Changes()
         self._waiting: dict[_Entrant, None] = {}
         self._held: list[asyncio.Future[None]] = []
-        self._holding_since: float | None = None
-        self._let_in_at = float("-inf")
+        self._holds_others = False
 
     # For a request's task.
 
     async def screen(self, request: Request) -> None:
         """Gives the request its digest, and refuses a culprit."""
-        data, digest = request.body.data, hashlib.sha256(request.exchange.route.encode())
-        if len(data) < _THREAD_FROM_BYTES:
-            digest.update(data)
-        else:
-            await asyncio.to_thread(digest.update, data)
-        request.digest = name = digest.hexdigest()[:32]
+        route, data = request.exchange.route, request.body.data
+        is_small = len(data) < _THREAD_FROM_BYTES
+        request.digest = name = (
+            _digest(route, data) if is_small else await asyncio.to_thread(_digest, route, data)
+        )
         if name in self.quarantine.culprits:
             self._refuse(request, name)
             raise EndedError(self.quarantine.refusal_of(name))
 
     def delays(self, request: Request) -> bool:
-        return request.digest in self.quarantine.suspects or bool(self._holding_since and request.digest)
+        return request.digest in self.quarantine.suspects or bool(self._holds_others and request.digest)
 
     async def wait_for_turn(self, request: Request, worker: Worker) -> None:
         """It also returns when that worker is given up."""
@@ -97,8 +105,7 @@ class Trials:
         request.standing = "waiting"
         if suspect := self.quarantine.suspects.get(request.digest or ""):
             self._waiting[_Entrant(request, request.attempt, worker, suspect, ticket)] = None
-            if suspect.goes_alone:
-                self._hold_others()
+            self._holds_others |= bool(suspect.turns_alone)
             self._arrivals.announce()
         else:
             self._held.append(ticket)
@@ -113,7 +120,7 @@ class Trials:
             is_stream = attempt.head is not None and attempt.head.has_readable_events
             return not is_stream or any(b"data:" in payload for payload in attempt.held.payloads)
 
-        await within(_TURN_S, attempt.hold_until(has_begun))
+        await within(_TURNS_S[0], attempt.hold_until(has_begun))
         head, sent = attempt.head, b"".join(attempt.held.payloads)
         is_error = head is not None and (
             head.status >= 500 or reports_failure(sent.partition(b"data:")[2].partition(b"\n")[0])
@@ -121,6 +128,10 @@ class Trials:
         if attempt.worker and (is_error or attempt.held.broken):
             request.note_loss(was_told=is_error)
             await self.quarantine.until_judged(attempt.worker)
+
+    def acquit(self, request: Request) -> None:
+        request.standing = "passed"
+        self.quarantine.acquit(request.digest)
 
     # For everyone else.
 
@@ -153,29 +164,33 @@ class Trials:
 
     async def _try_all(self, worker: Worker) -> None:
         await asyncio.sleep(_GATHER_S)
+        tried_s = 0.0
         while line := self._line():
-            if unlikely := [one for one in line if not one.suspect.goes_alone]:
+            if unlikely := [one for one in line if not one.suspect.turns_alone]:
                 self._let_others_in()
                 await self._try(worker, unlikely[: (len(unlikely) + 1) // 2], "unproven")
                 continue
-            digest = line[0].request.digest
-            alike = [one for one in line if one.request.digest == digest]
-            if len(alike) == len(line) and self._has_rivals():
+            alike = [one for one in line if one.request.digest == line[0].request.digest]
+            # The last is the likeliest, and so is worth a wait for slow suspects that went before it.
+            if len(alike) == len(line) and self._has_rivals("unproven"):
                 self._let_others_in()
-                await within(_RIVALS_S, self._until_no_rivals())
-            if self._holding_since and monotonic() - self._holding_since > _HOLD_S:
+                await within(_RIVALS_S, self._until_no_rivals("unproven"))
+            if tried_s > _HOLD_S:
                 self._let_others_in()
-            self._hold_others()
-            await self._until_settled()
-            await self._try(worker, alike, "on_trial")
+                tried_s = 0
+            self._holds_others = True
+            await within(PREFILL_S + _GATHER_S, self._until_no_rivals("new"))
+            # A question of the answer probe could kill a worker too.
+            async with worker.answers.asking:
+                began_at = monotonic()
+                await self._try(worker, alike, "on_trial")
+                tried_s += monotonic() - began_at
 
     def _line(self) -> list[_Entrant]:
         """Those that still wait and are still suspects, the least likely first."""
         suspects = self.quarantine.suspects
-        self._let_in(
-            [one for one in self._waiting if one.ticket.done() or one.request.digest not in suspects],
-            "passed",
-        )
+        free = [one for one in self._waiting if one.ticket.done() or one.request.digest not in suspects]
+        self._let_in(free, "passed")
         return sorted(self._waiting, key=lambda one: one.suspect.likelihood)
 
     async def _try(self, worker: Worker, group: list[_Entrant], standing: Standing) -> None:
@@ -184,33 +199,27 @@ class Trials:
         if not is_proven:
             await self._until_alive(worker)
         self._let_in(group, standing if is_proven else "new")
-        began_at, turn_s = monotonic(), max(one.turn_s for one in group)
-        open_ones, has_doubts = group, False
-        while open_ones and not has_doubts:
-            await asyncio.sleep(_POLL_S)
-            open_ones = [one for one in open_ones if not self._has_passed(one)]
-            is_wanted = self._waiting or not all(ticket.done() for ticket in self._held)
-            limit_s = max((one.reach_s for one in open_ones), default=0)
-            is_over = monotonic() - began_at > (min(turn_s, limit_s) if is_wanted else limit_s)
-            has_doubts = is_over or not any(one.is_at_work for one in open_ones)
-        if open_ones:
-            ran_s = monotonic() - began_at
+        if left := await self._watch_turn(group):
             await self._until_alive(worker)
-            for one in open_ones:
-                if one.is_at_work and ran_s > one.reach_s:
-                    self.clear(one.request)
-                elif one.request.standing == "on_trial":
+            group[0].suspect.turns_alone = max(0, group[0].suspect.turns_alone - 1)
+            for one in left:
+                if one.request.standing == "on_trial":
                     one.request.standing = "unproven"
 
-    def _has_passed(self, one: _Entrant) -> bool:
-        request = one.request
-        if request.exchange.outcome == "completed" or (one.is_at_work and one.is_past_its_point):
-            self.clear(request)
-        return request.standing == "passed"
-
-    def clear(self, request: Request) -> None:
-        request.standing = "passed"
-        self.quarantine.suspects.pop(request.digest or "", None)
+    async def _watch_turn(self, group: list[_Entrant]) -> list[_Entrant]:
+        """Returns those that have not passed. Time alone clears none, since a new worker is slower."""
+        began_at, turn_s = monotonic(), max(one.turn_s for one in group)
+        while True:
+            await asyncio.sleep(_POLL_S)
+            for one in group:
+                if one.is_at_work and one.is_past_its_point:
+                    self.acquit(one.request)
+            group = [one for one in group if one.request.standing != "passed"]
+            limit_s = max((one.reach_s for one in group), default=0)
+            if self._waiting or not all(ticket.done() for ticket in self._held):
+                limit_s = min(limit_s, turn_s)
+            if monotonic() - began_at > limit_s or not any(one.is_at_work for one in group):
+                return group
 
     async def _until_alive(self, worker: Worker) -> None:
         """If it has died or hung, the turn lasts until the verdict, and nobody else is sent into that."""
@@ -225,34 +234,23 @@ class Trials:
 
     # Keeping others out of a trial.
 
-    def _hold_others(self) -> None:
-        self._holding_since = self._holding_since or monotonic()
-
     def _let_others_in(self) -> None:
-        held, self._held, self._holding_since = self._held, [], None
+        held, self._held, self._holds_others = self._held, [], False
         for ticket in held:
             if not ticket.done():
-                self._let_in_at = monotonic()
                 ticket.set_result(None)
 
-    async def _until_settled(self) -> None:
-        while True:
-            sent = [request.sent_at for request in self._live if request.standing == "new" and request.digest]
-            if (left_s := max([self._let_in_at, *filter(None, sent)]) + SETTLE_S - monotonic()) < 0:
-                return
-            await asyncio.sleep(min(left_s, 10 * _POLL_S) + _POLL_S)
-
-    def _has_rivals(self) -> bool:
-        """Whether a suspect whose turn was too short is about to be where it was at the crash."""
-        now, suspects = monotonic(), self.quarantine.suspects
+    def _has_rivals(self, standing: Standing) -> bool:
+        now = monotonic()
         return any(
-            suspect.is_near_its_point(now + ahead_s - request.sent_at)
+            self.quarantine.is_rival(request.digest, standing, now - request.sent_at, request.new_events)
+            if request.sent_at
+            else request.step == "connecting"
             for request in self._live
-            if request.standing == "unproven" and request.sent_at
-            if (suspect := suspects.get(request.digest or ""))
-            for ahead_s in (0, SETTLE_S, SETTLE_S + _TURN_S)
+            if request.standing == standing and request.digest
         )
 
-    async def _until_no_rivals(self) -> None:
-        while self._has_rivals():  # noqa: ASYNC110  # it is time that they wait for
-            await asyncio.sleep(10 * _POLL_S)
+    async def _until_no_rivals(self, standing: Standing) -> None:
+        await asyncio.sleep(0)  # for those that have just been let in
+        while self._has_rivals(standing):  # noqa: ASYNC110  # it is mostly time that they wait for
+            await asyncio.sleep(5 * _POLL_S)

@@ -17,7 +17,7 @@ from proxy.worker.answers import LONG, ROUTES, SHORT, Answer, Form, NoAnswer, re
 from proxy.worker.evidence import Evidence
 from proxy.worker.health import Health
 from proxy.worker.lifecycle import Failure
-from proxy.worker.probes import Probes
+from proxy.worker.probes import Miss, Probes
 
 log = structlog.get_logger()
 
@@ -54,17 +54,18 @@ class SavedProbe(msgspec.Struct):
     """The worker answers wrongly, and is not replaced for it."""
     was_restarted: bool = False
     """The last worker was replaced for wrong answers, and this one has yet to give right ones."""
-    is_asking: bool = False
+    owes_answer: bool = False
+    """It was asked while nothing was wrong with it, and has not answered."""
     deaths: int = 0
-    """Of workers that had nothing in hand but our question."""
+    """Of workers that owed one, in a row."""
     results: dict[str, int] = {}
 
-    def for_next_worker(self, failure: Failure | None, *, is_change: bool, was_idle: bool) -> "SavedProbe":
+    def for_next_worker(self, failure: Failure | None, *, is_change: bool) -> "SavedProbe":
         following = SavedProbe(earlier=self.known or self.earlier, results=self.results)
         if failure and failure.reason != "operator" and not is_change:
             following.was_restarted = self.was_restarted or failure.reason == "wrong_answer"
             following.known = following.earlier if following.was_restarted else None
-            has_killed = self.is_asking and was_idle and failure.crash and failure.crash.may_be_a_request
+            has_killed = self.owes_answer and failure.crash and failure.crash.may_be_a_request
             following.deaths = self.deaths + bool(has_killed)
         return following
 
@@ -79,6 +80,9 @@ class AnswerProbe:
         settings: Settings,
     ) -> None:
         self._get_saved, self._probes, self._health, self._evidence = saved, probes, health, evidence
+        self.asking = asyncio.Lock()
+        """Whoever holds it keeps the probe quiet."""
+        self._last_miss: Literal["silence", "error"] | None = None
         self._is_wanted = settings.answer_probe
         self._stall_s = settings.worker_stall_timeout_s
         self._gap_s = min(_ROUND_GAP_S, self._stall_s / 8)
@@ -127,7 +131,9 @@ class AnswerProbe:
                 pause_s = _FIRST_PAUSE_S if monotonic() - waits_from > 2 * _LONGEST_PAUSE_S else pause_s
             self._evidence.bad_answers = 0
             was_known = saved.known is not None
-            if failure := await (self._check() if was_known else self._learn_in_service()):
+            async with self.asking:
+                failure = await (self._check() if was_known else self._learn_in_service())
+            if failure:
                 return failure
             if was_known or not saved.known:
                 await asyncio.sleep(min(pause_s, self._stall_s * pause_s / 8))
@@ -138,24 +144,27 @@ class AnswerProbe:
             await asyncio.sleep(10 * self._gap_s)
 
     async def generates(self, *, is_at_risk: bool = False) -> bool | NoAnswer:
-        """Whether it gives an answer now, right or not. `is_at_risk` says that it had nothing else to do."""
+        """Whether it gives an answer now, right or not. `is_at_risk` says that a death would be our doing."""
         saved = self._saved
         if saved.deaths >= _MAX_DEATHS:
-            return "refused"
-        if not self._is_wanted:
-            canary = await self._probes.generate(self._stall_s)
-            outcomes: dict[str, bool | NoAnswer] = {"passed": True, "refused": "refused", "unclear": False}
-            return outcomes.get(canary.result, "unanswered")
-        for route in [saved.known.form.route] if saved.known else ROUTES:
-            saved.is_asking |= is_at_risk
-            if (answer := await self._ask(Form(route, has_extras=False), SHORT)) == "unanswered":
-                return "unanswered"
-            if isinstance(answer, Answer) and answer.flaw == "a server error":
-                return False
-            saved.is_asking &= not is_at_risk
+            return False
+        saved.owes_answer = saved.owes_answer or is_at_risk
+        generates = await self._ask_anything()
+        if is_at_risk and generates in (True, "refused"):
+            saved.owes_answer = False
+        return generates
+
+    async def _ask_anything(self) -> bool | NoAnswer:
+        known = self._saved.known
+        for route in () if not self._is_wanted else [known.form.route] if known else ROUTES:
+            answer = await self._ask(Form(route, has_extras=False), SHORT)
             if answer != "refused":
-                return True
-        return "refused"
+                return answer.flaw != "a server error" if isinstance(answer, Answer) else answer
+        canary = await self._probes.generate(self._stall_s)
+        if canary.result == "refused":
+            canary = await self._probes.health_generate(self._stall_s) or canary
+        outcomes: dict[str, bool | NoAnswer] = {"passed": True, "refused": "refused", "failed": "unanswered"}
+        return outcomes.get(canary.result, False)
 
     # Learning.
 
@@ -175,8 +184,17 @@ class AnswerProbe:
 
     async def _learn(self) -> str | None:
         """Returns the flaw, if the worker is broken."""
-        saved, earlier = self._saved, self._saved.earlier
-        saved.is_asking, why_not, flaw = True, "refused", None
+        saved = self._saved
+        saved.owes_answer, self._last_miss = True, None
+        flaw = await self._try_routes()
+        # A worker that our question has killed must not be asked it after every start.
+        is_dead = self._last_miss == "error" and await self._health.is_lost(lambda: False, looks_twice=True)
+        if not is_dead and self._last_miss != "silence":
+            saved.owes_answer, saved.deaths = False, 0
+        return flaw
+
+    async def _try_routes(self) -> str | None:
+        saved, earlier, why_not, flaw = self._saved, self._saved.earlier, "refused", None
         for route in ROUTES:
             for form in (Form(route, has_extras=True), Form(route, has_extras=False)):
                 found = await self._learn_in(form)
@@ -184,17 +202,17 @@ class AnswerProbe:
                 if found != "refused" and not (isinstance(found, Answer) and found.flaw == "a server error"):
                     break
             if isinstance(found, Known):
-                saved.known, saved.is_asking, saved.deaths = found, False, 0
-                saved.off_because = saved.problem = None
+                saved.known, saved.off_because, saved.problem = found, None, None
                 self._count("passed")
                 return None
             if isinstance(found, Answer):
                 flaw = flaw or found.flaw
             elif found != "refused":
                 why_not = found
-            if found == "unanswered" or (flaw and earlier and earlier.form.route == route):
+            # A parser may withhold all of a short answer, so an empty one is worth another route.
+            is_broken = flaw not in (None, "an empty answer") and earlier and earlier.form.route == route
+            if found == "unanswered" or is_broken:
                 break
-        saved.is_asking = why_not == "unanswered" or flaw == "a server error"
         if not flaw:
             self._turn_off(why_not)
         return flaw
@@ -257,7 +275,7 @@ class AnswerProbe:
             f"{' with a fresh salt' if is_salted else ''}."
         )
         if not saved.was_restarted:
-            return Failure("wrong_answer", evidence, f"It answered {answer.text!r}." if answer.text else None)
+            return Failure("wrong_answer", evidence, f"the answer {answer.text!r}" if answer.text else None)
         self._alert(f"{evidence} A restart has not cured that, so there will be no other.")
         return None
 
@@ -284,4 +302,7 @@ class AnswerProbe:
 
     async def _ask(self, form: Form, lines: int, *, is_salted: bool = False) -> Answer | NoAnswer:
         body = form.body(self._probes.model, lines, is_salted=is_salted)
-        return read_answer(form, await self._probes.ask(form.route, self._stall_s * 0.7, body))
+        reply = await self._probes.ask(form.route, self._stall_s * 0.7, body)
+        if isinstance(reply, Miss) or reply.status >= 500:
+            self._last_miss = "silence" if reply is Miss.SILENT else "error"
+        return read_answer(form, reply)

@@ -109,7 +109,9 @@ def _read_choice(choice: dict[str, Any]) -> Answer:
         least = max(likely.values(), default=0) - _CLOSE_LOGPROB
         answer.tokens.append(ascii(token))
         answer.close_choices.append([ascii(other) for other, value in likely.items() if value >= least])
-    if not text.strip():
+    if not text.strip() and len(set(answer.tokens)) > _TOKENS // 3:
+        answer.text = "".join(answer.tokens)  # a parser has withheld them
+    elif not text.strip():
         answer.flaw = "an empty answer"
     elif _ONE_UNIT.fullmatch(text) or _ONE_UNIT.fullmatch(f" {text.strip()}"):
         answer.flaw = "one token over and over"

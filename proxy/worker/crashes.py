@@ -3,11 +3,13 @@
 import re
 import signal
 from dataclasses import dataclass
+from enum import IntEnum
 
 from proxy.keeper.output import MAX_LINE_CHARACTERS
 from proxy.worker.errors import WorkerError, without_frames
 
 _LAST_LINES = 300
+_SERVER = "(APIServer"
 _MAX_DUMP_PIECES, _MAX_NAMED = 32, 4
 _DUMP_BEGINS = "Dumping scheduler output for model execution"
 _NEW_ID = re.compile(r"NewRequestData\(req_id='?(\S{1,200}?)'?,")
@@ -63,7 +65,7 @@ OWN_ERROR = Crash(
 )
 NATIVE_FAULT = Crash(
     "One of its processes crashed in native code, such as a kernel's library or a decoder.",
-    "Set PYTHONFAULTHANDLER=1 to see where, and try the worker's latest version.",
+    "Its output shows where (`event=worker_output` in the log). Try the worker's latest version.",
 )
 _SIGNS = [
     (re.compile(pattern, re.IGNORECASE), crash)
@@ -130,7 +132,8 @@ _SIGNS = [
             ),
         ),
         (
-            r"Segmentation fault|Segfault|Fatal Python error|Bus error|exit code: -(?:4|6|7|8|11)\b",
+            r"Segmentation fault|Segfault|Fatal Python error|Bus error|exit code: -(?:4|6|7|8|11)\b"
+            r"|Assertion `.*' failed|double free|(?:free|malloc)\(\): |stack smashing",
             NATIVE_FAULT,
         ),
     )
@@ -148,7 +151,8 @@ def examine_crash(
         error = None
     if error:
         # The first process to fail may have printed the cause bare, and not as an exception.
-        around = without_frames(lines[-_LAST_LINES:]) if error.is_announced else []
+        last = without_frames(lines[-_LAST_LINES:]) if error.is_announced else []
+        around = [line for line in last if _SERVER not in line[:40]]
         for said in ([*error.lines, *error.origin], around if error.kind != "cause" else []):
             if found := next((crash for sign, crash in _SIGNS if any(map(sign.search, said))), None):
                 return found, error
@@ -162,8 +166,15 @@ def _died_of(error: WorkerError, status: int | None, *, is_killed: bool) -> bool
     """A server also prints the errors of single requests, which are no business of other callers."""
     if error.is_announced or is_killed or status is None:
         return error.is_announced
-    is_servers = error.speaker.startswith("(APIServer")
+    is_servers = error.speaker.startswith(_SERVER)
     return not (error.outlived and is_servers) if status else not (error.outlived or is_servers)
+
+
+class InDump(IntEnum):
+    NO = 0
+    RUNNING = 1
+    NEW = 2
+    """The step that failed began it."""
 
 
 class Dump:
@@ -172,6 +183,7 @@ class Dump:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._goes_on = False
+        self._places: dict[str, InDump] | None = None
 
     def read(self, line: str) -> None:
         if not self._goes_on:
@@ -179,6 +191,7 @@ class Dump:
                 return
             self._pieces = []
         self._pieces.append(line)
+        self._places = None
         self._goes_on = len(line) == MAX_LINE_CHARACTERS and len(self._pieces) < _MAX_DUMP_PIECES
 
     def new_ids(self) -> list[str]:
@@ -190,14 +203,24 @@ class Dump:
         begun = [name for name in self.new_ids() if name.isprintable()][:_MAX_NAMED]
         return f"That step had just begun {', '.join(begun)}." if begun else ""
 
-    def weights(self) -> dict[str, int]:
-        """2 for a request that the step began and 1 for any other in it, by each form of its id."""
-        listed = "".join(_RUNNING_IDS.findall("".join(self._pieces)))
-        weights: dict[str, int] = {}
-        for weight, names in enumerate((re.findall(r"'([^']+)'", listed), self.new_ids()), 1):
-            for name in names:
-                forms = {name}
-                for added in _ADDED_TO_AN_ID:
-                    forms |= {added.sub("", form) for form in forms}
-                weights |= dict.fromkeys(forms, weight)
-        return weights
+    def place_of(self, *names: str | None) -> InDump:
+        """Of the request that we know by these ids."""
+        if self._places is None:
+            running = re.findall(r"'([^']+)'", "".join(_RUNNING_IDS.findall("".join(self._pieces))))
+            self._places = {
+                form: place
+                for place, listed in ((InDump.RUNNING, running), (InDump.NEW, self.new_ids()))
+                for name in listed
+                for form in _forms_of(name)
+            }
+        return max(self._places.get(name or "", InDump.NO) for name in names)
+
+    def singles_out(self, *names: str | None) -> bool:
+        return self.place_of(*names) is InDump.NEW and len(self.new_ids()) == 1
+
+
+def _forms_of(name: str) -> set[str]:
+    forms = {name}
+    for added in _ADDED_TO_AN_ID:
+        forms |= {added.sub("", form) for form in forms}
+    return forms - {""}

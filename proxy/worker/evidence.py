@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from proxy.runtime.tasks import Changes
+from proxy.worker.crashes import InDump
 from proxy.worker.lifecycle import Failure
 
 RequestKind = Literal["stream", "plain"]
@@ -29,11 +30,13 @@ class Casualty(msgspec.Struct, gc=False):
     sent_at: float
     ended_at: float
     events: int
+    new_events: int | None
+    """Of those, this attempt's. None for a plain answer."""
     was_told: bool
     """The worker itself reported an error, which one that is killed cannot."""
     has_left: bool
     """It was ended from our side."""
-    in_dump: int = 0
+    in_dump: InDump = InDump.NO
     distance_s: float = 0
     """As in `Suspect`. Both are filled in once the worker has died."""
 
@@ -71,6 +74,11 @@ class Evidence:
         self.casualties.append(casualty)
         while self.casualties and self.casualties[0].ended_at < self.output_at - _LAST_OUTPUT_S:
             self.casualties.popleft()
+
+    def note_survival(self, asked_at: float) -> None:
+        """It has answered a question of ours, so nothing that had ended by then has killed it."""
+        self.output_at = max(self.output_at, asked_at)
+        self.casualties = deque((one for one in self.casualties if one.ended_at > asked_at), _MAX_CASUALTIES)
 
     def last_casualties(self) -> list[Casualty]:
         """Those that the worker did not outlive."""

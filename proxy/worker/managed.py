@@ -113,7 +113,8 @@ class ManagedWorker(Worker):
             return self._stranger()
         self._remove_socket()
         self._claim_afresh(GpuClaim(self._gpus.pids, self._gpus.used_bytes))
-        command, environ = self.launch.command, await self._environ()
+        # Without this, an engine that crashes in native code prints nothing, and looks as if it was killed.
+        command, environ = self.launch.command, {"PYTHONFAULTHANDLER": "1"} | await self._environ()
         try:
             pid = await self._commands.spawn_worker(self.id, command, environ)
         except OSError as error:
@@ -161,7 +162,8 @@ class ManagedWorker(Worker):
         crash, error = await to_thread(examine_crash, self.output.lines_so_far, error, self.saved.exit_status)
         if crash is None and await to_thread(_any_is_stopped, await self._scan()):
             crash = FROZEN
-        return crash, f"{error.quote()} {self.output.dump.describe()}".strip() if error else None
+        begun = self.output.dump.describe()
+        return crash, error.quote() + (f" ({begun})" if begun else "") if error else None
 
     async def _check_identity(self) -> Failure | None:
         self.saved.answered_at = monotonic()

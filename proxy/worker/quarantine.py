@@ -13,14 +13,18 @@ import structlog
 from proxy.exchange import QUARANTINED, Ending, Exchange, JsonObject
 from proxy.runtime.tasks import within
 from proxy.runtime.values import moment
-from proxy.worker.evidence import Casualty
+from proxy.worker.crashes import InDump
+from proxy.worker.evidence import Casualty, Standing
 from proxy.worker.table import Worker
 
 log = structlog.get_logger()
 
-SETTLE_S = 1
-"""A request that came this shortly before a trial could be what killed the worker in it."""
-_TRIED_ALONE = 16
+PREFILL_S = 3
+"""For this long, a request that shows no progress is taken to be in its prefill or its first tokens."""
+_FIRST_EVENTS = 16
+_TRIED_ALONE, _TURNS_ALONE = 16, 2
+_GUILTY = 3
+_SLOW_KILLERS_CRASHES = 3
 _MAX_SUSPECTS, _MAX_CULPRITS, _MAX_EXCUSED = 4096, 256, 16
 _VERDICT_S = 30  # a dead engine's server exits within seconds, or fails its health probe for ten
 _POLL_S = 0.02
@@ -31,25 +35,27 @@ class Suspect(msgspec.Struct):
 
     request_id: str
     at: float
-    worker_id: int
-    """These three are of its first crash. The time is in seconds since the epoch."""
+    """Both of its first crash. The time is in seconds since the epoch."""
     crashes: int = 0
-    deaths_alone: int = 0
+    guilt: int = 0
+    """A death in its trial gives it _GUILTY, or 1 if another request could have caused that."""
     events: int = 0
     had_s: float = 0
     """How far it had come."""
-    in_dump: int = 0
-    """As in `Dump.weights`."""
+    in_dump: InDump = InDump.NO
     distance_s: float = 0
     """Between its sending and the death. Most deadly requests kill in their prefill, or soon after."""
-    goes_alone: bool = False
+    turns_alone: int = 0
+    """How often it may still keep new requests waiting."""
 
     @property
     def likelihood(self) -> tuple[int, int, float]:
         return self.crashes, self.in_dump, -self.distance_s
 
-    def is_near_its_point(self, after_s: float) -> bool:
-        return self.had_s / 2 <= after_s <= self.had_s * 1.5
+    @property
+    def reach_s(self) -> float:
+        """By when it would have killed again. A new worker has a cold cache."""
+        return 2 * self.had_s + PREFILL_S
 
 
 class Culprit(msgspec.Struct):
@@ -68,8 +74,8 @@ class SavedQuarantine(msgspec.Struct):
     convictions: int = 0
     judged: int = 0
     """The id of the last worker whose end has been judged."""
-    excused: list[int] = []
-    """The latest workers that died while a suspect was tried, which costs the others no attempt."""
+    excused: list[tuple[int, str | None]] = []
+    """The latest workers that died while suspects were tried, each with any digest that is not excused."""
 
 
 class Quarantine:
@@ -101,8 +107,20 @@ class Quarantine:
     def has_judged(self, worker: Worker) -> bool:
         return self._saved.judged >= worker.id
 
-    def is_excused(self, worker_id: int) -> bool:
-        return worker_id in self._saved.excused
+    def is_excused(self, worker_id: int, digest: str | None) -> bool:
+        return any(one == worker_id and (blamed or "") != digest for one, blamed in self._saved.excused)
+
+    def is_rival(self, digest: str | None, standing: Standing, age_s: float, events: int | None) -> bool:
+        """Whether an attempt beside a trial could kill the worker now. A plain answer has no `events`."""
+        if standing == "passed":
+            return False
+        suspect = self.suspects.get(digest or "")
+        if suspect and suspect.had_s / 2 <= age_s <= suspect.reach_s:
+            return True
+        return events == 0 or (age_s < PREFILL_S and (events or 0) < _FIRST_EVENTS)
+
+    def acquit(self, digest: str | None) -> None:
+        self.suspects.pop(digest or "", None)
 
     async def until_judged(self, worker: Worker) -> None:
         """For a request whose attempt has failed. It also returns once the worker proves to be alive."""
@@ -115,68 +133,70 @@ class Quarantine:
 
     # For the supervisor.
 
-    def judge(self, worker: Worker, casualties: list[Casualty], *, deaths_needed: int) -> None:
+    def judge(self, worker: Worker, casualties: list[Casualty], *, sees_signals: bool) -> None:
         """Once for each worker that ends. There are no casualties if no request can be to blame."""
-        saved = self._saved
-        saved.judged = worker.id
+        self._saved.judged = worker.id
         if casualties and self._lasts_s:
-            if any(one.standing in ("on_trial", "unproven") for one in casualties):
-                saved.excused = [*saved.excused, worker.id][-_MAX_EXCUSED:]
-            tried = self._alone_on_trial(casualties)
-            if tried:
-                self.suspects[tried.digest].deaths_alone += 1
-            if tried and self.suspects[tried.digest].deaths_alone >= deaths_needed:
-                self._convict(tried)
-            else:
-                self._suspect(casualties, worker.id)
+            tried = next((one for one in casualties if one.standing == "on_trial"), None)
+            if tried and (suspect := self.suspects.get(tried.digest)):
+                suspect.guilt += self._guilt_of(tried, casualties)
+                if suspect.guilt >= _GUILTY * (1 if sees_signals else 2):
+                    self._convict(tried)
+            if not (tried and tried.digest in self.culprits):
+                self._suspect(casualties)
+            self._excuse(worker, casualties, None if sees_signals else tried)
         self._on_change()
 
-    def _alone_on_trial(self, casualties: list[Casualty]) -> Casualty | None:
-        """None if any other request could have done it. A third crash is better than a wrong refusal."""
-        tried = next((one for one in casualties if one.standing == "on_trial"), None)
-        if tried is None or tried.digest not in self.suspects:
-            return None
+    def _guilt_of(self, tried: Casualty, casualties: list[Casualty]) -> int:
+        """One death on trial is enough only if no other request could have caused it."""
+        others = [one for one in casualties if one.digest != tried.digest and one.ended_at >= tried.sent_at]
+        most_named = max((one.in_dump for one in others), default=InDump.NO)
+        if most_named > tried.in_dump or any(one.standing == "on_trial" for one in others):
+            return 0
+        if tried.in_dump is InDump.NEW and most_named < InDump.NEW:
+            return _GUILTY
+        has_rivals = any(
+            self.is_rival(one.digest, one.standing, one.ended_at - one.sent_at, one.new_events)
+            for one in others
+        )
+        return 1 if has_rivals else _GUILTY
 
-        def is_rival(other: Casualty) -> bool:
-            if other.standing == "on_trial" or (other.in_dump == 2 and not tried.in_dump):
-                return True
-            if other.standing == "new":
-                return other.sent_at > tried.sent_at - SETTLE_S
-            suspect = self.suspects.get(other.digest)
-            is_due = suspect and suspect.is_near_its_point(other.ended_at - other.sent_at)
-            return bool(is_due) and tried.in_dump < 2
-
-        others = (one for one in casualties if one.digest != tried.digest and one.ended_at >= tried.sent_at)
-        return None if any(map(is_rival, others)) else tried
-
-    def _suspect(self, casualties: list[Casualty], worker_id: int) -> None:
+    def _suspect(self, casualties: list[Casualty]) -> None:
         found: dict[str, Suspect] = {}
         for one in sorted(casualties, key=lambda one: one.distance_s):
             if one.digest and one.digest not in found:
-                suspect = self.suspects.pop(one.digest, None) or Suspect(one.request_id, time(), worker_id)
+                suspect = found[one.digest] = self.suspects.pop(one.digest, Suspect(one.request_id, time()))
                 suspect.crashes += 1
                 suspect.events, suspect.had_s = one.events, one.ended_at - one.sent_at
                 suspect.in_dump, suspect.distance_s = one.in_dump, one.distance_s
-                found[one.digest] = suspect
         ranked = sorted(found, key=lambda digest: found[digest].likelihood)
         for place, digest in enumerate(ranked):
-            found[digest].goes_alone = place >= len(ranked) - _TRIED_ALONE
+            found[digest].turns_alone = _TURNS_ALONE if place >= len(ranked) - _TRIED_ALONE else 0
             self.suspects[digest] = found[digest]
         for digest in list(self.suspects)[:-_MAX_SUSPECTS]:
             del self.suspects[digest]
 
     def _convict(self, tried: Casualty) -> None:
-        suspect = self.suspects[tried.digest]
+        suspect = self.suspects.pop(tried.digest)
         self.culprits[tried.digest] = culprit = Culprit(
             suspect.request_id, suspect.at, tried.request_id, tried.client, time()
         )
         self._saved.convictions += 1
         for digest in list(self.culprits)[:-_MAX_CULPRITS]:
             del self.culprits[digest]
-        for digest, other in list(self.suspects.items()):
-            if other.worker_id >= suspect.worker_id:
-                del self.suspects[digest]
         log.error("request_quarantined", **self._describe(culprit))
+
+    def _excuse(self, worker: Worker, casualties: list[Casualty], blamed: Casualty | None) -> None:
+        """A crash that we risked by sending suspects costs no attempt, except to one that keeps at it."""
+        sent = [one for one in casualties if one.standing in ("on_trial", "unproven")]
+        if not sent:
+            return
+        if all(one.standing == "unproven" for one in sent):
+            known = [(self.suspects[one.digest], one) for one in sent if one.digest in self.suspects]
+            likeliest = max(known, key=lambda pair: pair[0].likelihood, default=None)
+            blamed = likeliest[1] if likeliest and likeliest[0].crashes >= _SLOW_KILLERS_CRASHES else None
+        self._saved.excused.append((worker.id, blamed.digest if blamed else None))
+        del self._saved.excused[:-_MAX_EXCUSED]
 
     # For an operator.
 
@@ -206,7 +226,7 @@ class Quarantine:
         whose = f" of {culprit.client}" if culprit.client else ""
         message = (
             f"Request {culprit.request_id}{whose} killed the worker at {moment(culprit.first_at)}, and again "
-            f"when it was tried alone. Its body is refused until {moment(until)}."
+            f"when it was tried. Its body is refused until {moment(until)}."
         )
         return msgspec.structs.asdict(culprit) | {"until": until, "message": message}
 

@@ -339,8 +339,7 @@ class Supervisor:
                 suspects=suspects[:_MAX_NAMED],
                 suspect_count=len(suspects),
             )
-        # Of an attached worker we cannot see whether a signal killed its engine.
-        self._quarantine.judge(worker, casualties, deaths_needed=2 if self._settings.attached else 1)
+        self._quarantine.judge(worker, casualties, sees_signals=not self._settings.attached)
 
     def _wait_after(self, failure: Failure) -> float:
         progress, saved = self._progress, self.worker.saved

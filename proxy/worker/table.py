@@ -31,7 +31,7 @@ from proxy.worker.probes import Miss, Probes, read_listing
 log = structlog.get_logger()
 
 _FIRST_CANARY_S = 2
-_RECENT_S, _POLL_S = 2, 0.05
+_POLL_S = 0.05
 _MODELS_PERIOD_S = 30
 _FAR_S = 1e6
 _HELLO_TIMEOUT_S, _HELLO_PAUSE_S = 10, 2
@@ -157,10 +157,10 @@ class Worker(ABC):
         return await self.health.is_healthy()
 
     async def proves_working(self) -> bool:
-        """Whether it generates at this moment. Its clients must show that if it refuses our own question."""
+        """Whether it generates now. If it refuses our questions, its clients must have shown that."""
         generates = await self.answers.generates(is_at_risk=True)
         if generates == "refused":
-            return monotonic() - self.evidence.output_at < _RECENT_S and await self.is_healthy()
+            return self.evidence.output_at > 0 and await self.is_healthy()
         return generates is True
 
     async def until_alive(self) -> None:
@@ -176,7 +176,7 @@ class Worker(ABC):
                 if generates != "unanswered" and not await self.is_lost(looks_twice=True):
                     return
                 await asyncio.sleep(10 * _POLL_S)
-            self.evidence.output_at = monotonic()
+            self.evidence.note_survival(since)
 
         await first(until_output(), until_answer())
 
@@ -221,13 +221,15 @@ class Worker(ABC):
         failure, found = self.saved.failure, self.evidence.last_casualties()
         if not (found and failure and failure.crash and failure.crash.may_be_a_request):
             return []
-        is_hung, weights = failure.reason == "hung", self.output.dump.weights()
+        is_hung = failure.reason == "hung"
         if self._settings.attached and not (is_hung or any(one.was_told for one in found)):
             return []
         ends = [one.ended_at for one in found if not one.has_left] or [self.saved.failed_at]
         died_at = max(self.evidence.output_at, self.saved.ready_at or 0) if is_hung else min(ends)
         for one in found:
-            one.in_dump = weights.get(one.request_id) or weights.get(one.response_id or "", 0)
+            one.in_dump = self.output.dump.place_of(one.request_id, one.response_id)
+            if one.standing == "on_trial" and one.has_left and not is_hung:
+                one.standing = "unproven"
             # Its server takes requests for a while after the engine has died.
             is_late = one.sent_at > died_at and not is_hung
             one.distance_s = _FAR_S if is_late else abs(died_at - one.sent_at)
@@ -263,10 +265,7 @@ class Worker(ABC):
         """Takes over what outlasts the worker whose place it takes."""
         saved, before = self.saved, former.saved
         saved.is_change = bool(last_ready) and not self.launch.starts_the_same_as(last_ready)
-        was_idle = not former.evidence.last_casualties()
-        saved.probe = before.probe.for_next_worker(
-            before.failure, is_change=saved.is_change, was_idle=was_idle
-        )
+        saved.probe = before.probe.for_next_worker(before.failure, is_change=saved.is_change)
 
     @property
     def failed_restart(self) -> str | None:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import wire
 from tests.support.deadly import asking
 from tests.support.dialects import EVENTS_OF
 from tests.support.engine import ANSWER, load_plugin
+from tests.support.fake_worker import FakeWorker
 from tests.support.recovering import assert_is_latest_answer, hear, sampled
 from tests.support.streams import CHAT
 from tests.support.waiting import until
@@ -150,6 +152,53 @@ async def test_a_request_that_hangs_the_engine_is_treated_alike(engine, socket_d
         assert [one["reason"] for one in tailrace.log.find(event="worker_crashed")] == ["hung", "hung"]
 
 
+async def test_two_deadly_requests_in_one_crash_are_both_found(engine, socket_dir):
+    load_plugin(engine.worker)
+    async with engine.served(socket_dir, RECOVER="true") as tailrace:
+        bystander = await tailrace.send(asking("stay", min_tokens=150, temperature=1))
+        await engine.until_in_hand(1)
+        culprits = {
+            name: await tailrace.send(asking(name, f"{name}: kill at 0", stream=False)) for name in "ab"
+        }
+        await until(lambda: len(tailrace.log.find(event="request_quarantined")) == 2, "two verdicts", 30)
+        engine.lets_finish = True
+        for name, client in culprits.items():
+            assert_is_refusal(await client.read_response(), name)
+        assert_is_latest_answer(await bystander.read_response(), engine)
+        assert engine.deaths == 3
+
+
+async def test_it_is_found_in_a_worker_whose_key_is_unknown(engine, socket_dir):
+    engine.worker.other_probes = engine.worker.probes[CHAT] = wire.response(status="401 Unauthorized")
+    async with engine.served(socket_dir) as tailrace:
+        assert_is_refusal((await retry(tailrace, "kill at 0", 2, stream=False))[-1])
+
+
+async def test_the_only_request_that_the_dump_calls_new_is_kept_from_other_replicas(engine, socket_dir):
+    async with (
+        FakeWorker() as other,
+        engine.served(socket_dir, RECOVER="true", RECOVER_URL=other.url) as tailrace,
+    ):
+        assert_is_refusal(await tailrace.fetch(asking("try-0", "kill at 0", stream=False)))
+        assert not other.calls
+
+
+async def test_an_upload_is_known_again_under_another_boundary(engine, socket_dir):
+    async def die(call):
+        await engine.crash()
+
+    def upload(boundary):
+        body = f"--{boundary}\r\nContent-Disposition: form-data; name=file\r\n\r\nRIFF\r\n--{boundary}--\r\n"
+        head = f"POST /v1/audio/transcriptions HTTP/1.1\r\nHost: h\r\nContent-Length: {len(body)}\r\n"
+        return f"{head}Content-Type: multipart/form-data; boundary={boundary}\r\n\r\n{body}".encode()
+
+    engine.worker.script = die
+    async with engine.served(socket_dir) as tailrace:
+        await tailrace.fetch(upload("first"))
+        await tailrace.wait_log(event="worker_crashed")
+        assert (await tailrace.fetch(upload("second"))).status == 422
+
+
 async def test_new_requests_pass_a_suspect_that_takes_long(engine, socket_dir):
     async with engine.served(socket_dir) as tailrace:
         first = await tailrace.send(asking("first", "stay"))
@@ -194,7 +243,7 @@ async def test_an_operator_sees_it_everywhere_and_can_release_it(engine, socket_
 
         assert await command(tailrace, "release", "nobody") == (
             1,
-            "tailrace: No quarantined request has the id nobody. These are quarantined: try-0",
+            "tailrace: No quarantined request has the id nobody. tailrace: These are quarantined: try-0",
         )
         assert (await command(tailrace, "release", "X-Request-Id: repeat"))[0] == 0
         await tailrace.wait_log(3, event="worker_state", state="ready")

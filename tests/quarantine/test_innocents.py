@@ -1,20 +1,17 @@
 """Refusing an innocent request is worse than a third crash."""
 
+import asyncio
 import signal
 
 import psutil
 import pytest
 
-from tests.support.deadly import asking
+from tests.support.deadly import DEAD, asking
 from tests.support.engine import ANSWER, ERROR, Engine, json_response, load_plugin
 from tests.support.process import attached
 from tests.support.recovering import hear
 from tests.support.streams import CHAT
 from tests.support.waiting import until
-
-KILLED_ENGINE = (
-    "(APIServer pid=40) vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."
-)
 
 
 async def kill(engine):
@@ -26,7 +23,7 @@ async def stop(engine):
 
 
 async def kill_engine_alone(engine):
-    engine.last_words.write_text(KILLED_ENGINE)
+    await engine.say([DEAD])
     await engine.end_process(signal.SIGHUP)
 
 
@@ -82,6 +79,61 @@ async def test_a_suspect_is_not_blamed_for_a_deadly_request_that_came_with_it(en
         engine.lets_finish = True
         assert (await innocent.read_response()).status == 200
         assert [one["request_id"] for one in tailrace.log.find(event="request_quarantined")] == ["deadly"]
+
+
+async def test_nor_for_one_that_is_slower_to_kill_a_new_worker(engine, socket_dir):
+    async with engine.served(socket_dir, RECOVER="true") as tailrace:
+        await tailrace.send(asking("deadly", "kill after 0.3 s, then 3.3 s", stream=False))
+        await engine.until_in_hand(1)
+        innocent = await tailrace.send(asking("stay-innocent", stream=False))
+        await until(lambda: tailrace.log.find(event="request_quarantined"), "a verdict", 40)
+        engine.lets_finish = True
+        assert (await innocent.read_response()).status == 200
+        assert [one["request_id"] for one in tailrace.log.find(event="request_quarantined")] == ["deadly"]
+
+
+async def crash_with_a_suspect(engine, tailrace):
+    await tailrace.send(asking("first", "stay"))
+    await engine.until_in_hand(1)
+    await engine.crash()
+    await tailrace.wait_log(2, event="worker_state", state="ready")
+
+
+async def test_nor_for_a_new_one_with_a_long_prefill(engine, socket_dir):
+    async with engine.served(socket_dir) as tailrace:
+        await crash_with_a_suspect(engine, tailrace)
+        await tailrace.send(asking("deadly", "kill after 0 s, then 3.5 s"))
+        await engine.until_in_hand(1)
+        await tailrace.send(asking("again", "stay"))
+        await tailrace.wait_log(3, event="worker_state", state="ready")
+        assert (len(engine.generations), nobody_is_refused(tailrace)) == (3, True)
+
+
+async def test_nor_for_a_crash_after_its_client_has_left(engine, socket_dir):
+    async with engine.served(socket_dir) as tailrace:
+        await crash_with_a_suspect(engine, tailrace)
+        client = await tailrace.send(asking("again", "stay"))
+        await client.read_head()
+        client.close()
+        await tailrace.request_line(request_id="again")
+        await engine.crash()
+        await tailrace.wait_log(3, event="worker_state", state="ready")
+        assert nobody_is_refused(tailrace)
+
+
+async def test_nor_for_a_question_of_the_answer_probe(engine, socket_dir):
+    answer_probe = engine.worker.probes[CHAT]
+
+    async def die_of_the_long_prompt(call):
+        await (engine.until_in_hand(1) if len(call.body) > 1000 and not engine.deaths else asyncio.sleep(0.3))
+        await (engine.crash() if len(call.body) > 1000 else answer_probe(call))
+
+    engine.worker.probes[CHAT] = die_of_the_long_prompt
+    async with engine.served(socket_dir, RECOVER="true") as tailrace:
+        innocent = await tailrace.send(asking("stay-innocent", stream=False))
+        assert "died twice" in (await tailrace.wait_log(event="answer_probe_off"))["message"]
+        engine.lets_finish = True
+        assert ((await innocent.read_response()).status, engine.deaths) == (200, 2)
 
 
 async def test_a_suspect_that_has_had_its_answer_is_one_no_more(engine, socket_dir):

@@ -13,11 +13,12 @@ from tests.support.engine import ERROR, Engine, json_response
 from tests.support.process import SERVE, driven, managed, until_gone
 from tests.support.recovering import DYING_WORDS, ask
 from tests.support.streams import CHAT
-from tests.support.waiting import until
+from tests.support.waiting import until, within
 
 _MARKER = re.compile(r"(kill|hang) at (\d+)")
+_SLOW = re.compile(r"kill after ([\d.]+) s, then ([\d.]+) s")
 _ENGINE = "(EngineCore pid=41) ERROR 01-02 03:04:05 [core.py:900] "
-_DEAD = "(APIServer pid=40) vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."
+DEAD = "(APIServer pid=40) vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."
 _FIRST_PAUSE, _STRIDE, _LAST_EVENTS = 6, 30, 6
 
 
@@ -30,6 +31,7 @@ def asking(request_id, text=None, path=CHAT, headers=(), **fields):
 class DeadlyEngine(Engine):
     """A request with "kill at N" or "hang at N" does that before its Nth event. A plain answer has none.
 
+    With "kill after A s, then B s", it takes A seconds in the first worker and B in any other.
     One with "stay" in it pauses a little further on in each run, until `lets_finish` is set.
     """
 
@@ -43,7 +45,7 @@ class DeadlyEngine(Engine):
         self.is_dead = False
         self.hung_pid = None
         self.open = {}
-        """Each call in hand, and whether it has had any output."""
+        """Each call in hand, and whether it is past its first step."""
         self.most_at_once = 0
         worker.probes[CHAT] = worker.probes["/health_generate"] = self._answer_probe
 
@@ -89,6 +91,12 @@ class DeadlyEngine(Engine):
     async def _generate(self, call, asked):
         fate, at = found.groups() if (found := _MARKER.search(asked.get("user", ""))) else (None, None)
         fate, at = ("kill", 0) if self.kills_all else (fate, at and int(at))
+        if found := _SLOW.search(asked.get("user", "")):
+            self.open[call] = True
+            await asyncio.sleep(float(found[2 if self.deaths else 1]))
+            if call in self.open:
+                await self.crash()
+            return
         if asked.get("stream"):
             call.send(wire.response_head([wire.SSE, wire.CHUNKED, *self.headers_for(call)]))
             pieces = [*map(wire.chunk, self.events_for(call)), wire.LAST_CHUNK]
@@ -105,8 +113,9 @@ class DeadlyEngine(Engine):
             while self.is_hung or (
                 number == pause and "stay" in asked.get("user", "") and not self.lets_finish
             ):
-                if call.closed:
+                if call.closed or call not in self.open:
                     return
+                self.open[call] = True
                 await asyncio.sleep(0.01)
             if call.closed or call not in self.open:
                 return
@@ -122,17 +131,28 @@ class DeadlyEngine(Engine):
         ids = {is_running: [] for is_running in (False, True)}
         for call, is_running in calls.items():
             ids[is_running].append(f"chatcmpl-{call.header('X-Request-Id')}-9f3a7c21")
-            is_stream = json.loads(call.body).get("stream")
-            call.send(DYING_WORDS if is_stream else json_response(ERROR, "500 Internal Server Error"))
         new = ", ".join(f"NewRequestData(req_id={one},prompt_token_ids_len=9)" for one in ids[False])
         dump = (
             f"Dumping scheduler output for model execution: SchedulerOutput(scheduled_new_reqs=[{new}], "
             f"scheduled_cached_reqs=CachedRequestData(req_ids={ids[True]},num_output_tokens=[]))"
         )
         lines = [dump] * self.dumps + ["EngineCore encountered a fatal error.", error]
-        self.last_words.write_text("\n".join([*(_ENGINE + line for line in lines), _DEAD]))
+        await self.say([*(_ENGINE + line for line in lines), DEAD])
+        for call in calls:
+            is_stream = json.loads(call.body).get("stream")
+            call.send(DYING_WORDS if is_stream else json_response(ERROR, "500 Internal Server Error"))
         await asyncio.sleep(0.05)  # vLLM's server outlives its engine
         await self.end_process(signal.SIGHUP)
+
+    async def say(self, lines):
+        def count():
+            return len(self.tailrace.log.find(event="worker_output", line=lines[-1]))
+
+        before = count()
+        self.last_words.write_text("\n".join(lines))
+        with contextlib.suppress(psutil.NoSuchProcess):  # the test is over
+            psutil.Process(self.pid).send_signal(signal.SIGALRM)
+            await within(2, lambda: count() > before)
 
     async def end_process(self, number):
         with contextlib.suppress(psutil.NoSuchProcess):  # the test is over

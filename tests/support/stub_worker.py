@@ -27,7 +27,7 @@ import contextlib
 import json
 import os
 import re
-import select
+import selectors
 import signal
 import socket
 import socketserver
@@ -107,7 +107,10 @@ class Handler(BaseHTTPRequestHandler):
         with socket.socket(socket.AF_UNIX) as other:
             other.connect(path)
             ends = {self.connection: other, other: self.connection}
-            while data := (ready := select.select([*ends], [], [])[0][0]).recv(2**16):
+            waiting = selectors.PollSelector()
+            for end in ends:
+                waiting.register(end, selectors.EVENT_READ)
+            while data := (ready := waiting.select()[0][0].fileobj).recv(2**16):
                 ends[ready].sendall(data)
 
     def do_GET(self):
@@ -231,7 +234,7 @@ class Handler(BaseHTTPRequestHandler):
 class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = 256
+    request_queue_size = 2048
 
 
 def main():
@@ -248,7 +251,9 @@ def main():
     parser.add_argument("--hold-until", type=Path, help="a new answer pauses until this file exists")
     parser.add_argument("--hold-after", type=int, default=1, help="the number of tokens before that pause")
     parser.add_argument("--pass-to", help="the socket of a FakeWorker, which then answers everything")
-    parser.add_argument("--last-words", type=Path, help="at SIGHUP, it prints this file and exits with 0")
+    parser.add_argument(
+        "--last-words", type=Path, help="it prints this file at SIGALRM, and exits with 0 at SIGHUP"
+    )
     options, unknown = parser.parse_known_args()
     if unknown and not options.verb:  # after `serve` they are a real server's flags
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
@@ -256,9 +261,8 @@ def main():
     signal.signal(signal.SIGUSR1, engine.hang)
     signal.signal(signal.SIGUSR2, engine.cut)
     if options.last_words:
-        signal.signal(
-            signal.SIGHUP, lambda *_: (print(options.last_words.read_text(), flush=True), os._exit(0))
-        )
+        signal.signal(signal.SIGALRM, lambda *_: print(options.last_words.read_text(), flush=True))
+        signal.signal(signal.SIGHUP, lambda *_: os._exit(0))
     time.sleep(options.start_delay)
     Server.address_family = socket.AF_UNIX if options.uds else socket.AF_INET
     Handler.disable_nagle_algorithm = not options.uds

@@ -95,6 +95,8 @@ def test_another_callers_error_is_never_the_last_one(exit_status, crash):
         ([ENGINE + "Worker proc W-1 died unexpectedly (exit code: -11)"], 0, crashes.NATIVE_FAULT),
         ([ENGINE + "Worker proc W-1 died unexpectedly (exit code: -9)"], 0, crashes.KILLED),
         (["Fatal Python error: Segmentation fault", *raised(DEAD, SERVER)], 0, crashes.NATIVE_FAULT),
+        (["python: a.c:9: f: Assertion `n > 0' failed.", *raised(DEAD, SERVER)], 0, crashes.NATIVE_FAULT),
+        ([*raised("MemoryError", SERVER), *raised(DEAD, SERVER)], 0, crashes.KILLED),
         (["!!!!!!! Segfault encountered !!!!!!!", *raised(DEAD, SERVER)], 0, crashes.NATIVE_FAULT),
     ],
 )
@@ -124,6 +126,5 @@ def test_a_dump_is_read_across_the_pieces_of_its_line():
     for start in range(0, len(line), MAX_LINE_CHARACTERS):
         dump.read(line[start : start + MAX_LINE_CHARACTERS])
     dump.read("NewRequestData(req_id=later,")
-    weights = dump.weights()
-    assert [weights.get(name) for name in ("my-id", "resp_77", "later")] == [2, 2, None]
-    assert {weights.get(f"run-{number}") for number in range(2000)} == {1}
+    assert [dump.place_of(name).name for name in ("my-id", "resp_77", "later")] == ["NEW", "NEW", "NO"]
+    assert {dump.place_of(f"run-{number}").name for number in range(2000)} == {"RUNNING"}

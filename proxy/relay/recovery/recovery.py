@@ -100,8 +100,8 @@ class Recovery:
         self._exchange, self._options = request.exchange, options
         self._worker = options.workers.serving
         """That of the latest attempt which may be followed by another."""
-        self._losses: list[tuple[int, bool]] = []
-        """Each lost worker's id, and whether this request was on trial there."""
+        self._losses: list[int] = []
+        """The ids of the workers that it has lost."""
         self._is_last = False
         self._so_far = SoFar(request, for_worker, options.budget, self._worker)
         self._counted: list[Tokens] = []
@@ -244,7 +244,9 @@ class Recovery:
         failure = self._worker.saved.failure
         if failure and failure.reason == "wrong_answer" and self._own_ways[0].needs_same_model:
             raise UnsupportedError("Its worker gave wrong answers, so what the client has had may be wrong.")
-        self._url_ways = self._own_ways.copy() if self._options.url else []
+        # Where it is tried, it cannot take a second replica down.
+        is_named = request.digest and self._worker.output.dump.singles_out(exchange.request_id)
+        self._url_ways = self._own_ways.copy() if self._options.url and not is_named else []
         if so_far.lacks_only_done:
             self._exchange.recovery, self._exchange.recovery_by = "continued", "text"
             lost.stages, lost.held = None, Received(payloads=[Event.of(DONE).raw], trailers=())
@@ -255,8 +257,8 @@ class Recovery:
         return True
 
     async def _has_attempts_left(self) -> bool:
-        """It may lose two workers, besides those that died while another request was tried."""
-        self._losses.append((self._worker.id, self._request.standing == "on_trial"))
+        """It may lose two workers, besides those that died while suspects were tried."""
+        self._losses.append(self._worker.id)
         if len(self._losses) > 1:
             await self._options.quarantine.until_judged(self._worker)
         return self._losses_that_count < 2 and len(self._losses) < _MAX_LOSSES
@@ -264,7 +266,7 @@ class Recovery:
     @property
     def _losses_that_count(self) -> int:
         is_excused = self._options.quarantine.is_excused
-        return sum(was_on_trial or not is_excused(worker_id) for worker_id, was_on_trial in self._losses)
+        return sum(not is_excused(worker_id, self._request.digest) for worker_id in self._losses)
 
     async def _has_lost_worker(self, lost: Attempt) -> bool:
         """A dying worker and one that has only failed a request send the same error."""
