@@ -33,7 +33,7 @@ def asking(path, prompt, *, tools=False, record=None, **more):
     messages = [{"role": "user", "content": prompt}]
     if path == COMPLETIONS:
         fields = {
-            "prompt": f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n",
+            "prompt": f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant",
             "max_tokens": 1500,
         }
     elif path == CHAT:

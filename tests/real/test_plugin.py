@@ -56,7 +56,7 @@ LATE = {
 EARLY = {
     **{f"reasoning{path}": (path, asking(path, "essay", tools=True), "Step 1 ") for path in DIALECTS},
     **{
-        f"schema{path}": (path, asking(path, "json", record=RECORD | {"note": {"const": NOTE}}), "wheel")
+        f"schema{path}": (path, asking(path, "json", record=RECORD | {"note": {"const": NOTE}}), "Note 1 ")
         for path in DIALECTS
     },
 }
@@ -264,7 +264,7 @@ def agents_at_work(url, *groups):
                 calls[name] = SdkCall(pool, url, path, fields, f"{name}-{number}")
             eventually(
                 lambda group=group: all(sign in calls[name].said for name, (*_, sign) in group.items()),
-                lambda: {name: call.said[-30:] for name, call in calls.items()},
+                lambda group=group: {name: calls[name].said[-200:] for name in group},
                 PATIENCE_S,
             )
         yield calls
