@@ -261,7 +261,7 @@ def agents_at_work(url, *groups):
     with ThreadPoolExecutor(sum(map(len, groups))) as pool:
         for group in groups:
             for name, (path, fields, _) in group.items():
-                calls[name] = SdkCall(pool, url, path, fields, f"{name}-{number}")
+                calls[name] = SdkCall(pool, url, path, fields, f"{name.replace('/', '-')}-{number}")
             eventually(
                 lambda group=group: all(sign in calls[name].said for name, (*_, sign) in group.items()),
                 lambda group=group: {name: calls[name].said[-200:] for name in group},
