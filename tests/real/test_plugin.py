@@ -56,7 +56,7 @@ LATE = {
 EARLY = {
     **{f"reasoning{path}": (path, asking(path, "essay", tools=True), "Step 1 ") for path in DIALECTS},
     **{
-        f"schema{path}": (path, asking(path, "json", record=RECORD | {"note": {"const": NOTE}}), "wheel")
+        f"schema{path}": (path, asking(path, "json", record=RECORD | {"note": {"const": NOTE}}), "Note 1 ")
         for path in DIALECTS
     },
 }
@@ -261,10 +261,10 @@ def agents_at_work(url, *groups):
     with ThreadPoolExecutor(sum(map(len, groups))) as pool:
         for group in groups:
             for name, (path, fields, _) in group.items():
-                calls[name] = SdkCall(pool, url, path, fields, f"{name}-{number}")
+                calls[name] = SdkCall(pool, url, path, fields, f"{name.replace('/', '-')}-{number}")
             eventually(
                 lambda group=group: all(sign in calls[name].said for name, (*_, sign) in group.items()),
-                lambda: {name: call.said[-30:] for name, call in calls.items()},
+                lambda group=group: {name: calls[name].said[-200:] for name in group},
                 PATIENCE_S,
             )
         yield calls
