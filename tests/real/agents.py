@@ -106,7 +106,7 @@ class SdkCall:
                 chunks = self._note(sdk.completions.create(**fields, **options, stream=True))
                 return [
                     self.said,
-                    [*{(chunk.id, chunk.created) for chunk in chunks}],
+                    len({(chunk.id, chunk.created) for chunk in chunks}),
                     chunks[-1].usage.model_dump(),
                 ]
             if path == RESPONSES:
