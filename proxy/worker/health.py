@@ -1,9 +1,10 @@
 """The one judge of a worker's health: at its start, in service, for a failed request, and after a hang."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Generic, TypeVar
 
 import msgspec
 import structlog
@@ -17,6 +18,8 @@ from proxy.worker.lifecycle import Doubts, Failure
 from proxy.worker.probes import Miss, Probes, Reply, describe, is_healthy, says_absent, says_loading
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 _PERIOD_S = 1
 _MIN_PERIOD_S = 0.1
@@ -53,6 +56,24 @@ class Suspicion(msgspec.Struct):
     """The end of `failing` that has no silence in it. Errors get less patience."""
 
 
+class _Shared(Generic[T]):
+    """However many requests ask, they share the next probe."""
+
+    def __init__(self, probe: Callable[[], Awaitable[T]]) -> None:
+        self._probe = probe
+        self._turn = asyncio.Lock()
+        self._asked_at = float("-inf")
+
+    async def ask(self) -> T:
+        wanted_at = monotonic()
+        async with self._turn:
+            if self._asked_at < wanted_at:
+                await asyncio.sleep(max(0, self._asked_at + _MIN_LOOK_PERIOD_S - monotonic()))
+                asked_at = monotonic()
+                self._answer, self._asked_at = await self._probe(), asked_at
+            return self._answer
+
+
 class Health:
     """It weighs one worker's probes and the evidence of its requests. It gives verdicts, and acts on none."""
 
@@ -68,9 +89,8 @@ class Health:
         self._timeout_s = min(_MAX_TIMEOUT_S, self._stall_s / 2)
         self._error_patience_s = min(_ERROR_PATIENCE_S, self._stall_s)
         self._poll_s = min(_POLL_S, self._stall_s / 4)
-        self._turn = asyncio.Lock()
-        self._looked_at = float("-inf")
-        self._last_look: Reply | Miss = Miss.UNKNOWN
+        self._look = _Shared(lambda: probes.health(_LOOK_TIMEOUT_S))
+        self._engine_fails = _Shared(self._fails_canary)
         self.suspicion = Suspicion()
 
     def _clears(self, reply: Reply | Miss, busy_since: float) -> bool:
@@ -189,7 +209,7 @@ class Health:
         """A silent worker is waited for."""
         began_at = monotonic()
         while not is_given_up():
-            reply = await self._look()
+            reply = await self._look.ask()
             if self._clears(reply, busy_since=began_at):
                 if not looks_twice:
                     return is_given_up()
@@ -199,19 +219,20 @@ class Health:
                 break
         return True
 
-    async def is_healthy(self) -> bool:
-        return is_healthy(await self._look())
+    async def is_engine_stopping(self, is_given_up: Callable[[], bool]) -> bool:
+        """An engine that is told to stop aborts its requests, and /health stays green for seconds more."""
+        began_at = monotonic()
+        while monotonic() - began_at < self._error_patience_s and self._evidence.output_at <= began_at:
+            engine_fails = await self._engine_fails.ask()
+            if (is_lost := await self.is_lost(is_given_up, looks_twice=False)) or not engine_fails:
+                return is_lost
+        return is_given_up()
 
-    async def _look(self) -> Reply | Miss:
-        """However many requests ask, they share the next probe."""
-        wanted_at = monotonic()
-        async with self._turn:
-            if self._looked_at < wanted_at:
-                await asyncio.sleep(max(0, self._looked_at + _MIN_LOOK_PERIOD_S - monotonic()))
-                asked_at = monotonic()
-                self._last_look = await self._probes.health(_LOOK_TIMEOUT_S)
-                self._looked_at = asked_at
-            return self._last_look
+    async def is_healthy(self) -> bool:
+        return is_healthy(await self._look.ask())
+
+    async def _fails_canary(self) -> bool:
+        return (await self._probes.canary(_LOOK_TIMEOUT_S)).result == "failed"
 
     # After a hang, for a worker that we cannot stop.
 

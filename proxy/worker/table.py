@@ -137,9 +137,11 @@ class Worker(ABC):
                     await self._ask_plugin()
         return self.ability
 
-    async def is_lost(self, *, looks_twice: bool) -> bool:
+    async def is_lost(self, *, looks_twice: bool, may_have_aborted: bool = False) -> bool:
         """Tells a dying worker from one that has only failed a request. The caller bounds the wait."""
-        return await self.health.is_lost(lambda: self.is_given_up, looks_twice=looks_twice)
+        if await self.health.is_lost(lambda: self.is_given_up, looks_twice=looks_twice):
+            return True
+        return may_have_aborted and await self.health.is_engine_stopping(lambda: self.is_given_up)
 
     async def is_healthy(self) -> bool:
         """By a probe that is sent after this call."""

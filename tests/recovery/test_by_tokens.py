@@ -28,6 +28,7 @@ from tests.support.recovering import (
     without_reports,
 )
 from tests.support.streams import CHAT, typed_event
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("plugin")
 EACH_DIALECT = pytest.mark.parametrize("path", EVENTS_OF)
@@ -288,6 +289,24 @@ async def test_the_closing_events_of_an_aborted_stream_are_no_end(start, engine,
         await until_waiting(tailrace)
         engine.come_back()
         assert_is_latest_answer(await response.read_to_end(), engine)
+
+
+async def test_an_engine_that_stops_under_a_green_health_route_is_waited_for(tailrace, engine):
+    response, call = await begin(tailrace, engine, agent(CHAT), CUT[CHAT])
+    working, canaries = engine.worker.probes["/health_generate"], []
+
+    async def time_out(canary):
+        canaries.append(canary)
+        canary.send(json_response({"reason": "probe_timeout"}, "503 Service Unavailable"))
+
+    engine.worker.probes["/health_generate"] = time_out
+    call.send(wire.chunked([b": tokens aborted\n" + engine.events_for(call)[-1]]))
+    await until(lambda: len(canaries) > 3, "tailrace to doubt the engine")
+    engine.die()
+    await until_waiting(tailrace)
+    engine.worker.probes["/health_generate"] = working
+    engine.come_back()
+    assert_is_latest_answer(await response.read_to_end(), engine)
 
 
 @pytest.mark.parametrize("place", ["worker", "tailrace"])

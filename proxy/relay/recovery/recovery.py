@@ -243,9 +243,10 @@ class Recovery:
     async def _has_lost_worker(self, lost: Attempt) -> bool:
         """A dying worker and one that has only failed a request send the same error."""
         # A busy worker's 503 sends nginx to the next replica, which must not wait for a second look.
-        looks_twice = not (lost.head and lost.head.status == 503)
+        status = lost.head and lost.head.status
         if lost.ending is None and await self._wait(
-            self._worker.is_lost(looks_twice=looks_twice), lambda: lost.ending
+            self._worker.is_lost(looks_twice=status != 503, may_have_aborted=status == 200),
+            lambda: lost.ending,
         ):
             return True
         self._check_time()
