@@ -13,7 +13,8 @@ function showPills(state, tone, drain = "") {
 
 function showLastFailure({ last_failure: loss, worker }) {
   say("last-failure", loss && [`Last failure, at ${clock(loss.at)}: `, ...prose(loss.evidence)]);
-  byId("last-failure").className = ["ready", "idle"].includes(worker.state) ? "soft" : "bad";
+  say("last-cause", loss?.cause && prose(`${loss.cause} ${loss.fix}`));
+  byId("last-cause").className = byId("last-failure").className = ["ready", "idle"].includes(worker.state) ? "soft" : "bad";
 }
 
 function showState(status) {

@@ -38,7 +38,8 @@ def _last_failure(worker: JsonObject) -> JsonObject | None:
     for change in worker["history"]:
         if change["state"] == "stopping" and change["reason"] not in _ASKED_FOR:
             is_told = (change["worker_error"] or change["evidence"]) in worker["evidence"]
-            return None if is_told else {"at": change["at"], "evidence": change["evidence"]}
+            shown = {name: change[name] for name in ("at", "evidence", "cause", "fix")}
+            return None if is_told and not change["cause"] else shown
     return None
 
 

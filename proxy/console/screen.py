@@ -100,6 +100,9 @@ def _head(status: JsonObject, address: str, size: ScreenSize) -> Iterator[str]:
     yield from prose("", worker["evidence"], 6)
     if loss := status["last_failure"]:
         yield from prose("", f"Last failure, {duration(now - loss['at'])} ago: {loss['evidence']}")
+        if loss.get("cause"):
+            yield from prose("Cause", loss["cause"])
+            yield from prose("Fix", loss["fix"])
     for notice in status["notices"]:
         label = "Note" if notice["tone"] == "calm" else "Problem"
         yield from prose(label, f"{notice['title']}: {notice['text']}")

@@ -138,7 +138,7 @@ class Text:
 
     @property
     def is_dull(self) -> bool:
-        end = self._new[-_PROBE_CHARACTERS:] or self._end[-_PROBE_CHARACTERS:]
+        end = (self._end[-_PROBE_CHARACTERS:] + self._new)[-_PROBE_CHARACTERS:]
         return self.is_blank or 4 * len(set(end)) <= len(end)
 
     @property

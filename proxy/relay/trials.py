@@ -181,7 +181,7 @@ class Trials:
             self._holds_others = True
             await within(PREFILL_S + _GATHER_S, self._until_no_rivals("new"))
             # A question of the answer probe could kill a worker too.
-            async with worker.answers.asking:
+            async with worker.answers.paused():
                 began_at = monotonic()
                 await self._try(worker, alike, "on_trial")
                 tried_s += monotonic() - began_at

@@ -64,9 +64,19 @@ def _changes_around(changes: Sequence[StateChange], at: float, exchange: Exchang
     return shown[-_MAX_CHANGES:]
 
 
+def _is_workers_doing(exchange: Exchange) -> bool:
+    return bool(exchange.reason in _WORKERS_DOING or exchange.recovery or exchange.is_culprit)
+
+
+def _blame(around: Sequence[StateChange], exchange: Exchange, culprit: str | None) -> dict[str, str]:
+    crash = next((one for one in reversed(around) if one.cause and _is_workers_doing(exchange)), None)
+    told = {"Crash": crash and crash.cause, "Its fix": crash and crash.fix, "Culprit": culprit}
+    return {label: words for label, words in told.items() if words}
+
+
 def _worker_then(around: Sequence[StateChange], exchange: Exchange) -> str | None:
     """The one change that best explains how the request ended, if the worker had a part in that."""
-    if exchange.reason not in _WORKERS_DOING and not (exchange.recovery or exchange.is_culprit):
+    if not _is_workers_doing(exchange):
         return None
     telling = [change for change in around if change.state in _TROUBLE] or [
         change for change in around if change.state != "ready"
@@ -155,7 +165,7 @@ def account_of(
     explanations = {quarantined: EXPLANATIONS[quarantined]} if culprit else _explanations(exchange)
     return fields | {
         "verdict": name_of(exchange.outcome, exchange.reason),
-        "facts": _facts(fields, is_live=live is not None) | ({"Culprit": culprit} if culprit else {}),
+        "facts": _facts(fields, is_live=live is not None) | _blame(around, exchange, culprit),
         "live": live,
         "so_far": live and _so_far(live),
         "at": at,

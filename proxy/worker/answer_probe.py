@@ -4,7 +4,8 @@ A client can make it ask, but only the probe's own answers can fail a worker.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Literal, get_args
 
@@ -27,6 +28,7 @@ _ROUNDS = 3
 _ROUND_GAP_S = 1
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 60
 _MAX_DEATHS = 2
+_PAUSING_S = 10
 _OFF = {
     "refused": f"The worker refuses its questions. If the worker needs a key, set {PREFIX}WORKER_API_KEY.",
     "unanswered": "The worker has not answered its questions yet.",
@@ -80,8 +82,7 @@ class AnswerProbe:
         settings: Settings,
     ) -> None:
         self._get_saved, self._probes, self._health, self._evidence = saved, probes, health, evidence
-        self.asking = asyncio.Lock()
-        """Whoever holds it keeps the probe quiet."""
+        self._asking = asyncio.Lock()
         self._last_miss: Literal["silence", "error"] | None = None
         self._is_wanted = settings.answer_probe
         self._stall_s = settings.worker_stall_timeout_s
@@ -131,13 +132,23 @@ class AnswerProbe:
                 pause_s = _FIRST_PAUSE_S if monotonic() - waits_from > 2 * _LONGEST_PAUSE_S else pause_s
             self._evidence.bad_answers = 0
             was_known = saved.known is not None
-            async with self.asking:
+            async with self._asking:
                 failure = await (self._check() if was_known else self._learn_in_service())
             if failure:
                 return failure
             if was_known or not saved.known:
                 await asyncio.sleep(min(pause_s, self._stall_s * pause_s / 8))
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """It first lets the questions that have begun be answered, unless they take too long."""
+        has_lock = await within(_PAUSING_S, self._asking.acquire())
+        try:
+            yield
+        finally:
+            if has_lock:
+                self._asking.release()
 
     async def until_right(self) -> None:
         while await self._ask_all(self._cases()):  # noqa: ASYNC110  # a worker announces nothing
@@ -147,7 +158,7 @@ class AnswerProbe:
         """Whether it gives an answer now, right or not. `is_at_risk` says that a death would be our doing."""
         saved = self._saved
         if saved.deaths >= _MAX_DEATHS:
-            return False
+            return "refused"
         saved.owes_answer = saved.owes_answer or is_at_risk
         generates = await self._ask_anything()
         if is_at_risk and generates in (True, "refused"):

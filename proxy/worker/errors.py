@@ -10,6 +10,7 @@ _KEPT_ERRORS = 16
 _KEPT_SPEAKERS = 64
 _LINES_OF_AN_ERROR = 8
 _LAST_WORDS = 10
+_DYING_WORDS_S = 1
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(
@@ -152,8 +153,11 @@ class ErrorFinder:
 
     def _note_announcement(self, now: float) -> None:
         if self._announced_at is None:
-            causes = self._errors["cause"]
-            self._errors["cause"] = deque((one for one in causes if not one.outlived), _KEPT_ERRORS)
+            # The server may log a request between the engine's error and this.
+            causes = (
+                one for one in self._errors["cause"] if not one.outlived or now - one.at < _DYING_WORDS_S
+            )
+            self._errors["cause"] = deque(causes, _KEPT_ERRORS)
         self._announced_at = now
 
     def _note_progress(self, speaker: _Speaker) -> None:

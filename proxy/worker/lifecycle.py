@@ -107,6 +107,9 @@ class StateChange:
     reason: str | None
     evidence: str
     worker_error: str | None = None
+    cause: str | None = None
+    fix: str | None = None
+    """Both of a crash in service."""
 
     @property
     def private_evidence(self) -> str:
@@ -199,7 +202,12 @@ class Lifecycle:
         self._on_change()
 
     def move(
-        self, move: Move, evidence: str, reason: str | None = None, worker_error: str | None = None
+        self,
+        move: Move,
+        evidence: str,
+        reason: str | None = None,
+        worker_error: str | None = None,
+        crash: Crash | None = None,
     ) -> None:
         previous = self.state
         state = TRANSITIONS[previous].get(move)
@@ -217,7 +225,8 @@ class Lifecycle:
             return
         if state != "suspect":
             self._doubts.clear()
-        self.current = StateChange(state, time.time(), reason, evidence, worker_error)
+        told = (crash.cause, crash.fix) if crash else ()
+        self.current = StateChange(state, time.time(), reason, evidence, worker_error, *told)
         self.history.append(self.current)
         self._on_change()
         log.log(

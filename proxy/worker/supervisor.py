@@ -278,7 +278,7 @@ class Supervisor:
 
     def _fail(self, failure: Failure) -> None:
         failure, self._progress.restart_wanted = self.worker.give_up(failure), False
-        self._life.move("fail", failure.evidence, failure.reason, failure.worker_error)
+        self._life.move("fail", failure.evidence, failure.reason, failure.worker_error, failure.crash)
         if failure.stuck:
             self._life.note_stuck()
 

@@ -215,8 +215,7 @@ class Worker(ABC):
             return failure
         crash, error = await self._examine_crash(failure)
         crash = crash or (HUNG if failure.reason == "hung" else UNKNOWN)
-        evidence = f"{failure.evidence} {crash.cause} {crash.fix}"
-        return replace(failure, evidence=evidence, worker_error=error, crash=crash)
+        return replace(failure, worker_error=error, crash=crash)
 
     def casualties(self) -> list[Casualty]:
         """The attempts that may be to blame for its crash, the likeliest first."""

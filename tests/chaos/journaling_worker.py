@@ -42,6 +42,9 @@ def main():
 
     class Handler(stub_worker.Handler):
         def generate(self, asked, chat):
+            if self.headers["User-Agent"] == "tailrace-probe":  # it takes no slot
+                super().generate(asked, chat)
+                return
             with counting:
                 others = sum(not has_hung_up(connection) for connection in at_work)
                 at_work.add(self.connection)

@@ -121,7 +121,8 @@ ROUNDS = math.ceil(int(os.environ.get("TEST_CHAOS_FAULTS", 1)) / (WAVES * FAULTS
 
 def test_the_scenes_have_every_ending_that_is_no_bug():
     drawn = {"/".join(verdict) for scene in SCENES.values() for verdict in scene.endings}
-    assert ENDINGS.keys() - drawn == {"failed/internal_error"}
+    # A quarantine needs a managed worker, so test_random_blame.py draws it.
+    assert ENDINGS.keys() - drawn == {"failed/internal_error", "rejected/quarantined"}
 
 
 def draw_features(rng, mix):

@@ -514,6 +514,7 @@ def test_long_streams_are_charted_and_those_that_a_crash_cuts_outlast_the_refusa
             page.wait_text("#evidence", "Starting the worker.")
             loss = browser.text("#last-failure.bad")
             assert re.fullmatch(r"Last failure, at .+: The worker was ended by signal 9\.", loss)
+            assert "raise the unit's or the container's memory limit" in browser.text("#last-cause.bad")
             (socket_dir / "full").touch()
             failed = tailrace.wait_log(event="start_failed")
             for _ in range(200):

@@ -205,7 +205,7 @@ async def test_new_requests_pass_a_suspect_that_takes_long(engine, socket_dir):
         await engine.until_in_hand(1)
         await engine.crash()
         await first.read_response()
-        engine.runs["again"] = []
+        await tailrace.wait_log(2, event="worker_state", state="ready")
         await tailrace.send(asking("again", "stay"))
         await engine.until_in_hand(1)
         new = await tailrace.send(asking("new"))
@@ -231,9 +231,20 @@ async def test_an_operator_sees_it_everywhere_and_can_release_it(engine, socket_
         await tailrace.reload()
         assert_is_refusal(await tailrace.fetch(asking("reloaded", "kill at 0", **fields)))
 
-        assert "Request try-0 of evals killed the worker" in (await command(tailrace, "status"))[1]
+        screen = (await command(tailrace, "status"))[1]
+        assert ("Request try-0 of evals killed" in screen, "Cause Its engine raised" in screen) == (
+            True,
+            True,
+        )
         shown = (await command(tailrace, "show", "try-0"))[1]
-        for words in ("Do not send it again", "IndexError", "Culprit", "Capture"):
+        for words in (
+            "Do not send it again",
+            "IndexError",
+            "Crash Its engine",
+            "Its fix Look",
+            "Culprit",
+            "Capture",
+        ):
             assert words in shown
         assert await tailrace.metric("tailrace_quarantined_total") == 1
         line = await tailrace.request_line(request_id="try-0")

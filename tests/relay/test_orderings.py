@@ -14,10 +14,12 @@ from proxy.observe.observer import Policy
 from proxy.relay.body import WorkerRequest
 from proxy.relay.response import ResponseOptions
 from proxy.relay.serve import Relay, Reporters
+from proxy.runtime.tasks import Changes
 from proxy.settings import load_settings
 from proxy.worker.attached import AttachedWorker
 from proxy.worker.launch import Launch
 from proxy.worker.lifecycle import Failure
+from proxy.worker.quarantine import Quarantine
 from proxy.worker.table import Workers
 from tests.support import streams, wire
 from tests.support.waiting import until
@@ -86,7 +88,17 @@ class Scene:
             lambda: None,
         )
         reporters = Reporters(self.reports.append)
-        self.relay = Relay(settings, self.workers, self.admission, self.budget, options, reporters, str)
+        self.relay = Relay(
+            settings,
+            self.workers,
+            self.admission,
+            self.budget,
+            options,
+            reporters,
+            str,
+            Quarantine(3600, lambda: None),
+            Changes(),
+        )
         self.client, self.socket = Client(), WorkerSocket()
         self._accepts = asyncio.Event()
         self.request = self.attempt = None

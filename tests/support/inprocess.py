@@ -17,7 +17,14 @@ from tests.support.logs import LogReader
 from tests.support.process import environ_with
 from tests.support.waiting import PATIENCE_S, until
 
-OTHERS_FAULTS = ("request", "worker_state", "worker_output", "restart_command_failed", "gpu_lost")
+OTHERS_FAULTS = (
+    "request",
+    "worker_state",
+    "worker_output",
+    "worker_crashed",
+    "restart_command_failed",
+    "gpu_lost",
+)
 
 
 class RelayTask:

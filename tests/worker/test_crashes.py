@@ -39,7 +39,7 @@ def test_each_usual_crash_is_named_in_the_log_and_the_status(socket_dir, name, e
         line = tailrace.wait_log(event="worker_crashed")
         assert words in f"{line['cause']} {line['fix']}"
         tailrace.wait_ready(count=2)
-        told = status(tailrace)["last_failure"]["evidence"]
+        told = " ".join(map(str, status(tailrace)["last_failure"].values()))
         assert (words in told, line["fix"] in told) == (True, True)
         assert "maximum context length" not in told + json.dumps(line)
         assert "req-7f3a" not in admin(tailrace, "/readyz")[1]
