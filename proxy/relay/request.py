@@ -163,24 +163,30 @@ class Request:
 
     def note_loss(self, *, was_told: bool = False) -> None:
         """Its attempt will get no whole answer. If the worker turns out to have died, it is a suspect."""
-        sent_at, self.sent_at, self.is_lost, exchange = self.sent_at, None, True, self.exchange
-        if sent_at and self.attempt and (worker := self.attempt.worker):
-            feed = self.response and self.response.feed
-            worker.evidence.note_casualty(
-                Casualty(
-                    self.digest or "",
-                    exchange.request_id,
-                    feed.response_id if feed else None,
-                    exchange.caller or None,
-                    self.standing,
-                    sent_at,
-                    monotonic(),
-                    self.events,
-                    self.new_events,
-                    was_told,
-                    has_left=self.ending is not None and self.ending.side != "worker",
-                )
-            )
+        if self.attempt and self.attempt.worker and (casualty := self.as_casualty(was_told=was_told)):
+            self.attempt.worker.evidence.note_casualty(casualty)
+        self.sent_at, self.is_lost = None, True
+
+    def as_casualty(self, *, was_told: bool = False) -> Casualty | None:
+        """Its attempt as it stands. None unless that is at our worker."""
+        exchange, feed = self.exchange, self.response and self.response.feed
+        if self.sent_at is None:
+            return None
+        # Opening events show nothing of the engine.
+        new_events = self.events - self.events_before if feed and feed.has_output else 0
+        return Casualty(
+            self.digest or "",
+            exchange.request_id,
+            feed.response_id if feed else None,
+            exchange.caller or None,
+            self.standing,
+            self.sent_at,
+            monotonic(),
+            self.events,
+            new_events if self.is_stream else None,
+            was_told,
+            has_left=self.ending is not None and self.ending.side != "worker",
+        )
 
     def end_by_fault(self, error: Exception) -> None:
         """A bug of ours costs this request alone."""
@@ -247,14 +253,6 @@ class Request:
         """That its client has been sent."""
         stream = self.response.feed.observer.stream if self.response and self.response.feed else None
         return stream.splitter.events if stream else 0
-
-    @property
-    def new_events(self) -> int | None:
-        """Those of its attempt, less the ones that open an answer. None for a plain answer."""
-        if not self.is_stream:
-            return None
-        has_output = self.response and self.response.feed and self.response.feed.has_output
-        return self.events - self.events_before if has_output else 0
 
     @property
     def is_stream(self) -> bool:

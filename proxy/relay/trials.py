@@ -24,10 +24,11 @@ _THREAD_FROM_BYTES = 2 * 1024 * 1024
 _GATHER_S = 0.1  # second attempts all come within this of a worker's start, and can then be ordered
 _POLL_S = 0.01
 _TURNS_S = (3, 12, 48)
+_LIKELIEST, _SHORT_TURN_S = 3, 0.25
+"""Only so many get a whole turn, since a plain answer shows no progress, and so uses all of its turn."""
 _HOLD_S = 2
 """After this much of trials, the new requests that wait are let in between two turns."""
 _RIVALS_S = 15
-_MORE_EVENTS, _FEW_EVENTS = 8, 32
 _MORE_FOR_A_STREAM_S = 30
 
 
@@ -52,12 +53,6 @@ class _Entrant:
     def is_at_work(self) -> bool:
         request = self.request
         return request.attempt is self.attempt and not request.is_lost
-
-    @property
-    def is_past_its_point(self) -> bool:
-        """A stream that goes on is a new request to the engine, which may count a few tokens afresh."""
-        had = self.suspect.events
-        return self.request.events >= had + _MORE_EVENTS + (had if had <= _FEW_EVENTS else 0)
 
     @property
     def reach_s(self) -> float:
@@ -168,7 +163,7 @@ class Trials:
         while line := self._line():
             if unlikely := [one for one in line if not one.suspect.turns_alone]:
                 self._let_others_in()
-                await self._try(worker, unlikely[: (len(unlikely) + 1) // 2], "unproven")
+                await self._try(worker, unlikely[: (len(unlikely) + 1) // 2], "unproven", _SHORT_TURN_S)
                 continue
             alike = [one for one in line if one.request.digest == line[0].request.digest]
             # The last is the likeliest, and so is worth a wait for slow suspects that went before it.
@@ -183,7 +178,8 @@ class Trials:
             # A question of the answer probe could kill a worker too.
             async with worker.answers.paused():
                 began_at = monotonic()
-                await self._try(worker, alike, "on_trial")
+                is_likely = len(line) - len(alike) < _LIKELIEST
+                await self._try(worker, alike, "on_trial", line[0].turn_s if is_likely else _SHORT_TURN_S)
                 tried_s += monotonic() - began_at
 
     def _line(self) -> list[_Entrant]:
@@ -193,26 +189,26 @@ class Trials:
         self._let_in(free, "passed")
         return sorted(self._waiting, key=lambda one: one.suspect.likelihood)
 
-    async def _try(self, worker: Worker, group: list[_Entrant], standing: Standing) -> None:
+    async def _try(self, worker: Worker, group: list[_Entrant], standing: Standing, turn_s: float) -> None:
         # A worker that dies on every request, or is dying already, says nothing about these.
         is_proven = await worker.proves_working()
         if not is_proven:
             await self._until_alive(worker)
         self._let_in(group, standing if is_proven else "new")
-        if left := await self._watch_turn(group):
+        if left := await self._watch_turn(group, turn_s):
             await self._until_alive(worker)
             group[0].suspect.turns_alone = max(0, group[0].suspect.turns_alone - 1)
             for one in left:
                 if one.request.standing == "on_trial":
                     one.request.standing = "unproven"
 
-    async def _watch_turn(self, group: list[_Entrant]) -> list[_Entrant]:
+    async def _watch_turn(self, group: list[_Entrant], turn_s: float) -> list[_Entrant]:
         """Returns those that have not passed. Time alone clears none, since a new worker is slower."""
-        began_at, turn_s = monotonic(), max(one.turn_s for one in group)
+        began_at = monotonic()
         while True:
             await asyncio.sleep(_POLL_S)
             for one in group:
-                if one.is_at_work and one.is_past_its_point:
+                if one.is_at_work and one.request.events >= one.suspect.events_to_pass:
                     self.acquit(one.request)
             group = [one for one in group if one.request.standing != "passed"]
             limit_s = max((one.reach_s for one in group), default=0)
@@ -241,14 +237,16 @@ class Trials:
                 ticket.set_result(None)
 
     def _has_rivals(self, standing: Standing) -> bool:
-        now = monotonic()
-        return any(
-            self.quarantine.is_rival(request.digest, standing, now - request.sent_at, request.new_events)
-            if request.sent_at
-            else request.step == "connecting"
-            for request in self._live
-            if request.standing == standing and request.digest
-        )
+        """Of those that are worth a wait. A new stream may stay in the worker's own queue for long."""
+        since = monotonic() - PREFILL_S if standing == "new" else 0
+        for request in self._live:
+            if request.standing == standing and request.digest:
+                sent = request.as_casualty()
+                if request.step == "connecting" or (
+                    sent and sent.sent_at > since and self.quarantine.is_rival(sent)
+                ):
+                    return True
+        return False
 
     async def _until_no_rivals(self, standing: Standing) -> None:
         await asyncio.sleep(0)  # for those that have just been let in

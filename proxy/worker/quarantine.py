@@ -14,14 +14,14 @@ from proxy.exchange import QUARANTINED, Ending, Exchange, JsonObject
 from proxy.runtime.tasks import within
 from proxy.runtime.values import moment
 from proxy.worker.crashes import InDump
-from proxy.worker.evidence import Casualty, Standing
+from proxy.worker.evidence import Casualty
 from proxy.worker.table import Worker
 
 log = structlog.get_logger()
 
 PREFILL_S = 3
 """For this long, a request that shows no progress is taken to be in its prefill or its first tokens."""
-_FIRST_EVENTS = 16
+_FIRST_EVENTS, _MORE_EVENTS = 16, 8
 _TRIED_ALONE, _TURNS_ALONE = 16, 2
 _GUILTY = 3
 _SLOW_KILLERS_CRASHES = 3
@@ -51,6 +51,11 @@ class Suspect(msgspec.Struct):
     @property
     def likelihood(self) -> tuple[int, int, float]:
         return self.crashes, self.in_dump, -self.distance_s
+
+    @property
+    def events_to_pass(self) -> int:
+        """A stream that goes on is a new request to the engine, which may count a few tokens afresh."""
+        return self.events + _MORE_EVENTS + (self.events if self.events <= 2 * _FIRST_EVENTS else 0)
 
     @property
     def reach_s(self) -> float:
@@ -110,14 +115,16 @@ class Quarantine:
     def is_excused(self, worker_id: int, digest: str | None) -> bool:
         return any(one == worker_id and (blamed or "") != digest for one, blamed in self._saved.excused)
 
-    def is_rival(self, digest: str | None, standing: Standing, age_s: float, events: int | None) -> bool:
-        """Whether an attempt beside a trial could kill the worker now. A plain answer has no `events`."""
-        if standing == "passed":
+    def is_rival(self, other: Casualty) -> bool:
+        """Whether an attempt beside a trial could be what kills the worker."""
+        suspect, age_s = self.suspects.get(other.digest), other.ended_at - other.sent_at
+        if other.standing == "passed":
             return False
-        suspect = self.suspects.get(digest or "")
-        if suspect and suspect.had_s / 2 <= age_s <= suspect.reach_s:
+        if other.new_events is None:
+            return age_s < PREFILL_S or bool(suspect and suspect.had_s / 2 <= age_s <= suspect.reach_s)
+        if suspect and suspect.events - _FIRST_EVENTS <= other.events < suspect.events_to_pass:
             return True
-        return events == 0 or (age_s < PREFILL_S and (events or 0) < _FIRST_EVENTS)
+        return not other.new_events or (age_s < PREFILL_S and other.new_events < _FIRST_EVENTS)
 
     def acquit(self, digest: str | None) -> None:
         self.suspects.pop(digest or "", None)
@@ -155,11 +162,7 @@ class Quarantine:
             return 0
         if tried.in_dump is InDump.NEW and most_named < InDump.NEW:
             return _GUILTY
-        has_rivals = any(
-            self.is_rival(one.digest, one.standing, one.ended_at - one.sent_at, one.new_events)
-            for one in others
-        )
-        return 1 if has_rivals else _GUILTY
+        return 1 if any(map(self.is_rival, others)) else _GUILTY
 
     def _suspect(self, casualties: list[Casualty]) -> None:
         found: dict[str, Suspect] = {}

@@ -55,7 +55,8 @@ class MixedPlan(Plan):
 
     @property
     def request(self):
-        asked = self.asked | ({"user": "x" * MAX_BODY} if self.fault == "too_large" else {})
+        """Its body is its own, or it would be tried for a crash that an earlier plan was in."""
+        asked = self.asked | {"user": "x" * MAX_BODY if self.fault == "too_large" else self.request_id}
         headers = [("X-Request-Id", self.request_id), *self.headers]
         if self.fault == "bad_coding":
             return (

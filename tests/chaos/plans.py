@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def request(self):
-        body = request_body(self.path, stream=self.stream)
+        body = request_body(self.path, f"Say {self.request_id}", stream=self.stream)
         return wire.post(self.path, body, [("X-Request-Id", self.request_id)], self.version)
 
     @property
