@@ -16,6 +16,7 @@ class HttpClient:
     async def begin(self):
         """A slow upload lacks its last bytes until `finish_upload`."""
         self._client = await self._tailrace.connect(receive_buffer=2**14)
+        self._client.patience_s = 3 * PATIENCE_S  # a trial may wait for a suspect that is told to stall
         self.response = Response(self._client, "POST")
         await self._client.send(self._plan.request[: -5 if self._plan.uploads_slowly else None])
 

@@ -49,14 +49,15 @@ class MixedPlan(Plan):
 
     @property
     def asked(self):
+        """It is its own, or it would be tried for a crash that an earlier plan was in."""
+        own = {"max_tokens": 100 + int(self.request_id.replace("-", "00"))}
         if self.path == COMPLETIONS:
-            return {"model": MODEL, "prompt": "Go<assistant>", "max_tokens": 100} | self.fields
-        return json.loads(request_body(self.path)) | {"max_tokens": 100} | self.fields
+            return {"model": MODEL, "prompt": "Go<assistant>"} | own | self.fields
+        return json.loads(request_body(self.path)) | own | self.fields
 
     @property
     def request(self):
-        """Its body is its own, or it would be tried for a crash that an earlier plan was in."""
-        asked = self.asked | {"user": "x" * MAX_BODY if self.fault == "too_large" else self.request_id}
+        asked = self.asked | ({"user": "x" * MAX_BODY} if self.fault == "too_large" else {})
         headers = [("X-Request-Id", self.request_id), *self.headers]
         if self.fault == "bad_coding":
             return (

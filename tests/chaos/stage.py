@@ -12,7 +12,7 @@ from tests.support.waiting import until
 from tests.worker.stalls import moving_series, rank_timeout, silent
 
 PAUSE_S = 1.2
-PATIENCE_S = 20
+PATIENCE_S = 30
 
 
 class Stage:

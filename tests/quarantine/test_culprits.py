@@ -149,6 +149,7 @@ async def test_a_request_that_hangs_the_engine_is_treated_alike(engine, socket_d
     async with engine.served(socket_dir, RECOVER=recovers, WORKER_STALL_TIMEOUT=1) as tailrace:
         *_, last = await retry(tailrace, marker, 3, stream=stream)
         assert_is_refusal(last)
+        await tailrace.wait_log(2, event="worker_crashed")
         assert [one["reason"] for one in tailrace.log.find(event="worker_crashed")] == ["hung", "hung"]
 
 

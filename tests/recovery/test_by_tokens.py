@@ -258,6 +258,28 @@ async def test_a_waiting_stream_gets_events_as_signs_of_life(start, engine, path
     assert (await tailrace.request_line())["findings"] == []
 
 
+async def test_a_stream_that_had_only_its_head_gets_no_numbered_sign_of_life_once_it_flows(start, engine):
+    tailrace = await start(RECOVER="true", HEARTBEAT="10ms")
+    response, call = await begin(tailrace, engine, agent(RESPONSES), 0)
+    await response.read_body(1)
+    # A crash that the supervisor sees leaves a suspect, so the second attempt is followed too.
+    crash(engine, call)
+    engine.worker.stop_listening()
+    await tailrace.wait_log(event="worker_crashed")
+    engine.come_back()
+    engine.holds = True
+    await engine.worker.listen()
+    events = engine.events_for(second := await next_generation(engine, 2))
+    second.send(wire.STREAM_HEAD, *map(wire.chunk, events[:2]))
+    while b"response.in_progress" not in response.body:
+        await response.read_body(len(response.body) + 1)
+    second.send(*map(wire.chunk, events[2:5]))
+    while response.body.partition(b".delta")[2].count(b"keep") < 2:
+        await response.read_body(len(response.body) + 1)
+    second.send(wire.chunked(events[5:]))
+    assert_is_latest_answer(await response.read_to_end(), engine)
+
+
 async def test_messages_gets_its_ping_even_before_its_first_event(start, engine):
     tailrace = await start(RECOVER="true", HEARTBEAT="10ms")
     response, call = await begin(tailrace, engine, agent(MESSAGES), 0)

@@ -82,6 +82,7 @@ class Client:
         self.sock = sock
         self.received = bytearray()
         self.unread = b""
+        self.patience_s = PATIENCE_S
 
     @classmethod
     async def connect(cls, address, receive_buffer=None):
@@ -109,7 +110,7 @@ class Client:
             data, self.unread = self.unread[:size], self.unread[size:]
             return data
         try:
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(self.patience_s):
                 data = await asyncio.get_running_loop().sock_recv(self.sock, size)
         except TimeoutError:
             raise AssertionError(f"nothing came after {bytes(self.received[-300:])}") from None

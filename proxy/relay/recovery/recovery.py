@@ -390,6 +390,7 @@ class Recovery:
             attempt.held = Received(broken=True)
             return "lost"
         self._splice = self._way_of(attempt).splice(head)
+        so_far.transcript.is_waiting = self._splice is not None  # which ends the wait at its first new event
         head, reported = (head, None) if attempt.worker else take_join(head)
         if head.status >= 500 and head.status != 503:
             head = msgspec.structs.replace(head, lines=head.lines + b"x-should-retry: false\r\n")

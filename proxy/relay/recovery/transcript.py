@@ -27,7 +27,7 @@ class Transcript:
         self.read_text: Callable[[list[Event]], None] | None = None
         self.keeps_digest = False
         self.end: Literal["lost"] | None = None
-        self._is_watching = True
+        self._is_watching, self._follows_splice = True, False
         self._withheld: list[Event] = []
         self._unread: list[Event] = []
         self._unread_bytes = 0
@@ -70,12 +70,16 @@ class Transcript:
         """The next `take` gives what was withheld."""
         self._is_watching, self.end = False, None
         # A splice has given these their numbers, which are free again.
-        if self._withheld and (numbers := SEQUENCE_NUMBER.findall(self._withheld[0].raw)):
+        if (
+            self._follows_splice
+            and self._withheld
+            and (numbers := SEQUENCE_NUMBER.findall(self._withheld[0].raw))
+        ):
             self.next_number = int(numbers[-1])
 
     def watch_again(self) -> None:
         """For an attempt that goes on from what the client has had."""
-        self._is_watching, self._withheld = True, []
+        self._is_watching, self._follows_splice, self._withheld = True, True, []
 
     def comparable(self, data: bytes) -> bytes:
         """Our heartbeats shift the numbers, so they are no part of the digest."""
