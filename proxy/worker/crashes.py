@@ -206,17 +206,20 @@ class Dump:
     def place_of(self, *names: str | None) -> InDump:
         """Of the request that we know by these ids."""
         if self._places is None:
-            running = re.findall(r"'([^']+)'", "".join(_RUNNING_IDS.findall("".join(self._pieces))))
-            self._places = {
-                form: place
-                for place, listed in ((InDump.RUNNING, running), (InDump.NEW, self.new_ids()))
-                for name in listed
-                for form in _forms_of(name)
-            }
+            self._places = {form: place for name, place in self._listed() for form in _forms_of(name)}
         return max(self._places.get(name or "", InDump.NO) for name in names)
+
+    def place_of_strangers(self, known: set[str | None]) -> InDump:
+        """The highest of any request that has none of these ids. In Responses, vLLM takes none from us."""
+        places = (place for name, place in self._listed() if known.isdisjoint(_forms_of(name)))
+        return max(places, default=InDump.NO)
 
     def singles_out(self, *names: str | None) -> bool:
         return self.place_of(*names) is InDump.NEW and len(self.new_ids()) == 1
+
+    def _listed(self) -> list[tuple[str, InDump]]:
+        running = re.findall(r"'([^']+)'", "".join(_RUNNING_IDS.findall("".join(self._pieces))))
+        return [(name, InDump.RUNNING) for name in running] + [(name, InDump.NEW) for name in self.new_ids()]
 
 
 def _forms_of(name: str) -> set[str]:

@@ -18,7 +18,7 @@ from proxy.settings import PREFIX, Settings
 from proxy.worker import plugin
 from proxy.worker.answer_probe import AnswerProbe, SavedProbe
 from proxy.worker.commands import Commands
-from proxy.worker.crashes import GPU_LOST, HUNG, UNKNOWN, Crash
+from proxy.worker.crashes import GPU_LOST, HUNG, UNKNOWN, Crash, InDump
 from proxy.worker.diagnosis import Diagnosis, FailedStart
 from proxy.worker.evidence import Casualty, Evidence, LostTime, Traffic
 from proxy.worker.gpus import GpuClaim
@@ -227,8 +227,13 @@ class Worker(ABC):
             return []
         ends = [one.ended_at for one in found if not one.has_left] or [self.saved.failed_at]
         died_at = max(self.evidence.output_at, self.saved.ready_at or 0) if is_hung else min(ends)
+        dump = self.output.dump
+        unknown = dump.place_of_strangers(
+            {name for one in found for name in (one.request_id, one.response_id)}
+        )
         for one in found:
-            one.in_dump = self.output.dump.place_of(one.request_id, one.response_id)
+            may_be = min(unknown, InDump.RUNNING) if one.new_events else unknown
+            one.in_dump = dump.place_of(one.request_id, one.response_id) or may_be
             if one.standing == "on_trial" and one.has_left and not is_hung:
                 one.standing = "unproven"
             # Its server takes requests for a while after the engine has died.

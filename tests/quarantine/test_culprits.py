@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import wire
 from tests.support.deadly import asking
-from tests.support.dialects import EVENTS_OF
+from tests.support.dialects import EVENTS_OF, RESPONSES
 from tests.support.engine import ANSWER, load_plugin
 from tests.support.fake_worker import FakeWorker
 from tests.support.recovering import assert_is_latest_answer, hear, sampled
@@ -151,6 +151,16 @@ async def test_a_request_that_hangs_the_engine_is_treated_alike(engine, socket_d
         assert_is_refusal(last)
         await tailrace.wait_log(2, event="worker_crashed")
         assert [one["reason"] for one in tailrace.log.find(event="worker_crashed")] == ["hung", "hung"]
+
+
+@pytest.mark.parametrize("marker", ["kill at 0", "kill at 4"])
+async def test_it_is_found_though_the_dump_has_another_id_for_it(engine, socket_dir, marker):
+    load_plugin(engine.worker)
+    async with engine.served(socket_dir, RECOVER="true") as tailrace:
+        await tailrace.send(asking("stay", min_tokens=150, temperature=1))
+        await engine.until_in_hand(1)
+        assert b'"quarantined"' in (await tailrace.fetch(asking("culprit", marker, RESPONSES))).body
+        assert engine.deaths == 2
 
 
 async def test_two_deadly_requests_in_one_crash_are_both_found(engine, socket_dir):

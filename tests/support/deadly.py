@@ -9,6 +9,7 @@ import signal
 import psutil
 
 from tests.support import wire
+from tests.support.dialects import RESPONSES
 from tests.support.engine import ERROR, Engine, json_response
 from tests.support.process import SERVE, driven, managed, until_gone
 from tests.support.recovering import DYING_WORDS, ask
@@ -130,7 +131,10 @@ class DeadlyEngine(Engine):
         self.die()
         ids = {is_running: [] for is_running in (False, True)}
         for call, is_running in calls.items():
-            ids[is_running].append(f"chatcmpl-{call.header('X-Request-Id')}-9f3a7c21")
+            name = (
+                f"resp_{id(call)}" if call.target == RESPONSES else f"chatcmpl-{call.header('X-Request-Id')}"
+            )
+            ids[is_running].append(f"{name}-9f3a7c21")
         new = ", ".join(f"NewRequestData(req_id={one},prompt_token_ids_len=9)" for one in ids[False])
         dump = (
             f"Dumping scheduler output for model execution: SchedulerOutput(scheduled_new_reqs=[{new}], "
