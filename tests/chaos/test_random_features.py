@@ -322,7 +322,9 @@ def assert_tokens_are_the_answers(engine, plan, line):
     elif counted != (None, None):
         assert counted[0] == usage["prompt_tokens"]
         # Messages tells the prompt's at its start, and the rest only at its end.
-        lacks_count = plan.path == MESSAGES and "count_tokens" not in plan.features and counted[1] is None
+        is_retried_away = (line["recovery_via"], line["recovery_by"]) == ("url", None)  # so it has no ids
+        may_lack_ids = "count_tokens" not in plan.features or is_retried_away
+        lacks_count = plan.path == MESSAGES and may_lack_ids and counted[1] is None
         assert lacks_count or counted[1] <= usage["completion_tokens"]
 
 
