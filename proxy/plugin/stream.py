@@ -26,6 +26,7 @@ _WEIGHTS = (
 )
 _PER_TOKEN = ("logprobs", "logprob_token_ids", "prompt_logprob_token_ids")
 _MAX_UNSENT_LINES = 8
+_BETWEEN_LINES = f"\n{COMMENT}"
 _CHARACTERS_IN_A_TURN = 4096
 # Only the first request with an image carries it to the engine, so no later one may get there sooner.
 _IMAGES_IN_ORDER = asyncio.Lock()
@@ -64,7 +65,7 @@ class Stream:
 
     def take_unsent(self) -> bytes:
         lines, self.unsent = self.unsent, []
-        return "".join([f"{COMMENT}{line}\n" for line in lines]).encode()
+        return f"{COMMENT}{_BETWEEN_LINES.join(lines)}\n".encode()
 
     def follow(
         self, outputs: Any, llm: Any, arguments: tuple[Any, ...], named: dict[str, Any]
@@ -105,7 +106,12 @@ class Stream:
                             is_first = False
                             self._report_start(result, llm, arguments[1])
                         for output in result.outputs:
-                            self._report(output)
+                            ids = output.token_ids
+                            # Nearly every output, without the cost of a call and a `ChoiceOutput`.
+                            if output.finish_reason is None and len(ids) == 1 and self._is_reporting:
+                                self.unsent.append(f"{output.index}:{ids[0]},")
+                            else:
+                                self._report(output)
                         # Hidden reasoning makes no event, and nor may a call that the server is about to run.
                         if (result.finished or len(self.unsent) > _MAX_UNSENT_LINES) and self.flush:
                             await self.flush()
@@ -125,10 +131,7 @@ class Stream:
 
     def _report(self, output: Any) -> None:
         ids, finish, stop = output.token_ids, output.finish_reason, output.stop_reason
-        if finish is None and len(ids) == 1 and self._is_reporting:
-            # Nearly every output, without a `ChoiceOutput`'s cost.
-            self.unsent.append(f"{output.index}:{ids[0]},")
-        elif finish in ("abort", "error"):
+        if finish in ("abort", "error"):
             self.unsent.append(ABORTED if finish == "abort" else FAILED)
             self._is_reporting = False
         elif self._is_reporting and (ids or finish):
