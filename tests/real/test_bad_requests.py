@@ -9,7 +9,14 @@ import pytest
 
 from tests.real.agents import CHAT, asking
 from tests.real.test_plugin import EARLY, agents_at_work
-from tests.real.vllm import START_TIMEOUT_S, agent_model, free_ports, launched_vllm, write_vllm_plugin
+from tests.real.vllm import (
+    START_TIMEOUT_S,
+    agent_model,
+    free_ports,
+    launched_vllm,
+    wait_until_learned,
+    write_vllm_plugin,
+)
 from tests.support.blocking import samples, status
 from tests.support.waiting import eventually
 
@@ -62,11 +69,6 @@ def sdk(served):
     """With its default retries."""
     with openai.OpenAI(base_url=served[0].url + "/v1", api_key="unused", timeout=START_TIMEOUT_S) as client:
         yield client
-
-
-def wait_until_learned(tailrace):
-    eventually(lambda: status(tailrace)["answer_probe"]["state"] != "learning", "the probe", START_TIMEOUT_S)
-    assert status(tailrace)["answer_probe"]["state"] == "on"
 
 
 def say_hello(sdk, **more):

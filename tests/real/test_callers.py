@@ -10,7 +10,7 @@ from operator import attrgetter
 import pytest
 
 from tests.real.load import wait_until
-from tests.real.vllm import LONG_ANSWER_TOKENS, MODEL, client
+from tests.real.vllm import LONG_ANSWER_TOKENS, MODEL, client, wait_until_learned
 from tests.support.blocking import samples
 from tests.support.process import TailraceProcess
 
@@ -33,6 +33,7 @@ def shared(vllm):
         COUNT_TOKENS="true",
     ) as tailrace:
         tailrace.wait_ready(60)
+        wait_until_learned(tailrace)
         with client(tailrace.url) as api:
             yield tailrace, api
     vllm.wait_running(0)

@@ -12,8 +12,10 @@ from urllib.request import urlopen
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.blocking import status
 from tests.support.needs import missing, program
 from tests.support.process import TailraceProcess
+from tests.support.waiting import eventually
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_TIMEOUT_S = 480
@@ -113,6 +115,7 @@ def real_vllm(*flags, port=None, **settings):
     """Takes about a minute and 2.5 GB, so prefer the shared `vllm` fixture."""
     with launched_vllm(port or free_ports(1)[0], *flags, **settings) as (tailrace, worker_url):
         tailrace.wait_ready(START_TIMEOUT_S)
+        wait_until_learned(tailrace)
         with connected(tailrace, worker_url) as vllm:
             yield vllm
 
@@ -121,6 +124,12 @@ def real_vllm(*flags, port=None, **settings):
 def connected(tailrace, worker_url):
     with client(tailrace.url) as relayed, client(worker_url) as direct:
         yield RealVllm(tailrace, worker_url, relayed, direct)
+
+
+def wait_until_learned(tailrace):
+    """Until then, the answer probe adds to vLLM's counts."""
+    eventually(lambda: status(tailrace)["answer_probe"]["state"] != "learning", "the probe", START_TIMEOUT_S)
+    assert status(tailrace)["answer_probe"]["state"] == "on"
 
 
 def client(url):
