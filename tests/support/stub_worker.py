@@ -17,7 +17,7 @@ POST /stub/cut (or SIGUSR2)     drops the connection of every answer in progress
 POST /stub/finish               every stream in progress ends well, with its next token
 POST /stub/exit?status=N        exits at once
 POST /stub/pace?s=S             sets the pace
-GET  /stub/state                its pid, and the numbers of answers in progress and of probes so far
+GET  /stub/state                its pid, and the numbers of clients' answers in progress and of probes so far
 POST /stub/upload               reads the body without keeping it, and says how long it was
 POST /stub/raw                  sends `start`, `times` times `block`, and `end`; with no `end` it stays open
 """
@@ -131,7 +131,8 @@ class Handler(BaseHTTPRequestHandler):
         elif url.path == "/v1/models":
             self.answer(200, {"object": "list", "data": [{"id": engine.model, "object": "model"}]})
         elif url.path in ("/v1/chat/completions", "/v1/completions"):
-            engine.answering.add(self.connection)
+            if self.headers["User-Agent"] != "tailrace-probe":
+                engine.answering.add(self.connection)
             try:
                 self.generate(json.loads(body), chat="chat" in url.path)
             finally:
