@@ -33,7 +33,7 @@ from proxy.relay.response import ResponseOptions
 from proxy.relay.serve import Relay, Reporters
 from proxy.report.gauges import bad_answer_metrics, gpu_metrics, load_metrics, service_metrics, worker_metrics
 from proxy.report.history import History, Surroundings
-from proxy.report.history_file import HistoryFile, file_for
+from proxy.report.history_file import HistoryFile, Owner, file_for
 from proxy.report.log import Log
 from proxy.report.metrics import Metrics
 from proxy.report.traces import open_traces
@@ -245,15 +245,16 @@ class Wiring:
 
     def _history_file(self, welcome: Welcome, environ: Mapping[str, str]) -> HistoryFile:
         """An instance is known by its address, since one set of settings may serve several."""
-        settings, instance = self._settings, str(address_of(welcome.ports.main[0]))
+        settings = self._settings
+        owner = Owner(str(address_of(welcome.ports.main[0])), environ.get("RUNTIME_DIRECTORY"))
         path, listen = settings.history_file, settings.listen
         if path is None and (folder := environ.get("STATE_DIRECTORY", "").partition(":")[0]):
             is_by_chance = isinstance(listen, TcpAddress) and not (listen.port or welcome.ports.activated)
-            path = file_for(str(listen) if is_by_chance else instance, Path(folder, _HISTORY))
+            path = file_for(str(listen) if is_by_chance else owner.address, Path(folder, _HISTORY))
         in_run_folder = Path(welcome.run_folder, _HISTORY) if welcome.run_folder else None
         # Only the keeper can make its folder safely.
         return HistoryFile(
-            path or in_run_folder, settings.history_budget_bytes, instance, makes_folder=bool(path)
+            path or in_run_folder, settings.history_budget_bytes, owner, makes_folder=bool(path)
         )
 
     def _build_workers(self, wanted: Launch, folder: Path | None) -> None:

@@ -150,8 +150,13 @@ class Captures:
     def _lane_for(self, recording: CaptureSink, exchange: Exchange) -> _Lane | None:
         if _is_wanted(exchange):
             return self._main
-        # Polls of /v1/models and the like would push out the answers that someone may ask about.
-        if self._wants_healthy and exchange.outcome == "completed" and recording.asks_for_work:
+        # A user who sees garbage presses stop. Polls would push out the answers that someone may ask about.
+        was_stopped = exchange.reason == "client_closed" and recording.worker_status == 200
+        if (
+            self._wants_healthy
+            and (exchange.outcome == "completed" or was_stopped)
+            and recording.asks_for_work
+        ):
             return self._healthy
         return None
 
@@ -248,13 +253,9 @@ class Captures:
             problem = _PROBLEMS.get(exchange.capture_problem or "")
         if problem or capture is None:
             return {"request": None, "response": None, "curl": None, "problem": problem} if problem else None
-        response = capture.path + files.RESPONSE
-        return {
-            "request": capture.path + files.REQUEST,
-            "response": response,
-            "curl": files.curl_line(capture, self._listening),
-            "problem": _NO_ANSWER if present is None else None if Path(response) in present else _GONE,
-        }
+        response = Path(capture.path + files.RESPONSE)
+        problem = _NO_ANSWER if present is None else None if response in present else _GONE
+        return files.describe(capture, self._listening, problem)
 
     async def close(self) -> None:
         deadline, lanes = monotonic() + _DISK_WAIT_S, (self._main, self._healthy)

@@ -34,6 +34,7 @@ _MAX_CREDENTIALS = 8
 REQUEST, RESPONSE = ".request", ".response"
 _FORMAT = "X-Tailrace-Capture", "1"
 _NO_FINDINGS = "none"
+_NO_FAULT = ("completed", "cancelled/client_closed")
 _VERDICT = re.compile(rb"\r\nX-Tailrace-Outcome: ([\w/]++)(?:\r\nX-Tailrace-Findings: ([\w,]++))?")
 MAX_HEAD_BYTES = 8192
 
@@ -124,12 +125,17 @@ def kind_of(response: bytes | bytearray) -> str:
         return UNKNOWN
     outcome, findings = verdict[1].decode(), (verdict[2] or b"").decode()
     if findings == _NO_FINDINGS:
-        return HEALTHY if outcome == "completed" else outcome
+        return HEALTHY if outcome in _NO_FAULT else outcome
     # Earlier releases name no findings, but they stored a completed answer only if it had one.
     return f"{outcome} {findings}".rstrip()
 
 
-def curl_line(capture: Capture, listening: Address) -> str:
+def describe(capture: Capture, listening: Address, problem: str | None) -> dict[str, str | None]:
+    paths = {"request": capture.path + REQUEST, "response": capture.path + RESPONSE}
+    return {**paths, "curl": _curl_line(capture, listening), "problem": problem}
+
+
+def _curl_line(capture: Capture, listening: Address) -> str:
     """A line for any POSIX shell. The key is the operator's to give, since none is stored."""
     words = ["curl", "-isSN", "-X", capture.method]
     if isinstance(listening, UnixAddress):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,12 +21,13 @@ from proxy.exchange import Exchange, JsonObject, Query
 from proxy.report import answers
 from proxy.report.accounts import account_of
 from proxy.report.answers import MAX_FOUND, MAX_SEARCHED, BadQueryError, Matches
-from proxy.report.history_file import HistoryError, read_only
+from proxy.report.history_file import HistoryError, owner_of, read_only
 from proxy.report.store import Counts, Store
 from proxy.runtime.address import parse_address
 from proxy.runtime.values import counted
 
 _IN_A_TABLE = 100
+_NO_FILES = "These files are not there, or not for this user."
 _NOT_IN_THE_LOG = ("at", "started_at", "caller", "verdict", "live")
 _REQUESTS = (
     *(Column("STARTED"), Column("TOOK", is_number=True), Column("REQUEST"), Column("CALLER", least=8)),
@@ -45,7 +47,7 @@ class Stored:
             for one in answers.ids_in(wanted):
                 if (matches := Matches.of(store, one)).ended:
                     break
-            changes, address = matches.changes_with(()), str(store.one("SELECT address FROM instance"))
+            changes, address = matches.changes_with(()), owner_of(store).address
         accounts = [
             account_of(at, exchange, changes) | {"capture": _capture(exchange, address)}
             for at, exchange in matches.ended[:MAX_FOUND]
@@ -77,13 +79,8 @@ def _as_sent(document: object) -> JsonObject:
 def _capture(exchange: Exchange, address: str) -> JsonObject | None:
     if (capture := exchange.capture) is None:
         return None
-    response = capture.path + files.RESPONSE
-    return {
-        "request": capture.path + files.REQUEST,
-        "response": response,
-        "curl": files.curl_line(capture, parse_address(address)),
-        "problem": None if Path(response).exists() else "These files are not there, or not for this user.",
-    }
+    problem = None if os.path.exists(capture.path + files.RESPONSE) else _NO_FILES  # noqa: PTH110  # Path's raises in a private folder
+    return files.describe(capture, parse_address(address), problem)
 
 
 def _query(arguments: argparse.Namespace) -> Query:

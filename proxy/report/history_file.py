@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic, time
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import structlog
@@ -35,6 +35,14 @@ class HistoryError(Exception):
     """The file cannot be used. Its text says why."""
 
 
+class Owner(NamedTuple):
+    """The instance that writes to a file."""
+
+    address: str
+    unit: str | None = None
+    """The run folder that systemd gives it, which stays when its address changes."""
+
+
 class RelayCrash(msgspec.Struct):
     at: float
     lost: int
@@ -54,9 +62,29 @@ class Delivery:
         return sum(len(records) for _, records in self.batches)
 
 
-def file_for(instance: str, beside: Path) -> Path:
-    name = re.sub(r"[^\w.]+", "-", instance).strip("-")[-100:]
+def file_for(address: str, beside: Path) -> Path:
+    name = re.sub(r"[^\w.]+", "-", address).strip("-")[-100:]
     return beside.with_stem(f"{beside.stem}-{name}")
+
+
+def owner_of(store: Store) -> Owner:
+    """The table has a row for each field."""
+    names = [name for (name,) in store.database.execute("SELECT address FROM instance ORDER BY rowid")]
+    return Owner(*names or [""])
+
+
+def _mark_of(path: Path | None, relay: int) -> Path:
+    """An empty file with a lock, which the kernel drops however the relay dies."""
+    return Path(f"{path}-relay-{relay:x}")
+
+
+def _is_alive(mark: Path) -> bool:
+    try:
+        with suppress(FileNotFoundError), mark.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _is_new(store: Store, path: Path) -> bool:
@@ -81,6 +109,9 @@ def read_only(path: Path) -> Iterator[Store]:
         ) as database:
             if _is_new(store := Store(database), path):
                 raise HistoryError(f"{path} holds no history.")
+            for relay, seen_at in store.relays().items():
+                if (mark := _mark_of(path, relay)).exists() and not _is_alive(mark):
+                    store.unfiled += [_as_lost(record, seen_at) for record in store.open_in(relay)]
             yield store
     except (OSError, sqlite3.Error) as error:
         raise HistoryError(
@@ -104,10 +135,10 @@ def _create(store: Store) -> None:
 class HistoryFile:
     """While it cannot be opened, a small database in memory stands in, whose rows count as dropped."""
 
-    def __init__(self, wanted: Path | None, budget_bytes: int, instance: str, *, makes_folder: bool) -> None:
+    def __init__(self, wanted: Path | None, budget_bytes: int, owner: Owner, *, makes_folder: bool) -> None:
         self.path = self._wanted = wanted
         self._makes_folder = makes_folder
-        self.budget_bytes, self._instance = budget_bytes, instance
+        self.budget_bytes, self._owner = budget_bytes, owner
         self._told, self._problem_at = "", float("-inf")
         self._relay = secrets.randbits(62)
         self._held = ExitStack()
@@ -150,19 +181,21 @@ class HistoryFile:
         def take(store: Store) -> list[tuple[RelayCrash, list[Finished]]]:
             crashes = []
             for relay in store.relays() if self.is_on_disk else ():
-                if self._is_alive(relay):
+                if _is_alive(mark := _mark_of(self.path, relay)):
                     continue
                 with _transaction(store):
-                    seen_at, lost = store.relays().get(relay), store.remove_relay(relay)
+                    seen_at, lost = store.relays().get(relay), store.open_in(relay)
+                    store.remove_relay(relay)
                     # One that ended in good order has removed its mark, even if it could write no more.
-                    if seen_at is not None and self._mark_of(relay).exists():
+                    if seen_at is not None and mark.exists():
                         crash = RelayCrash(time(), len(lost))
                         store.put_event("relay_crash", crash.at, crash)
                         crashes.append((crash, [_as_lost(record, seen_at) for record in lost]))
-                self._mark_of(relay).unlink(missing_ok=True)
-            if monotonic() >= self._checkpoint_at:  # so that a plain copy of the file lacks little
+                mark.unlink(missing_ok=True)
+            if self.is_on_disk and monotonic() >= self._checkpoint_at:  # so that a plain copy lacks little
                 self._checkpoint_at = monotonic() + _CHECKPOINT_S
                 store.one("PRAGMA wal_checkpoint(PASSIVE)")
+                self._make_damaged_give_way()
             return crashes
 
         with suppress(HistoryError):
@@ -203,7 +236,7 @@ class HistoryFile:
             self._in_memory.database.close()
 
     def _store(self) -> Store:
-        others = Path(f"{self.path}-wal"), self._mark_of(self._relay)
+        others = Path(f"{self.path}-wal"), _mark_of(self.path, self._relay)
         if self._on_disk and not (self._is_in_place() and all(map(Path.exists, others))):
             self._let_go()
         if self._on_disk is None and monotonic() >= self._retry_at:
@@ -221,26 +254,31 @@ class HistoryFile:
         return self._in_memory
 
     def _open_own_file(self) -> Store:
-        """An instance that finds another at work in its file takes one beside it, and stays with that."""
+        """An instance that finds that its file is another's takes one beside it, and stays with that."""
         if self._wanted is None:
             raise HistoryError(f"There is no folder for it. Set {PREFIX}HISTORY_FILE.")
         wanted = Path(os.path.realpath(self._wanted))  # SQLite's other files lie beside a link's target
-        beside = file_for(self._instance, wanted)
+        beside = file_for(self._owner.address, wanted)
         for path in (beside,) if beside.exists() else (wanted, beside):
             store = self._connect(path)
             with _transaction(store):
                 if _is_new(store, path):
                     _create(store)
-                is_ours = store.one("SELECT count(*) FROM instance WHERE address = ?", self._instance)
-                if is_ours or not any(map(self._is_alive, store.relays())):
+                if self._may_take(store):
                     self._set_mark()
-                    store.database.execute(
-                        "REPLACE INTO instance (rowid, address) VALUES (1, ?)", [self._instance]
-                    )
+                    claim = "REPLACE INTO instance (rowid, address) VALUES (1, ?), (2, ?)"
+                    store.database.execute(claim, self._owner)
                     store.note_open(self._relay, time(), (), ())
                     return store
             self._let_go()
         raise HistoryError(f"Another instance uses {beside}. Give each its own {PREFIX}HISTORY_FILE.")
+
+    def _may_take(self, store: Store) -> bool:
+        """Without units, another address in an unused file may be our own, from before a change of LISTEN."""
+        we, last = self._owner, owner_of(store)
+        is_another_units = we.unit and last.unit not in (None, we.unit)
+        is_in_use = any(_is_alive(_mark_of(self.path, relay)) for relay in store.relays())
+        return last.address == we.address or not (is_another_units or is_in_use)
 
     def _connect(self, path: Path) -> Store:
         self.path = path
@@ -252,9 +290,9 @@ class HistoryFile:
         database = self._held.enter_context(closing(sqlite3.connect(path, _BUSY_S, isolation_level=None)))
         if _is_new(store := Store(database), path):
             database.execute("PRAGMA auto_vacuum = INCREMENTAL")
-        for suffix in ("", "-wal", "-shm"):
+        for file in self._files():
             with suppress(FileNotFoundError, PermissionError):
-                Path(f"{path}{suffix}").chmod(0o600)
+                file.chmod(0o600)
         log_pages = min(1000, self.budget_bytes // 32 // 4096)
         database.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
@@ -262,24 +300,12 @@ class HistoryFile:
         )
         return store
 
-    def _mark_of(self, relay: int) -> Path:
-        return Path(f"{self.path}-relay-{relay:x}")
-
     def _set_mark(self) -> None:
-        """An empty file with a lock, which the kernel drops however this relay dies."""
-        mark = self._mark_of(self._relay)
+        mark = _mark_of(self.path, self._relay)
         descriptor = os.open(mark, os.O_RDONLY | os.O_CREAT, 0o600)
         self._held.callback(os.close, descriptor)
         self._held.callback(mark.unlink, missing_ok=True)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-
-    def _is_alive(self, relay: int) -> bool:
-        try:
-            with suppress(FileNotFoundError), self._mark_of(relay).open("rb") as mark:
-                fcntl.flock(mark, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        return False
 
     def _is_in_place(self) -> bool:
         with suppress(OSError):
@@ -292,6 +318,18 @@ class HistoryFile:
             is_blocked = store.one("PRAGMA wal_checkpoint(TRUNCATE)")
             if is_blocked:
                 raise sqlite3.OperationalError("another program keeps a transaction open in it")
+
+    def _make_damaged_give_way(self) -> None:
+        """It is kept for repair only while the budget has room for both."""
+        damaged = self._files(".damaged")
+        both = [*damaged, *self._files()]
+        if damaged and sum(path.stat().st_size for path in both) > self.budget_bytes:
+            for path in damaged:
+                path.unlink()
+
+    def _files(self, suffix: str = "") -> list[Path]:
+        paths = (Path(f"{self.path}{suffix}{part}") for part in ("", "-wal", "-shm"))
+        return list(filter(Path.exists, paths))
 
     def _note_fault(self, error: Exception) -> str:
         why = getattr(error, "strerror", None) or error

@@ -133,6 +133,8 @@ class Store:
         self.database = database
         self._run = database.execute
         self.has_met_damage = False
+        self.unfiled: list[Finished] = []
+        """For a reader that cannot write: what dead relays had open, which the next start will file."""
 
     def _decoded(self, data: bytes, kind: type[T]) -> Iterator[T]:
         """SQLite has no checksums, so damage inside a record shows only here."""
@@ -178,12 +180,14 @@ class Store:
     def relays(self) -> dict[int, float]:
         return dict(self._run("SELECT * FROM relays"))
 
-    def remove_relay(self, relay: int) -> list[Finished]:
-        """Returns what it had open, each as it stood at its time."""
+    def open_in(self, relay: int) -> list[Finished]:
+        """Each as it stood at its time."""
         rows = self._run("SELECT record FROM open_requests WHERE relay = ?", (relay,)).fetchall()
+        return [record for (data,) in rows for record in self._decoded(data, tuple[float, Exchange])]
+
+    def remove_relay(self, relay: int) -> None:
         self._run("DELETE FROM open_requests WHERE relay = ?", (relay,))
         self._run("DELETE FROM relays WHERE number = ?", (relay,))
-        return [record for (data,) in rows for record in self._decoded(data, tuple[float, Exchange])]
 
     def trim(self, budget_bytes: int, points_since: float) -> None:
         """Each kind has its share, so that a flood of one pushes out no other."""
@@ -278,7 +282,8 @@ class Store:
             found += [record for record in self._records(batch)[::-1] if query.fits(*record)]
             if len(found) >= limit:
                 found = sorted(found, key=lambda record: -record[0])[:limit]
-        return sorted(found, key=lambda record: -record[0])
+        found += [record for record in self.unfiled if query.fits(*record)]
+        return sorted(found, key=lambda record: -record[0])[:limit]
 
     def _records(self, batch: int) -> list[Finished]:
         rows = self._run("SELECT requests FROM records WHERE batch = ?", (batch,))
@@ -315,6 +320,7 @@ class Store:
         inner_low = min(math.ceil(low / QUARTER_S) * QUARTER_S, high)
         for edge in ((low, inner_low), (max(high // QUARTER_S * QUARTER_S, inner_low), until or 0)):
             rows += self._counts_between(*edge) if edge[0] < edge[1] else []
+        rows += [(one.caller, *Counts.of([one])) for at, one in self.unfiled if low <= at < high]
         totals: dict[str, Counts] = {}
         for client, *counts in rows:
             totals[client] = Counts(*map(sum, zip(totals.get(client, (0, 0, 0, 0)), counts, strict=True)))

@@ -5,15 +5,15 @@ import time
 
 from proxy.exchange import Exchange, Query
 from proxy.report.history import History, Surroundings
-from proxy.report.history_file import HistoryFile
+from proxy.report.history_file import HistoryFile, Owner
 from proxy.runtime.activity import Activity
 
 CUT = {"outcome": "truncated", "reason": "upstream_closed"}
 
 
 @contextlib.asynccontextmanager
-async def leading(path, budget_bytes=2**30, instance="127.0.0.1:8080"):
-    file = HistoryFile(path, budget_bytes, instance, makes_folder=True)
+async def leading(path, budget_bytes=2**30, instance="127.0.0.1:8080", unit=None):
+    file = HistoryFile(path, budget_bytes, Owner(instance, unit), makes_folder=True)
     history = History(file, Surroundings(Activity(), list, lambda *_: {}, print, int))
     history.set_leading(True)
     try:

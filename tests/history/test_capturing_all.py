@@ -11,10 +11,14 @@ from pathlib import Path
 import pytest
 
 from proxy.capture import folder, recording
+from proxy.capture.files import kind_of
+from proxy.capture.ranking import HEALTHY
 from proxy.runtime import threads
 from proxy.settings import load_settings, warnings_about
 from tests.history.asking import FLAWED, KEY, WHOLE, ask, capture_of, cut
+from tests.support import wire
 from tests.support.process import attached
+from tests.support.streams import chat_events
 from tests.support.waiting import until
 
 PAIR_BYTES = 8192
@@ -40,7 +44,7 @@ async def test_a_healthy_answer_is_captured_without_its_secrets_and_a_poll_is_no
     tailrace = await start(CAPTURE_DIR=where, CAPTURE_ALL="true")
     await tailrace.fetch(b"GET /v1/models HTTP/1.1\r\nHost: a\r\nX-Request-Id: poll\r\n\r\n")
     assert (await tailrace.request_line(request_id="poll"))["outcome"] == "completed"
-    (await tailrace.begin_stream(ask("left")))[0].close()
+    (await tailrace.begin(ask("left")))[0].close()
     assert await capture_of(tailrace, "left") is None
     _, response = await tailrace.relay(ask("a", ("Authorization", f"Bearer {KEY}"), hf_token="hush"), WHOLE)
     capture = await capture_of(tailrace, "a")
@@ -48,6 +52,16 @@ async def test_a_healthy_answer_is_captured_without_its_secrets_and_a_poll_is_no
     assert response.body in Path(capture["response"]).read_bytes()
     request = Path(capture["request"]).read_text()
     assert (KEY in request, "hush" in request, len(list(where.iterdir()))) == (False, False, 2)
+
+
+async def test_an_answer_that_its_user_stopped_is_captured_and_ranks_as_healthy(start, where):
+    tailrace = await start(CAPTURE_DIR=where, CAPTURE_ALL="true")
+    client, call, answer = await tailrace.begin_stream(ask("stopped"))
+    call.send(wire.chunk(seen := b"".join(chat_events()[:2])))
+    await answer.read_body(len(seen))
+    client.close()
+    response = Path((await capture_of(tailrace, "stopped"))["response"]).read_bytes()
+    assert (b"client_closed" in response, seen in response, kind_of(response)) == (True, True, HEALTHY)
 
 
 async def test_show_names_a_healthy_capture_which_goes_first_after_a_reload(worker, where):

@@ -1,6 +1,7 @@
 """The history outlasts its relay and its instance, and no fault of its file costs a request."""
 
 import json
+import os
 import resource
 import shutil
 import sqlite3
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from proxy.exchange import Query
 from proxy.report import history as history_module
 from proxy.report.history_file import HistoryError, read_only
 from proxy.report.store import FORMAT
@@ -86,6 +88,11 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
             assert sum(point["outcomes"].get(outcome, 0) for point in status["series"]["points"]) == 1
         await tailrace.wait_metric("tailrace_requests_total", 1, reason="relay_lost")
 
+    def lost_for_a_reader():
+        with read_only(file) as store:
+            lost = [exchange.request_id for _, exchange in store.search(Query(outcome="relay_lost"), 9)]
+            return lost, sum(row["requests"] for row in store.usage(None, None).usage) - 1
+
     def open_in_file():
         with closing(sqlite3.connect(file)) as database:
             return database.execute("SELECT count(*) FROM open_requests").fetchone()[0]
@@ -98,6 +105,7 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
         call.send(WHOLE)
         await client.read_response()
         await until(lambda: open_in_file() == 1, "one to have left")
+        assert lost_for_a_reader() == ([], 0)
         relay = tailrace.process.relay
         if victim == "old relay":
             await tailrace.reload()
@@ -108,8 +116,10 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
         if victim != "everything":
             await assert_recorded(tailrace)
             return
+    await until(lambda: lost_for_a_reader() == (["open"], 1), "the file alone to show it")
     async with attached(worker, HISTORY_FILE=file) as tailrace:
         await assert_recorded(tailrace)
+    assert lost_for_a_reader() == (["open"], 1)
 
 
 async def test_two_instances_never_mix_even_if_they_are_given_one_file(file):
@@ -122,6 +132,15 @@ async def test_two_instances_never_mix_even_if_they_are_given_one_file(file):
     async with leading(file, instance="a:1") as first, leading(file, instance="a:1") as second_start:
         await note(second_start, "a:1")
         assert len(await find(first, "a:10")) == 3
+
+
+async def test_a_file_goes_with_its_unit_to_a_new_address_and_never_to_another_unit(file):
+    found = []
+    for instance, unit in (("a:1", "/run/a"), ("b:1", "/run/b"), ("a:2", "/run/a"), ("b:1", "/run/b")):
+        async with leading(file, instance=instance, unit=unit) as history:
+            await note(history, "same", client=unit)
+            found.append([exchange.client for _, exchange in await find(history, "same0")])
+    assert found == [["/run/a"], ["/run/b"], ["/run/a"] * 2, ["/run/b"] * 2]
 
 
 async def test_each_instance_has_its_own_file_in_the_state_directory(tmp_path, socket_dir):
@@ -168,6 +187,26 @@ async def test_a_damaged_file_is_set_aside_and_a_new_one_begun(start, file, spar
     assert await ids(tailrace) == ["new"]
     assert Path(f"{file}.damaged").read_bytes() == damaged
     assert (await tailrace.status())["history"]["dropped"] == 0
+
+
+async def test_a_damaged_file_goes_once_the_budget_has_no_room_for_it(file):
+    budget_bytes, damaged = 2**21, Path(f"{file}.damaged")
+    file.parent.mkdir()
+    file.write_bytes(b"\x55" * (budget_bytes * 3 // 4))
+    for requests, stays in ((1, True), (10_000, False)):
+        async with leading(file, budget_bytes) as history:
+            await note(history, "new", requests)
+        async with leading(file, budget_bytes) as history:
+            assert await find(history, f"new{requests - 1}")
+            assert damaged.exists() == stays
+
+
+async def test_a_copy_in_a_folder_that_cannot_be_written_is_read_and_gains_no_file(file, monkeypatch):
+    async with leading(file) as history:
+        await note(history, "kept")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+    with read_only(file) as store:
+        assert (store.reach()["requests"].count, list(file.parent.iterdir())) == (1, [file])
 
 
 async def test_a_full_disk_costs_counted_rows_and_no_request(worker, file):
