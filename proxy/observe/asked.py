@@ -231,11 +231,14 @@ def asked_in(route: str | None, query: str, document: Document | None, body_byte
 
 
 def _read_user(fields: Fields) -> str | None:
+    if name := _read_name(fields.get("user", NULL)):
+        return name
     metadata = _read(_METADATA, fields.get("metadata", NULL))
-    for raw in (fields.get("user", NULL), metadata.user_id if metadata else NULL):
-        if isinstance(user := _read(_SCALAR, raw), str | int) and (name := as_kept(str(user))):
-            return name
-    return None
+    return _read_name(metadata.user_id) if metadata else None
+
+
+def _read_name(raw: Raw) -> str | None:
+    return (as_kept(str(name)) or None) if isinstance(name := _read(_SCALAR, raw), (str, int)) else None
 
 
 def as_kept(user: str) -> str:

@@ -50,8 +50,10 @@ class Groups:
         """For what is always grouped."""
         self.add(_name_of(exchange), Group(at, at, 1, exchange))
 
+    def count_sound(self) -> None:
+        self._requests += 1
+
     def count_if_common(self, at: float, exchange: Exchange) -> bool:
-        """Must see each request that the worker answered, sound ones too."""
         self._requests += 1
         if not _may_be_common(exchange):
             return False

@@ -19,7 +19,7 @@ from proxy.exchange import MAX_LOGGED_CHOICES, Exchange, JsonObject, Query
 from proxy.report.groups import Group, Groups, is_always_grouped
 from proxy.report.history_file import Delivery, HistoryError, HistoryFile, RelayCrash
 from proxy.report.series import STEP_S, STEPS, ChartSeries, Point
-from proxy.report.store import QUARTER_S, EventKind, Finished, Kind, Store
+from proxy.report.store import EventKind, Finished, Kind, Store
 from proxy.runtime.activity import Activity
 from proxy.runtime.threads import Errands
 from proxy.runtime.values import counted
@@ -28,6 +28,8 @@ from proxy.worker.lifecycle import StateChange
 T = TypeVar("T")
 
 _FILED_AT_ONCE = 250
+_USER_GROUPS = 8
+"""A batch for each user would cost a small request a tenth more. One for all would slow a search for one."""
 _MAX_UNWRITTEN = 20_000
 _KEPT_FAILURES, _KEPT_CHANGES, _KEPT_CRASHES = 200, 50, 10
 _OPEN_FOR_S = 0.6
@@ -55,10 +57,6 @@ class Surroundings(NamedTuple):
     """Those that began by a time, by `started_at`. It is given its last answer, to use again."""
     on_lost: Callable[[Exchange], None]
     on_dropped: Callable[[int], None]
-
-
-def _went_wrong(exchange: Exchange) -> bool:
-    return exchange.outcome != "completed" or bool(exchange.findings)
 
 
 class History:
@@ -164,36 +162,44 @@ class History:
             await self._errands.ask(lambda: None, _FLUSH_S)
 
     def _take_batches(self) -> list[tuple[Kind, list[Finished]]]:
-        alike = defaultdict[tuple[Kind, object], list[Finished]](list)
+        alike = defaultdict[tuple[Kind, *tuple[object, ...]], list[Finished]](list)
         pending, self._pending = self._pending, []
         for record in pending:
             at, one = record
             if one.finish_reasons:
                 del one.finish_reasons[MAX_LOGGED_CHOICES:]
-            findings = one.findings and tuple(one.findings)
-            traits = (
-                at // QUARTER_S,
+            alike[
+                self._sort(at, one),
+                at // STEP_S,  # which also keeps a batch within its quarter of an hour
                 one.client or one.peer,
-                one.user,
+                hash(one.user) % _USER_GROUPS,
                 one.outcome,
                 one.reason,
-                findings or (),
+                tuple(one.findings) if one.findings else None,
+            ].append(record)
+        for some in alike.values():
+            at, one = some[0]
+            self.series.at(at).count(
+                one.reason if one.reason == "worker_5xx" else one.outcome or "", len(some)
             )
-            alike[self._sort(at, one), traits].append(record)
-            self.series.at(at).count("worker_5xx" if one.reason == "worker_5xx" else one.outcome or "")
-        return sorted(((kind, some) for (kind, _), some in alike.items()), key=lambda batch: batch[1][-1][0])
+        return sorted(
+            ((traits[0], some) for traits, some in alike.items()), key=lambda batch: batch[1][-1][0]
+        )
 
     def _sort(self, at: float, exchange: Exchange) -> Kind:
+        if exchange.outcome == "completed" and not exchange.findings:
+            self.groups.count_sound()
+            return "answers"
         if is_always_grouped(exchange):
             self.groups.count(at, exchange)
             return "refusals" if exchange.outcome == "rejected" else "departures"
-        if not (is_common := self.groups.count_if_common(at, exchange)) and _went_wrong(exchange):
+        if not (is_common := self.groups.count_if_common(at, exchange)):
             self._failures.append((at, exchange))
         if exchange.reason == "operator":
             return "cancels"
         if is_common:
             return "refusals" if exchange.reason else "answers"
-        return "failures" if _went_wrong(exchange) else "answers"
+        return "failures"
 
     def _new_events(self) -> list[tuple[EventKind, float, object]]:
         events: list[tuple[EventKind, float, object]] = []

@@ -84,7 +84,7 @@ class LogWriter:
                     self._has_work.clear()
             if not lines:
                 return
-            batch = b"\n".join(lines) + b"\n"
+            batch = b"\n".join([*lines, b""])  # a second copy would have malloc fetch fresh pages each time
             with self._turn():
                 unwritten = self._write(batch) if self._end_torn_line() else batch
             with self._lock:

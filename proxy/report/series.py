@@ -14,7 +14,7 @@ class Point(Activity):
     live: int = 0
     """The most that were open at once."""
 
-    def count(self, outcome: str, requests: int = 1) -> None:
+    def count(self, outcome: str, requests: int) -> None:
         self.outcomes[outcome] = self.outcomes.get(outcome, 0) + requests
 
 

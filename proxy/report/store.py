@@ -1,7 +1,8 @@
 """The history's format in SQLite, and what is asked of it. Every call blocks.
 
 A row for each request would cost a small one a tenth more. So a *batch* holds the requests that ended within
-a moment and are alike in all that can be searched for. Its row is narrow, and a search reads every one.
+a moment and have one caller and verdict. Its row is narrow and lists their ids and users, and a search reads
+every row.
 Times are seconds since the epoch. The names of `Exchange`'s fields are part of the format.
 """
 
@@ -150,11 +151,12 @@ class Store:
     # Writing.
 
     def add_batch(self, kind: Kind, records: list[Finished]) -> None:
-        """They have one caller, user and verdict, and ended in this order within one quarter of an hour."""
+        """They have one caller and verdict, and ended in this order within one quarter of an hour."""
         first_at, first = records[0]
         exchanges, data = [exchange for _, exchange in records], _encode(records)
         ids = "".join([f"\n{one.request_id}\n{one.response_id or ''}" for one in exchanges]) + "\n"
-        alike = first.caller, first.user, first.outcome, first.reason, f" {' '.join(first.findings or ())} "
+        users = "\n".join({one.user for one in exchanges if one.user}) or None
+        alike = first.caller, users, first.outcome, first.reason, f" {' '.join(first.findings or ())} "
         times = min([at - (one.duration_s or 0) for at, one in records]), first_at, records[-1][0]
         counts, size = Counts.of(exchanges), len(data) + len(ids) + len(f"{alike}") + 80
         row = kind, *alike, *times, *counts, size, ids.encode()
@@ -268,7 +270,7 @@ class Store:
             "last_at >= ?": query.since,
             "began_at <= ?": query.until,
             "client = ?": query.client,
-            "user = ?": query.user,
+            "instr(char(10) || user || char(10), ?)": query.user and f"\n{query.user}\n",
             "? IN (outcome, reason, outcome || '/' || reason)": query.outcome,
             "instr(findings, ?)": query.finding and f" {query.finding} ",
             "kind = ?": kind,

@@ -77,5 +77,5 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10**6)
-    parser.add_argument("--users", type=int, default=1000, help="with 250 or more, no two share a row")
+    parser.add_argument("--users", type=int, default=1000)
     asyncio.run(main(parser.parse_args()))

@@ -28,8 +28,8 @@ def fill(store, chance, batches, step_s, budget_bytes=2**30):
     for _ in range(batches):
         at += chance.uniform(0, step_s)
         outcome, reason = chance.choice(VERDICTS)
-        alike = {"client": chance.choice(["a", "b", "%"]), "user": chance.choice([None, "ann", "bo"])}
-        alike |= {
+        alike = {
+            "client": chance.choice(["a", "b", "%"]),
             "outcome": outcome,
             "reason": reason,
             "findings": chance.choice([None, ["x", "xy"], ["xy"]]),
@@ -40,6 +40,7 @@ def fill(store, chance, batches, step_s, budget_bytes=2**30):
                 break
             at += chance.random()
             counts = {"output_tokens": chance.randrange(99), "is_counted_by_peer": chance.random() < 0.1}
+            counts["user"] = chance.choice([None, "ann", "bo", "joann", "ann\nbo"])
             batch.append(
                 (at, Exchange(f"r{next(numbers)}", 0, duration_s=chance.uniform(0, 60), **alike, **counts))
             )
