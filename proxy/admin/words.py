@@ -62,7 +62,8 @@ def _streams_silent_s(status: JsonObject) -> float | None:
     if worker["state"] != "ready" or not waits:
         return None
     # The rows may be only some of the streams, and an age includes the wait for a slot or a worker.
-    outputs = [one["at"] for one in series["points"] if one["events"] or one["outcomes"].get("completed")]
+    # A completed request is no sign of life, since vLLM answers /v1/models while its engine hangs.
+    outputs = [one["at"] for one in series["points"] if one["events"]]
     heard_at = max(worker["at"], max(outputs, default=0) + series["step_s"])
     silent_s: float = min(max(waits), series["now"] - heard_at)
     is_long = silent_s >= max(_LEAST_SILENCE_S, _SILENT_SHARE * _stall_timeout_s(status))
@@ -92,7 +93,7 @@ def _notices(status: JsonObject) -> Iterator[tuple[str, str, str]]:
             "warn",
             "Every stream is silent",
             f"None has had output for {duration(silent_s)}. The worker may be hung, or busy with a long "
-            "prompt. It counts as hung only after WORKER_STALL_TIMEOUT "
+            "prompt or with other requests. It counts as hung only after WORKER_STALL_TIMEOUT "
             f"({duration(_stall_timeout_s(status))}) without progress.",
         )
     yield from _history_notices(status["history"], status["series"]["now"])
