@@ -163,7 +163,7 @@ function drainQuestion({ settings }) {
 const ACTIONS = {
   drain: () => confirmThen(drainQuestion(view.status), "Drain", "drain"),
   resume: () => act("resume", { unblock: 0 }),
-  restart: () => confirmThen(`${RESTARTS[view.status.standby?.problem ? "off" : view.status.standby?.mode ?? "off"]} Loading the model can take minutes.`, "Restart", "restart"),
+  restart: () => confirmThen(`${RESTARTS[view.status.standby.problem ? "off" : view.status.standby.mode]} Loading the model can take minutes.`, "Restart", "restart"),
   unblock() {
     const { worker, draining } = view.status;
     const question = `Start it although that may not be mended?${draining.includes("operator") ? " This also ends the drain." : ""}`;
@@ -191,13 +191,8 @@ const ACTIONS = {
     byId("wanted").value = id;
     search("found", "requests", { id }, found => showFound(id, found));
   },
-  closeTable({ table }) {
-    byId(`${table}-panel`).hidden = true;
-    byId(table).replaceChildren();
-  },
-  closeResult() {
-    byId("found").hidden = true;
-    byId("accounts").replaceChildren();
+  close({ panel }) {
+    byId(panel).hidden = true;
   },
 };
 

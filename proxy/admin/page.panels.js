@@ -29,10 +29,10 @@ function showState(status) {
   patch(byId("version"), `Version ${status.version}.`);
   patch(byId("zone"), zoneInWords());
   showLastFailure(status);
-  say("standby", status.standby?.message && prose(status.standby.message));
-  byId("standby").className = status.standby?.state === "ready" ? "good" : "warn";
-  say("probe", status.answer_probe?.state === "off" && prose(status.answer_probe.message));
-  say("recovery", status.recovery?.on && ["Recovery: ", ...prose(status.recovery.message)]);
+  say("standby", status.standby.message && prose(status.standby.message));
+  byId("standby").className = status.standby.state === "ready" ? "good" : "warn";
+  say("probe", status.answer_probe.state === "off" && prose(status.answer_probe.message));
+  say("recovery", status.recovery.on && ["Recovery: ", ...prose(status.recovery.message)]);
   byId("drain").disabled = draining.includes("operator") || isStopping;
   byId("resume").disabled = !draining.includes("operator") || isStopping;
   byId("restart").disabled = draining.includes("restart") || isStopping || isBlocked;

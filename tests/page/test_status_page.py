@@ -264,7 +264,7 @@ def test_the_row_under_the_pointer_stays_while_all_around_it_changes(page, table
         admin(page.tailrace, action, "POST")
         page.wait_text("#drain-state", pill)
         assert_in_place()
-    page.browser.run("steadily(ACTIONS.closeResult)")
+    page.browser.run("steadily(() => ACTIONS.close({panel: 'found'}))")
     assert_in_place()
     if table == "failures":
         assert page.badge(table).endswith(", 1 more to show")
@@ -442,7 +442,7 @@ def test_the_history_is_searched_by_caller_user_outcome_and_finding(page):
     assert page.texts("img, b") == []
     with page.browser.screen(360, 740, touch=True):
         assert page.browser.run(SIDEWAYS) == page.browser.run(SMALL_TARGETS) == []
-    page.click("#matches-panel [data-action=closeTable]")
+    page.click("#matches-panel [data-action=close]")
     assert page.browser.text("#matches-panel") == ""
 
 
