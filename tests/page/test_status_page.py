@@ -468,6 +468,7 @@ def test_one_minute_in_the_browsers_zone_finds_what_was_open_then(page):
 def test_a_search_that_is_refused_says_why(page):
     page.ask_history("#find", since="2027-01-02T00:00", until="2027-01-01T00:00")
     page.wait_words("#matches", "before its start at 2027-01-0")
+    assert page.place("#matches span")[0] == page.place("#matches")[0]
     assert ["400" in logged for logged in page.browser.console()] == [True]
 
 
