@@ -178,9 +178,12 @@ function showFound(id, { requests = [], more, error }) {
 }
 
 function reveal(id) {
-  byId(id).hidden = false;
-  byId(id).focus({ preventScroll: true });
-  byId(id).scrollIntoView({ block: "nearest" });
+  const panel = byId(id);
+  panel.hidden = false;
+  panel.focus({ preventScroll: true });
+  // The nearest edge of a tall panel above the screen is its end.
+  panel.scrollIntoView({ block: "nearest" });
+  if (panel.getBoundingClientRect().top < document.querySelector("header").offsetHeight) panel.scrollIntoView();
 }
 
 // The range is the one that tailrace took, which may be wider than the one asked for.

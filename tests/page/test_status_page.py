@@ -423,6 +423,15 @@ def finish(page, request_id, caller, **fields):
     page.tailrace.wait_log(request_id=request_id)
 
 
+def test_an_account_taller_than_a_phone_is_shown_from_its_start(page):
+    finish(page, "tall", b"team", n=2)
+    page.failure("tall")
+    with page.browser.screen(360, 600, touch=True):
+        page.browser.tap(*page.reach("#failures [data-id=tall]"))
+        page.wait_words("#accounts", "truncated/unfinished")
+        assert page.browser.run(UNCOVERED, "#found h2")
+
+
 def test_the_history_is_searched_by_caller_user_outcome_and_finding(page):
     finish(page, "ann-1", b"shared", user="ann")
     finish(page, "bob-1", b"shared", user=MARKUP)
