@@ -19,6 +19,7 @@ function span(seconds) {
 
 const TIME = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
+const DAY_AND_YEAR = new Intl.DateTimeFormat("en", { dateStyle: "medium" });
 
 // The log, the commands and tailrace's own sentences give times in UTC.
 function zoneInWords() {
@@ -27,8 +28,9 @@ function zoneInWords() {
 }
 
 function clock(at) {
-  const date = new Date(at * 1000), isToday = date.toDateString() === new Date().toDateString();
-  return isToday ? TIME.format(date) : `${DAY.format(date)} ${TIME.format(date)}`;
+  const date = new Date(at * 1000), now = new Date();
+  if (date.toDateString() === now.toDateString()) return TIME.format(date);
+  return `${(date.getFullYear() === now.getFullYear() ? DAY : DAY_AND_YEAR).format(date)} ${TIME.format(date)}`;
 }
 
 function make(tag, className, ...children) {

@@ -474,6 +474,11 @@ def test_one_minute_in_the_browsers_zone_finds_what_was_open_then(page):
         page.browser.devtools("Emulation.setTimezoneOverride", timezoneId="UTC")
 
 
+def test_a_time_in_another_year_names_it(page):
+    page.ask_history("#find", until="2020-03-04T05:06")
+    page.wait_text("#matches-range", "from the history's start to Mar 4, 2020 05:06:59, 0 found")
+
+
 def test_a_search_that_is_refused_says_why(page):
     page.ask_history("#find", since="2027-01-02T00:00", until="2027-01-01T00:00")
     page.wait_words("#matches", "before its start at 2027-01-0")
