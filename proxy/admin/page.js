@@ -133,7 +133,7 @@ function searchHistory(form, isUsage) {
   // The range takes in the whole of its last minute, so that 14:02 through 14:02 finds something.
   const range = { since: since && new Date(since) / 1000, until: until && new Date(until) / 1000 + 59.999 };
   const given = fields => Object.entries(fields).filter(([, value]) => isGiven(value));
-  if (isUsage) search("usage-panel", "usage", given(range), showUsage);
+  if (isUsage) search("usage-panel", "usage", given(range), answer => showUsage(answer, given(others).length > 0));
   else search("matches-panel", "requests", given({ ...range, ...others }), showMatches);
 }
 

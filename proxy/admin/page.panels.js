@@ -206,7 +206,8 @@ function showMatches({ requests = [], more, ...answer }) {
   showResult("matches", answer, rows, more ? `only the newest ${whole(rows.length)}: narrow the search to see the others` : `${whole(rows.length)} found`);
 }
 
-function showUsage({ usage = [], ...answer }) {
+function showUsage({ usage = [], ...answer }, hasOtherFilters) {
   showResult("usage", answer, usage.map(({ client, requests, input_tokens, output_tokens, uncounted }) =>
-    [client || make("span", "soft", "unnamed"), ...[requests, input_tokens, output_tokens, uncounted].map(whole)]));
+    [client || make("span", "soft", "unnamed"), ...[requests, input_tokens, output_tokens, uncounted].map(whole)]),
+    hasOtherFilters && "for all callers, users and outcomes: usage is narrowed only by time");
 }

@@ -507,7 +507,9 @@ def test_usage_is_added_up_by_caller(page):
         return [row[1:] for row in page.rows("usage") if row[0] == "<b>billed"]
 
     page.wait(billed, [["2", "2", "1,200", "0"]])
-    assert page.browser.text("#usage-range").startswith("from ")
+    assert re.fullmatch(r"from the history's start to [\d:]{8}", page.browser.text("#usage-range"))
+    page.ask_history("#add-up", user="ann")
+    page.wait_words("#usage-range", ", for all callers, users and outcomes")
     with page.browser.screen(360, 740, touch=True):
         assert page.browser.run(SIDEWAYS) == []
 
