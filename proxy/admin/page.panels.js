@@ -187,15 +187,15 @@ function reveal(id) {
 }
 
 // The range is the one that tailrace took, which may be wider than the one asked for.
-function showResult(table, { since, until, error }, rows, ...remarks) {
+function showResult(table, { since, until, error }, rows, remark) {
   const range = `from ${known(since, clock) || "the history's start"} to ${clock(until ?? Date.now() / 1000)}`;
-  patch(byId(`${table}-range`), !error && [range, ...remarks].filter(isGiven).join(", "));
+  patch(byId(`${table}-range`), !error && [range, remark].filter(isGiven).join(", "));
   // Rows that are held would outstay the search that found them.
   byId(table).replaceChildren();
   fill(table, new Map(rows.entries()), error ? make("span", "bad", prose(error.message)) : "None.");
 }
 
-function showMatches({ requests = [], more, ...answer }) {
+function showMatches({ requests = [], more, whole_since, ...answer }) {
   const ending = ({ verdict, findings, ...request }) =>
     [make("span", toneOfEnd(request), verdict), ...(findings ?? []).map(name => make("span", "warn", ` ${name}`))];
   const rows = requests.map(request => [
@@ -203,7 +203,9 @@ function showMatches({ requests = [], more, ...answer }) {
     known(request.live?.age_s ?? request.duration_s, span), known(request.output_tokens, whole),
     request.live ? make("span", "calm", "open") : ending(request), request.live && cancelButton(request.live),
   ]);
-  showResult("matches", answer, rows, more ? `only the newest ${whole(rows.length)}: narrow the search to see the others` : `${whole(rows.length)} found`);
+  const gone = whole_since > (answer.since ?? 0) ? `, but some from before ${clock(whole_since)} have left the history` : "";
+  const count = whole(rows.length);
+  showResult("matches", answer, rows, more ? `only the newest ${count}: narrow the search to see the others` : `${count} found${gone}`);
 }
 
 function showUsage({ usage = [], ...answer }, hasOtherFilters) {

@@ -479,6 +479,18 @@ def test_a_time_in_another_year_names_it(page):
     page.wait_text("#matches-range", "from the history's start to Mar 4, 2020 05:06:59, 0 found")
 
 
+def test_a_search_says_if_requests_of_its_range_have_left_the_history(page):
+    def summary(since):
+        script = (
+            "showMatches({since: arguments[0], whole_since: 2e9}); return byId('matches-range').textContent"
+        )
+        return page.browser.run(script, since)
+
+    for since in (None, 2e9 - 1):
+        assert re.search(r"0 found, but some from before May 1\d, 2033 \S+ have left", summary(since))
+    assert summary(2e9).endswith("0 found")
+
+
 def test_a_search_that_is_refused_says_why(page):
     page.ask_history("#find", since="2027-01-02T00:00", until="2027-01-01T00:00")
     page.wait_words("#matches", "before its start at 2027-01-0")
