@@ -129,9 +129,16 @@ async function search(panel, path, query, show) {
 }
 
 function searchHistory(form, isUsage) {
-  const { since, until, ...others } = Object.fromEntries([...new FormData(form)].map(([name, text]) => [name, text.trim()]));
+  // A time with no day gets one in the form, where it can be seen and changed. A day with no time is taken whole.
+  const today = new Date(Date.now() - 60000 * new Date().getTimezoneOffset()).toISOString().slice(0, 10);
+  if (form.sinceTime.value) form.sinceDay.value ||= form.untilDay.value || today;
+  if (form.untilTime.value) form.untilDay.value ||= form.sinceDay.value || today;
+  const { sinceDay, sinceTime, untilDay, untilTime, ...others } = Object.fromEntries([...new FormData(form)].map(([name, text]) => [name, text.trim()]));
   // The range takes in the whole of its last minute, so that 14:02 through 14:02 finds something.
-  const range = { since: since && new Date(since) / 1000, until: until && new Date(until) / 1000 + 59.999 };
+  const range = {
+    since: sinceDay && new Date(`${sinceDay}T${sinceTime || "00:00"}`) / 1000,
+    until: untilDay && new Date(`${untilDay}T${untilTime || "23:59"}:59.999`) / 1000,
+  };
   const given = fields => Object.entries(fields).filter(([, value]) => isGiven(value));
   if (isUsage) search("usage-panel", "usage", given(range), answer => showUsage(answer, given(others).length > 0));
   else search("matches-panel", "requests", given({ ...range, ...others }), showMatches);

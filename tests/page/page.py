@@ -104,13 +104,17 @@ class Page:
         return self.browser.text("#accounts")
 
     def ask_history(self, button, **fields):
-        """Fields that are not named are emptied. A time is set by script, since its keys vary by locale."""
+        """Fields that are not named are emptied. A time is set by script, since its keys vary by locale.
+
+        It is `2027-01-02T14:02`, or only `2027-01-02` or `T14:02`.
+        """
         if not self.browser.run("return byId('past').open"):
             self.click("summary")
         self.browser.run("byId('filters').reset()")
         for name, text in fields.items():
             if name in ("since", "until"):
-                self.browser.run("byId('filters')[arguments[0]].value = arguments[1]", name, text)
+                for part, value in zip(("Day", "Time"), text.partition("T")[::2], strict=True):
+                    self.browser.run("byId('filters')[arguments[0]].value = arguments[1]", name + part, value)
             else:
                 self.browser.type(f"#filters [name={name}]", text)
         self.click(button)

@@ -474,6 +474,20 @@ def test_one_minute_in_the_browsers_zone_finds_what_was_open_then(page):
         page.browser.devtools("Emulation.setTimezoneOverride", timezoneId="UTC")
 
 
+@pytest.mark.parametrize(
+    ("since", "until", "taken"),
+    [
+        ("2020-03-04", "2020-03-05", "from Mar 4, 2020 00:00:00 to Mar 5, 2020 23:59:59"),
+        ("2020-03-04T14:02", "T14:05", "from Mar 4, 2020 14:02:00 to Mar 4, 2020 14:05:59"),
+        ("T14:02", "2020-03-04", "from Mar 4, 2020 14:02:00 to Mar 4, 2020 23:59:59"),
+        ("T00:00", "T23:59", "from 00:00:00 to 23:59:59"),
+    ],
+)
+def test_a_day_needs_no_time_and_a_time_needs_no_day(page, since, until, taken):
+    page.ask_history("#find", since=since, until=until, client="nobody")
+    page.wait_text("#matches-range", f"{taken}, 0 found")
+
+
 def test_a_time_in_another_year_names_it(page):
     page.ask_history("#find", until="2020-03-04T05:06")
     page.wait_text("#matches-range", "from the history's start to Mar 4, 2020 05:06:59, 0 found")
