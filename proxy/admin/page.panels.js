@@ -180,6 +180,7 @@ function showFound(id, { requests = [], more, error }) {
 function reveal(id) {
   const panel = byId(id);
   panel.hidden = false;
+  panel.querySelector(".scroll")?.scrollTo(0, 0);
   panel.focus({ preventScroll: true });
   // The nearest edge of a tall panel above the screen is its end.
   panel.scrollIntoView({ block: "nearest" });

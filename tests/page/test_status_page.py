@@ -505,6 +505,17 @@ def test_a_search_says_if_requests_of_its_range_have_left_the_history(page):
     assert summary(2e9).endswith("0 found")
 
 
+def test_a_new_search_is_shown_from_its_first_row(page):
+    names = [f"many-{count}" for count in range(20)]
+    for name in names:
+        finish(page, name, b"many")
+    page.find(names[::-1], client="many")
+    box = "byId('matches').closest('.scroll')"
+    assert page.browser.run(f"{box}.scrollTop = 200; return {box}.scrollTop") == 200
+    page.ask_history("#find")
+    page.wait(lambda: page.browser.run(f"return {box}.scrollTop"), 0)
+
+
 def test_a_search_that_is_refused_says_why(page):
     page.ask_history("#find", since="2027-01-02T00:00", until="2027-01-01T00:00")
     page.wait_words("#matches", "before its start at 2027-01-0")
