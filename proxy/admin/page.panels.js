@@ -123,14 +123,15 @@ function showFailures({ recent_failures, explanations }) {
   const single = new Map(), groups = new Map();
   for (const failure of recent_failures) {
     const { at, first_at, count, request_id: id, findings } = failure, names = [failure.verdict, ...findings ?? []];
+    const caller = failure.client || failure.peer;
     const told = names.filter(name => explanations[name]).map(name => ({ name, ...name === failure.verdict && failure.explanation || explanations[name] }));
     const cells = [
       [make("p", "", clock(at)), count > 1 && make("p", "", make("strong", "", `${whole(count)} times`)),
         count > 1 && make("p", "soft", `since ${clock(first_at)}`)],
-      [lookUpButton(id), ...[failure.client ?? failure.peer, failure.model].map(name => make("p", "soft", name))],
+      [lookUpButton(id), ...[caller, failure.model].map(name => make("p", "soft", name))],
       whatHappened(failure, told),
     ];
-    if (failure.is_group) groups.set(`${first_at} ${failure.reason} ${failure.client ?? failure.peer}`, cells);
+    if (failure.is_group) groups.set(`${first_at} ${failure.reason} ${caller}`, cells);
     else single.set(`${at} ${id}`, cells);
   }
   fill("failures", single, "None.");

@@ -390,6 +390,11 @@ def test_a_finding_comes_with_its_meaning_cause_and_fix(page):
         assert f"{name} {RULES[name].meaning}".replace("`", "") + told(name) in page.failure("one-of-two")
 
 
+def test_a_failure_with_an_empty_caller_header_is_named_by_its_address(page):
+    page.ask("nameless", b"", n=2)
+    page.wait(lambda: "nameless127.0.0.1stub" in page.column("failures", 1))
+
+
 def test_the_search_tells_all_about_a_request_by_either_id(page):
     page.ask("sought", b"evals", n=2, temperature=0.25, seed=7)
     page.tailrace.wait_log(request_id="sought")
