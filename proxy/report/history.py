@@ -27,7 +27,7 @@ from proxy.worker.lifecycle import StateChange
 
 T = TypeVar("T")
 
-_FILED_AT_ONCE = 250
+_FILED_AT_ONCE = 500
 _USER_GROUPS = 8
 """A batch for each user would cost a small request a tenth more. One for all would slow a search for one."""
 _MAX_UNWRITTEN = 20_000
