@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import asdict, dataclass
-from time import time
+from time import monotonic, time
 
 from proxy.admin.drain import Drain
 from proxy.exchange import JsonObject
@@ -22,6 +22,7 @@ from proxy.worker.standby import Standby
 from proxy.worker.supervisor import Supervisor
 
 _PLUGIN_PATIENCE_S = 2
+_LIVELY_S = 5
 _LOAD_AGE_S, _LOAD_PATIENCE_S = 0.5, 0.25
 
 
@@ -93,6 +94,11 @@ class Control:
             return 503, {"status": "hung", "worker": worker.state, "cause": worker.evidence}
         return 200, {"status": "ok", "worker": worker.state}
 
+    def _longest_silence_s(self) -> float | None:
+        now = monotonic()
+        since = self._requests.silences(self._supervisor.worker.id, now - _LIVELY_S).get("stream")
+        return since and now - since
+
     async def status(self, client: str | None) -> JsonObject:
         engine = await self._shown.load.read(_LOAD_AGE_S, _LOAD_PATIENCE_S)
         listing = await self._requests.listing(client)
@@ -132,6 +138,7 @@ class Control:
                 "queued_by_caller": listing.queued,
             },
             "live": listing.live,
+            "longest_silence_s": self._longest_silence_s(),
             "engine": engine
             and {"running": engine.running, "waiting": engine.waiting, "advice": shown.load.advice},
             "callers": self._callers(listing),

@@ -37,8 +37,6 @@ class Lookup:
         for wanted in ids_in(pasted):
             if (document := await self._find(wanted))["requests"]:
                 return 200, document
-        if problem := self._history.problem:
-            document["error"]["message"] = f"No request has this id, but the history may lack some. {problem}"
         if request_id_from(wanted) != wanted:
             document["error"]["message"] += _REPLACED
         return 404, document
@@ -86,4 +84,4 @@ class Lookup:
         for record, capture in zip(shown, captures, strict=True):
             culprit = self._quarantine.describe_request(record[1])
             found.append(account_of(*record, changes, culprit=culprit) | {"capture": capture})
-        return matches.document(wanted, found, more=is_partial)
+        return matches.document(wanted, found, more=is_partial, problem=self._history.problem)

@@ -53,19 +53,13 @@ def _stall_timeout_s(status: JsonObject) -> float:
 
 def _streams_silent_s(status: JsonObject) -> float | None:
     """For how long the worker has given no stream anything, once that is worth a warning."""
-    worker, series, rows = status["worker"], status["series"], status["requests"]
-    waits = [
-        row["age_s"] if row["silent_s"] is None else row["silent_s"]
-        for row in rows
-        if row["waiting_for"] == "first_token" or (row["waiting_for"] == "worker" and row["events"])
-    ]
-    if worker["state"] != "ready" or not waits:
+    worker, series, longest_s = status["worker"], status["series"], status["longest_silence_s"]
+    if worker["state"] != "ready" or not longest_s:
         return None
-    # The rows may be only some of the streams, and an age includes the wait for a slot or a worker.
     # A completed request is no sign of life, since vLLM answers /v1/models while its engine hangs.
     outputs = [one["at"] for one in series["points"] if one["events"]]
     heard_at = max(worker["at"], max(outputs, default=0) + series["step_s"])
-    silent_s: float = min(max(waits), series["now"] - heard_at)
+    silent_s: float = min(longest_s, series["now"] - heard_at)
     is_long = silent_s >= max(_LEAST_SILENCE_S, _SILENT_SHARE * _stall_timeout_s(status))
     return round(silent_s, 3) if is_long else None
 

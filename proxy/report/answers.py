@@ -20,15 +20,15 @@ MAX_FOUND = 20
 MAX_SEARCHED = 10_000
 _CHANGES = 100
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
-# `curl -v` begins a header's line with one of these signs.
-_LABEL = re.compile(
-    rf"^(?:[<>]\s*)?[{_QUOTES}]?(?:x-request-id|request_id|response_id|id)[{_QUOTES}]?\s*[:=]", re.I
+_LABELLED = re.compile(
+    rf"\b(?:request_id|response_id|id)[{_QUOTES}]?\s*[:=]\s*(?:[{_QUOTES}]([^\s{_QUOTES}]+)|(\S+))", re.I
 )
 
 
 def ids_in(pasted: str) -> list[str]:
-    """As it is first, since quotes and commas can be part of an id. Then without its label and quotes."""
-    bare = _LABEL.sub("", pasted).strip().removesuffix(",").strip(_QUOTES).strip()
+    """As it is first, since quotes and commas can be part of an id. Then without what was copied with it."""
+    labelled = _LABELLED.search(pasted)
+    bare = (labelled[1] or labelled[2] if labelled else pasted).removesuffix(",").strip(_QUOTES).strip()
     return [pasted] if bare in ("", pasted) else [pasted, bare]
 
 
@@ -71,13 +71,14 @@ class Matches(NamedTuple):
         """Oldest first. Only those in memory have the worker's own words."""
         return sorted({one.at: one for one in (*self.changes, *latest)}.values(), key=lambda one: one.at)
 
-    def document(self, wanted: str, accounts: list[JsonObject], *, more: bool) -> JsonObject:
+    def document(
+        self, wanted: str, accounts: list[JsonObject], *, more: bool, problem: str | None = None
+    ) -> JsonObject:
         document: JsonObject = {"id": wanted, "requests": accounts, "more": more, "history": self.reach}
         if not accounts:
-            document["error"] = {
-                "message": f"No request has this id. {self._reach_in_words()} "
-                "For an earlier one, search the log for the id: each request has a line there."
-            }
+            known = f"The history may lack some. {problem}" if problem else self._reach_in_words()
+            advice = "Search the log for the id, since each request has a line there."
+            document["error"] = {"message": f"No request has this id. {known} {advice}"}
         return document
 
     def _reach_in_words(self) -> str:

@@ -93,30 +93,26 @@ def test_a_crashs_error_is_shown_whole_and_once_in_80_columns(busy):
         assert (shown.count(error), "Last failure" in shown) == (1, error not in present)
 
 
-def stream(waiting_for="worker", silent_s=None, age_s=100):
-    return {"waiting_for": waiting_for, "silent_s": silent_s, "events": silent_s and 5, "age_s": age_s}
-
-
 @pytest.mark.parametrize(
-    ("rows", "quiet_s", "ready_s", "stall_timeout", "warns"),
+    ("longest_s", "quiet_s", "ready_s", "stall_timeout", "warns"),
     [
-        ([stream(silent_s=20), stream("first_token", age_s=1)], 20, 500, "120", True),
-        ([stream("first_token")], 500, 500, "120", True),
-        ([stream("first_token", age_s=8)], 500, 500, "120", False),
-        ([stream("first_token", age_s=8)], 500, 500, "5s", False),
-        ([stream("first_token")], 500, 500, "20m", False),
-        ([stream("first_token")], 500, 3, "120", False),
-        ([stream(silent_s=20)], 0, 500, "120", False),
-        ([stream("client", 20), stream("queue"), stream("worker")], 500, 500, "120", False),
+        (20, 20, 500, "120", True),
+        (100, 500, 500, "120", True),
+        (8, 500, 500, "120", False),
+        (8, 500, 500, "5s", False),
+        (100, 500, 500, "20m", False),
+        (100, 500, 3, "120", False),
+        (20, 0, 500, "120", False),
+        (None, 500, 500, "120", False),
     ],
     ids=["all", "unanswered", "prefill", "impatient", "patient", "new worker", "others flow", "none owed"],
 )
 def test_silence_is_a_problem_only_if_it_is_long_and_on_every_stream(
-    busy, rows, quiet_s, ready_s, stall_timeout, warns
+    busy, longest_s, quiet_s, ready_s, stall_timeout, warns
 ):
     series = busy["series"]
     series["points"] = [{"at": series["now"] - quiet_s - series["step_s"], "events": 9, "outcomes": {}}]
-    busy["requests"] = [busy["requests"][0] | row for row in rows]
+    busy["longest_silence_s"] = longest_s
     busy["worker"]["at"] = series["now"] - ready_s
     busy["settings"]["TAILRACE_WORKER_STALL_TIMEOUT"] = stall_timeout
     shown = on_one_line("\n".join(screen(with_words(busy), "here:1", UNLIMITED)))

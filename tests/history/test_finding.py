@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from proxy.report.answers import ids_in
 from tests.history.asking import WHOLE, account, ask, cut, look_up
 from tests.support import stub_worker, wire
 from tests.support.process import TailraceProcess, attached, driven, until_gone
@@ -78,6 +79,21 @@ async def test_cached_tokens_are_logged_though_the_usage_is_hidden_from_the_clie
     _, response = await tailrace.relay(ask("a"), wire.STREAM_HEAD + answer)
     assert b"usage" not in response.body
     assert (await tailrace.request_line())["cached_tokens"] == 8
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        *('"two",', "< x-request-id: two", "-H 'X-Request-Id: two'", '-H "X-Request-Id: two" -d @a.json'),
+        *(
+            'data: {"id":"two","object":"chat.completion.chunk"}',
+            "request_id='two'",
+            "ChatCompletion(id='two', ",
+        ),
+    ],
+)
+def test_an_id_is_taken_from_what_was_copied_with_it(pasted):
+    assert ids_in(pasted) == [pasted, "two"]
 
 
 async def test_an_unknown_id_is_told_how_far_back_the_history_goes(tailrace):

@@ -817,7 +817,7 @@ def test_a_worker_whose_streams_are_all_silent_is_not_green_and_is_not_restarted
         with send(tailrace.address, "GET", "/v1/models") as answer:
             assert json.load(answer)["data"]
         tailrace.wait_log(path="/v1/models", outcome="completed")
-        assert status(tailrace)["streams_silent_s"]
+        assert json.loads(admin(tailrace, "/status?client=has-no-stream")[1])["streams_silent_s"]
         page.wait_text("#state", "worker silent")
         assert browser.text("#alerts .warn").startswith("Every stream is silent. None has had output for 1")
         assert page.texts("#state.warn") == ["worker silent"]
