@@ -85,13 +85,17 @@ class Feed:
         return self._observer
 
     @property
+    def _observer_of_start(self) -> Observer:
+        """For what is settled by the first output. Asking that of every stream must not read every batch."""
+        return self._observer if self._observer.timing.outputs else self.observer
+
+    @property
     def response_id(self) -> str | None:
-        """It comes with the first event, so a search of every stream need not have each one's batch read."""
-        return (self._observer if self._observer.timing.outputs else self.observer).response_id
+        return self._observer_of_start.response_id
 
     @property
     def ttft_s(self) -> float | None:
-        wait_s = self.observer.timing.wait_s
+        wait_s = self._observer_of_start.timing.wait_s
         return None if wait_s is None else self._waited_s + wait_s
 
     @property
@@ -100,7 +104,7 @@ class Feed:
 
     @property
     def has_output(self) -> bool:
-        return self._observer.timing.outputs > 0 or self.observer.timing.outputs > 0
+        return self._observer_of_start.timing.outputs > 0
 
     def no_event_since(self, then: float) -> bool:
         if self._event_at <= then and self.payloads:

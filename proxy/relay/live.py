@@ -259,23 +259,15 @@ class LiveRequests:
                 feed and feed.response_id,
             )
 
-        return [
-            _so_far(request, self._describe(request, monotonic()))
-            for request in list(filter(has_id, self))[:_MAX_FOUND]
-        ]
+        return list(map(self._as_found, islice(filter(has_id, self), _MAX_FOUND)))
 
     def search(self, query: Query) -> list[Found]:
         """The newest."""
-        now, at = monotonic(), time()
+        at = time()
         fitting = (
-            request
-            for request in reversed(self._all)
-            if request.exchange.reported
-            and query.fits(
-                at, msgspec.structs.replace(request.exchange, duration_s=now - request.exchange.started_at)
-            )
+            one for one in reversed(self._all) if one.exchange.reported and query.fits(at, _so_far(one))
         )
-        return [_so_far(request, self._describe(request, now)) for request in islice(fitting, MAX_LISTED)]
+        return list(map(self._as_found, islice(fitting, MAX_LISTED)))
 
     def records(self, begun_by: float, known: dict[float, _Record]) -> dict[float, _Record]:
         """For the case of a crash. A record is made anew only when its request has reached another stage."""
@@ -287,7 +279,7 @@ class LiveRequests:
             record, feed = known.get(exchange.started_at), response and response.feed
             stage = exchange.received_at, exchange.was_admitted, feed.ttft_s if feed else None
             if not record or stage != (record[1].received_at, record[1].was_admitted, record[1].ttft_s):
-                record = time(), _so_far(request, _describe(request, monotonic())).exchange
+                record = time(), _so_far(request)
             records[exchange.started_at] = record
         return records
 
@@ -296,6 +288,11 @@ class LiveRequests:
         for request in selected:
             request.end(OPERATOR)
         return len(selected)
+
+    def _as_found(self, request: Request) -> Found:
+        exchange, row = _so_far(request), self._describe(request, monotonic())
+        exchange.events = row["events"]
+        return Found(exchange, row)
 
     def _describe(self, request: Request, now: float) -> dict[str, Any]:
         row, because = _describe(request, now), None
@@ -339,12 +336,13 @@ def _describe(request: Request, now: float) -> dict[str, Any]:
     }
 
 
-def _so_far(request: Request, row: dict[str, Any]) -> Found:
+def _so_far(request: Request) -> Exchange:
+    """It lacks the number of events, which would have the stream's batch read."""
     exchange = request.exchange
     copy = msgspec.structs.replace(
         exchange, duration_s=monotonic() - exchange.started_at, bytes_in=request.body.received_bytes
     )
     if request.response and (feed := request.response.feed):
         copy.response_id, copy.ttft_s = feed.response_id, feed.ttft_s
-        copy.events, copy.bytes_out = row["events"], row["bytes_out"]
-    return Found(copy, row)
+        copy.bytes_out = request.response.bytes_out
+    return copy

@@ -66,6 +66,7 @@ async def main(options):
                 "an unknown id": lambda store: answers.Matches.of(store, "unknown"),
                 "the oldest time": search(Query(until=began)),
                 "a user who has none": search(Query(user="nobody")),
+                "a user's latest 10,000": search(Query(user="user-1"), answers.MAX_SEARCHED),
                 "an outcome that none has": search(Query(outcome="truncated")),
                 "a caller's latest 10,000": search(Query(client="team-1"), answers.MAX_SEARCHED),
                 "all usage": lambda store: store.usage(None, None),

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 
@@ -176,6 +177,18 @@ async def test_an_open_stream_shows_in_the_series_and_is_not_counted_again_at_it
     call.send(wire.chunked(chat_events()[3:]))
     assert (await tailrace.request_line())["ttft_s"] == pytest.approx(first_token_s, abs=1e-5)
     assert await sums() == [1, 6, 1, first_token_s]
+
+
+async def test_noting_the_open_requests_leaves_their_events_to_be_judged_in_batches(tailrace):
+    _, call, response = await tailrace.begin_stream(ask("open"))
+    live, events = tailrace.service.wiring.relay.live, chat_events()
+    call.send(wire.chunk(first := b"".join(events[:2])))
+    await response.read_body(len(first))
+    [feed] = [request.response.feed for request in live]
+    assert feed.has_output
+    feed.add([events[1]], len(events[1]))
+    [(_, noted)] = live.records(time.monotonic(), {}).values()
+    assert (noted.ttft_s > 0, feed.payloads) == (True, [events[1]])
 
 
 async def test_cancel_ends_one_row_or_one_caller_whatever_ids_they_share(start):
