@@ -95,7 +95,8 @@ class Feed:
 
     @property
     def ttft_s(self) -> float | None:
-        wait_s = self._observer_of_start.timing.wait_s
+        """It alone may lag, by a sweep, since a thousand streams may have their first output at once."""
+        wait_s = self._observer.timing.wait_s
         return None if wait_s is None else self._waited_s + wait_s
 
     @property

@@ -273,12 +273,11 @@ class LiveRequests:
         """For the case of a crash. A record is made anew only when its request has reached another stage."""
         records = {}
         for request in self._all:
-            exchange, response = request.exchange, request.response
+            exchange = request.exchange
             if exchange.started_at > begun_by or not exchange.reported or request.step == "finished":
                 continue
-            record, feed = known.get(exchange.started_at), response and response.feed
-            stage = exchange.received_at, exchange.was_admitted, feed.ttft_s if feed else None
-            if not record or stage != (record[1].received_at, record[1].was_admitted, record[1].ttft_s):
+            record = known.get(exchange.started_at)
+            if not record or (record[1].ttft_s is None and _has_moved_on(request, record[1])):
                 record = time(), _so_far(request)
             records[exchange.started_at] = record
         return records
@@ -290,8 +289,14 @@ class LiveRequests:
         return len(selected)
 
     def _as_found(self, request: Request) -> Found:
-        exchange, row = _so_far(request), self._describe(request, monotonic())
-        exchange.events = row["events"]
+        row = self._describe(request, monotonic())  # which has the feed read up to now
+        exchange = _so_far(request)
+        if request.response and (feed := request.response.feed):
+            exchange.response_id, exchange.events, exchange.bytes_out = (
+                feed.response_id,
+                row["events"],
+                row["bytes_out"],
+            )
         return Found(exchange, row)
 
     def _describe(self, request: Request, now: float) -> dict[str, Any]:
@@ -336,13 +341,22 @@ def _describe(request: Request, now: float) -> dict[str, Any]:
     }
 
 
+def _has_moved_on(request: Request, noted: Exchange) -> bool:
+    exchange, feed = request.exchange, request.response.feed if request.response else None
+    has_begun = feed is not None and feed.ttft_s is not None
+    return has_begun or (exchange.received_at, exchange.was_admitted) != (
+        noted.received_at,
+        noted.was_admitted,
+    )
+
+
 def _so_far(request: Request) -> Exchange:
-    """It lacks the number of events, which would have the stream's batch read."""
+    """Only what is known without reading the stream's batch."""
     exchange = request.exchange
     copy = msgspec.structs.replace(
         exchange, duration_s=monotonic() - exchange.started_at, bytes_in=request.body.received_bytes
     )
-    if request.response and (feed := request.response.feed):
+    if request.response and (feed := request.response.feed) and feed.ttft_s is not None:
         copy.response_id, copy.ttft_s = feed.response_id, feed.ttft_s
         copy.bytes_out = request.response.bytes_out
     return copy

@@ -94,7 +94,7 @@ class History:
 
     async def close(self) -> None:
         dropped = self._dropped
-        self.file()
+        self.file(regardless=self._points() != self._filed_points)
         with suppress(TimeoutError):
             await self._errands.ask(self._file.close, _CLOSE_S)
         self._errands.close()
@@ -128,10 +128,11 @@ class History:
             self._news.popleft()()
         known, is_round = self._open, now >= self._round_at
         self._open = self._around.open_requests(now - _OPEN_FOR_S, known)
-        has_news = any(known.get(key) is not one for key, one in self._open.items())
+        has_news = self._open != known
         if is_round and self._file.is_behind:
             self._file.is_behind, self._filed_change, self._filed_points, has_news = False, None, {}, True
-        self.file(regardless=has_news or (is_round and bool(self._open)))
+        is_due = is_round and (bool(self._open) or self._points() != self._filed_points)
+        self.file(regardless=has_news or is_due)
         if is_round:
             self._round_at = now + _ROUND_S
             if self._is_leading and (self._looking is None or self._looking.done()):
@@ -143,9 +144,13 @@ class History:
             self._soon.cancel()
             self._soon = None
         self._collect()
-        batches, events = self._take_batches(), self._new_events() if self._is_leading else []
+        batches, events = self._take_batches(), self._new_changes()
         if not (batches or events or regardless):
             return
+        filed, self._filed_points = self._filed_points, self._points()
+        events += [
+            ("point", at, msgspec.Raw(data)) for at, data in self._filed_points.items() - filed.items()
+        ]
         delivery = Delivery(batches, events, self._open.copy())
         has_room = self._unwritten < _MAX_UNWRITTEN
         if has_room and (done := self._errands.submit(partial(self._file.write, delivery))):
@@ -201,21 +206,18 @@ class History:
             return "refusals" if exchange.reason else "answers"
         return "failures"
 
-    def _new_events(self) -> list[tuple[EventKind, float, object]]:
-        events: list[tuple[EventKind, float, object]] = []
-        changes = list(self._around.worker_changes())
-        if changes and changes[-1] is not self._filed_change:
-            since, self._filed_change = self._filed_change.at if self._filed_change else 0, changes[-1]
-            # The worker's own words can hold a prompt.
-            events += [
-                ("worker", one.at, replace(one, worker_error=None)) for one in changes if one.at >= since
-            ]
-        points = {at: msgspec.json.encode((at, point)) for at, point in self.series.latest()}
-        events += [
-            ("point", at, msgspec.Raw(data)) for at, data in points.items() - self._filed_points.items()
-        ]
-        self._filed_points = points
-        return events
+    def _new_changes(self) -> list[tuple[EventKind, float, object]]:
+        changes = list(self._around.worker_changes()) if self._is_leading else []
+        if not changes or changes[-1] is self._filed_change:
+            return []
+        since, self._filed_change = self._filed_change.at if self._filed_change else 0, changes[-1]
+        # The worker's own words can hold a prompt.
+        return [("worker", one.at, replace(one, worker_error=None)) for one in changes if one.at >= since]
+
+    def _points(self) -> dict[int, bytes]:
+        """They change with every event, so by themselves they are written only once in a round."""
+        latest = self.series.latest() if self._is_leading else []
+        return {at: msgspec.json.encode((at, point)) for at, point in latest}
 
     def _collect(self) -> None:
         while self._writing and self._writing[0][0].done():
