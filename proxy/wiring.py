@@ -244,7 +244,7 @@ class Wiring:
         return ticker
 
     def _history_file(self, welcome: Welcome, environ: Mapping[str, str]) -> HistoryFile:
-        """An instance is known by its address, since one set of settings may serve several."""
+        """One set of settings may serve several instances."""
         settings = self._settings
         owner = Owner(str(address_of(welcome.ports.main[0])), environ.get("RUNTIME_DIRECTORY"))
         path, listen = settings.history_file, settings.listen

@@ -152,13 +152,8 @@ class Captures:
             return self._main
         # A user who sees garbage presses stop. Polls would push out the answers that someone may ask about.
         was_stopped = exchange.reason == "client_closed" and recording.worker_status == 200
-        if (
-            self._wants_healthy
-            and (exchange.outcome == "completed" or was_stopped)
-            and recording.asks_for_work
-        ):
-            return self._healthy
-        return None
+        is_answer = recording.asks_for_work and (exchange.outcome == "completed" or was_stopped)
+        return self._healthy if self._wants_healthy and is_answer else None
 
     def _hand_over(self, lane: _Lane, recording: CaptureSink, exchange: Exchange, folder: Folder) -> bool:
         """Returns whether the thread has it."""

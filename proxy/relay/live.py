@@ -292,11 +292,8 @@ class LiveRequests:
         row = self._describe(request, monotonic())  # which has the feed read up to now
         exchange = _so_far(request)
         if request.response and (feed := request.response.feed):
-            exchange.response_id, exchange.events, exchange.bytes_out = (
-                feed.response_id,
-                row["events"],
-                row["bytes_out"],
-            )
+            exchange.response_id = feed.response_id
+            exchange.events, exchange.bytes_out = row["events"], row["bytes_out"]
         return Found(exchange, row)
 
     def _describe(self, request: Request, now: float) -> dict[str, Any]:
@@ -343,11 +340,8 @@ def _describe(request: Request, now: float) -> dict[str, Any]:
 
 def _has_moved_on(request: Request, noted: Exchange) -> bool:
     exchange, feed = request.exchange, request.response.feed if request.response else None
-    has_begun = feed is not None and feed.ttft_s is not None
-    return has_begun or (exchange.received_at, exchange.was_admitted) != (
-        noted.received_at,
-        noted.was_admitted,
-    )
+    stage = exchange.received_at, exchange.was_admitted, feed.ttft_s if feed else None
+    return stage != (noted.received_at, noted.was_admitted, noted.ttft_s)
 
 
 def _so_far(request: Request) -> Exchange:

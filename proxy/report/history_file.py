@@ -179,6 +179,11 @@ class HistoryFile:
         """For each relay that has died without a word, the requests that it had open."""
 
         def take(store: Store) -> list[tuple[RelayCrash, list[Finished]]]:
+            if self.is_on_disk and monotonic() >= self._checkpoint_at:  # so that a plain copy lacks little
+                self._checkpoint_at = monotonic() + _CHECKPOINT_S
+                store.one("PRAGMA wal_checkpoint(PASSIVE)")
+                with suppress(OSError):
+                    self._make_damaged_give_way()
             crashes = []
             for relay in store.relays() if self.is_on_disk else ():
                 if _is_alive(mark := _mark_of(self.path, relay)):
@@ -192,10 +197,6 @@ class HistoryFile:
                         store.put_event("relay_crash", crash.at, crash)
                         crashes.append((crash, [_as_lost(record, seen_at) for record in lost]))
                 mark.unlink(missing_ok=True)
-            if self.is_on_disk and monotonic() >= self._checkpoint_at:  # so that a plain copy lacks little
-                self._checkpoint_at = monotonic() + _CHECKPOINT_S
-                store.one("PRAGMA wal_checkpoint(PASSIVE)")
-                self._make_damaged_give_way()
             return crashes
 
         with suppress(HistoryError):

@@ -2,8 +2,8 @@
 
 A row for each request would cost a small one a tenth more. So a *batch* holds the requests that ended within
 a moment and have one caller and verdict. Its row is narrow and lists their ids and users, and a search reads
-every row.
-Times are seconds since the epoch. The names of `Exchange`'s fields are part of the format.
+every row. Times are seconds since the epoch.
+The names of `Exchange`'s fields are part of the format.
 """
 
 import math
