@@ -34,6 +34,7 @@ _MAX_CREDENTIALS = 8
 REQUEST, RESPONSE = ".request", ".response"
 _FORMAT = "X-Tailrace-Capture", "1"
 _NO_FINDINGS = "none"
+_CULPRIT = "X-Tailrace-Quarantined", "true"
 _NO_FAULT = ("completed", "cancelled/client_closed")
 _VERDICT = re.compile(rb"\r\nX-Tailrace-Outcome: ([\w/]++)(?:\r\nX-Tailrace-Findings: ([\w,]++))?")
 MAX_HEAD_BYTES = 8192
@@ -108,6 +109,7 @@ def _response_file(recording: CaptureSink, exchange: Exchange, stars: Stars) -> 
         _FORMAT,
         ("X-Tailrace-Outcome", name_of(exchange.outcome, exchange.reason)),
         ("X-Tailrace-Findings", ",".join(sorted(set(exchange.findings or ()))) or _NO_FINDINGS),
+        *[_CULPRIT] * exchange.is_culprit,
         ("Transfer-Encoding", "chunked") if head.length is None else ("Content-Length", str(head.length)),
     ]
     yield _head(f"HTTP/1.1 {head.status} ", headers)
@@ -121,11 +123,11 @@ def _response_file(recording: CaptureSink, exchange: Exchange, stars: Stars) -> 
 
 def kind_of(response: bytes | bytearray) -> str:
     """From the start of a response's file. Its name cannot say, or earlier releases would not remove it."""
-    if not (verdict := _VERDICT.search(response.partition(CRLF * 2)[0])):
+    if not (verdict := _VERDICT.search(head := response.partition(CRLF * 2)[0])):
         return UNKNOWN
     outcome, findings = verdict[1].decode(), (verdict[2] or b"").decode()
     if findings == _NO_FINDINGS:
-        return HEALTHY if outcome in _NO_FAULT else outcome
+        return HEALTHY if outcome in _NO_FAULT and _CULPRIT[0].encode() not in head else outcome
     # Earlier releases name no findings, but they stored a completed answer only if it had one.
     return f"{outcome} {findings}".rstrip()
 

@@ -1,6 +1,6 @@
 """Collects what is relayed, and shows it to the observer in batches.
 
-Whatever is asked of the feed, the answer is up to date: no caller has to flush it.
+Its answers are up to date unless they say otherwise, so no caller has to flush it.
 """
 
 import itertools
@@ -94,8 +94,12 @@ class Feed:
         return self._observer_of_start.response_id
 
     @property
+    def seen_id(self) -> str | None:
+        """This and `ttft_s` may lag by a sweep, since a thousand streams may begin at once."""
+        return self._observer.response_id
+
+    @property
     def ttft_s(self) -> float | None:
-        """It alone may lag, by a sweep, since a thousand streams may have their first output at once."""
         wait_s = self._observer.timing.wait_s
         return None if wait_s is None else self._waited_s + wait_s
 

@@ -290,11 +290,7 @@ class LiveRequests:
 
     def _as_found(self, request: Request) -> Found:
         row = self._describe(request, monotonic())  # which has the feed read up to now
-        exchange = _so_far(request)
-        if request.response and (feed := request.response.feed):
-            exchange.response_id = feed.response_id
-            exchange.events, exchange.bytes_out = row["events"], row["bytes_out"]
-        return Found(exchange, row)
+        return Found(msgspec.structs.replace(_so_far(request), events=row["events"]), row)
 
     def _describe(self, request: Request, now: float) -> dict[str, Any]:
         row, because = _describe(request, now), None
@@ -340,8 +336,9 @@ def _describe(request: Request, now: float) -> dict[str, Any]:
 
 def _has_moved_on(request: Request, noted: Exchange) -> bool:
     exchange, feed = request.exchange, request.response.feed if request.response else None
-    stage = exchange.received_at, exchange.was_admitted, feed.ttft_s if feed else None
-    return stage != (noted.received_at, noted.was_admitted, noted.ttft_s)
+    if feed and (feed.seen_id, feed.ttft_s) != (noted.response_id, noted.ttft_s):
+        return True
+    return (exchange.received_at, exchange.was_admitted) != (noted.received_at, noted.was_admitted)
 
 
 def _so_far(request: Request) -> Exchange:
@@ -350,7 +347,7 @@ def _so_far(request: Request) -> Exchange:
     copy = msgspec.structs.replace(
         exchange, duration_s=monotonic() - exchange.started_at, bytes_in=request.body.received_bytes
     )
-    if request.response and (feed := request.response.feed) and feed.ttft_s is not None:
-        copy.response_id, copy.ttft_s = feed.response_id, feed.ttft_s
+    if request.response and (feed := request.response.feed):
+        copy.response_id, copy.ttft_s = feed.seen_id, feed.ttft_s
         copy.bytes_out = request.response.bytes_out
     return copy

@@ -20,16 +20,20 @@ MAX_FOUND = 20
 MAX_SEARCHED = 10_000
 _CHANGES = 100
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+# The label is a whole word, since an id may itself be `job-id:7`.
 _LABELLED = re.compile(
-    rf"\b(?:request_id|response_id|id)[{_QUOTES}]?\s*[:=]\s*(?:[{_QUOTES}]([^\s{_QUOTES}]+)|(\S+))", re.I
+    rf"(?:^|[\s<>(,{{])[{_QUOTES}]?(?:x-request-id|request_id|response_id|id)[{_QUOTES}]?\s*[:=]\s*"
+    r"""(?:(["'])(?P<quoted>\S+?)\1|(?P<plain>\S+))""",
+    re.IGNORECASE,
 )
 
 
 def ids_in(pasted: str) -> list[str]:
     """As it is first, since quotes and commas can be part of an id. Then without what was copied with it."""
-    labelled = _LABELLED.search(pasted)
-    bare = (labelled[1] or labelled[2] if labelled else pasted).removesuffix(",").strip(_QUOTES).strip()
-    return [pasted] if bare in ("", pasted) else [pasted, bare]
+    found = _LABELLED.search(pasted)
+    texts = [pasted, found["quoted"] or found["plain"]] if found else [pasted]
+    bare = (text.removesuffix(",").strip(_QUOTES).strip() for text in texts)
+    return list(dict.fromkeys([pasted, *filter(None, bare)]))
 
 
 class BadQueryError(Exception):

@@ -94,6 +94,9 @@ class History:
 
     async def close(self) -> None:
         dropped = self._dropped
+        if self._looking and not self._looking.done():  # it may have taken a dead relay's requests
+            await self.flush()
+        self._take_news()
         self.file(regardless=self._points() != self._filed_points)
         with suppress(TimeoutError):
             await self._errands.ask(self._file.close, _CLOSE_S)
@@ -124,8 +127,7 @@ class History:
         point.add(self._around.activity)
         point.live = max(point.live, live)
         self._around.activity.clear()
-        while self._news:
-            self._news.popleft()()
+        self._take_news()
         known, is_round = self._open, now >= self._round_at
         self._open = self._around.open_requests(now - _OPEN_FOR_S, known)
         has_news = self._open != known
@@ -250,6 +252,10 @@ class History:
                 self._news.append(self._file.use(load))
                 self._is_loaded = self._file.is_on_disk
         self._news.extend(partial(self._report_lost, *found) for found in self._file.take_lost())
+
+    def _take_news(self) -> None:
+        while self._news:
+            self._news.popleft()()
 
     def _restore(
         self,

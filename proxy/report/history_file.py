@@ -265,18 +265,18 @@ class HistoryFile:
             with _transaction(store):
                 if _is_new(store, path):
                     _create(store)
-                if self._may_take(store):
+                if self._may_take(store, last := owner_of(store)):
                     self._set_mark()
                     claim = "REPLACE INTO instance (rowid, address) VALUES (1, ?), (2, ?)"
-                    store.database.execute(claim, self._owner)
+                    store.database.execute(claim, (self._owner.address, self._owner.unit or last.unit))
                     store.note_open(self._relay, time(), (), ())
                     return store
             self._let_go()
         raise HistoryError(f"Another instance uses {beside}. Give each its own {PREFIX}HISTORY_FILE.")
 
-    def _may_take(self, store: Store) -> bool:
+    def _may_take(self, store: Store, last: Owner) -> bool:
         """Without units, another address in an unused file may be our own, from before a change of LISTEN."""
-        we, last = self._owner, owner_of(store)
+        we = self._owner
         is_another_units = we.unit and last.unit not in (None, we.unit)
         is_in_use = any(_is_alive(_mark_of(self.path, relay)) for relay in store.relays())
         return last.address == we.address or not (is_another_units or is_in_use)

@@ -309,8 +309,9 @@ class Store:
         reach = {kind: Reach(counts[kind], since[kind]) for kind in ("failures", "refusals")}
         del since["refusals"]
         is_cut = self.one("SELECT cut_at FROM sizes WHERE kind = 'answers'")
-        oldest = since["answers"] if is_cut else min(filter(None, since.values()), default=None)
-        return {"requests": Reach(sum(map(counts.__getitem__, since)), oldest), **reach}
+        times = [*filter(None, since.values()), *(at for at, _ in self.unfiled)]
+        oldest = since["answers"] if is_cut else min(times, default=None)
+        return {"requests": Reach(sum(map(counts.__getitem__, since)) + len(self.unfiled), oldest), **reach}
 
     def usage(self, since: float | None, until: float | None) -> Usage:
         """By when the requests ended. Where only sums are left, the range grows to take them whole."""

@@ -27,6 +27,7 @@ VERDICTS = {
     "f": b"completed\r\nX-Tailrace-Findings: done_missing",
     "g": b"completed\r\nX-Tailrace-Findings: output_loop",
     "x": b"failed/upstream_closed\r\nX-Tailrace-Findings: none",
+    "q": b"cancelled/client_closed\r\nX-Tailrace-Findings: none\r\nX-Tailrace-Quarantined: true",
     "o": b"completed",  # as an earlier release stored an answer with a finding
 }
 
@@ -93,6 +94,7 @@ def test_capture_all_without_a_folder_gets_a_warning():
         ("xfgo", "fgo"),
         ("ohhhh", "ohh"),
         ("xoof", "xof"),
+        ("qhhhh", "qhh"),
     ],
 )
 def test_healthy_answers_go_first_and_then_repeats(where, relays, stored, left):

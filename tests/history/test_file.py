@@ -13,15 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from proxy.exchange import Query
+from proxy.exchange import Exchange, Query
 from proxy.report import history as history_module
 from proxy.report.history_file import HistoryError, read_only
-from proxy.report.store import FORMAT
+from proxy.report.store import FORMAT, Store
 from proxy.worker.lifecycle import StateChange
 from tests.history.asking import WHOLE, account, ask, cut, look_up
 from tests.history.keeping import find, leading, note
+from tests.support import wire
 from tests.support.inprocess import running
 from tests.support.process import attached, driven, managed
+from tests.support.streams import chat_events
 from tests.support.waiting import until
 
 
@@ -79,7 +81,7 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
     async def assert_recorded(tailrace):
         line = await tailrace.request_line(reason="relay_lost")
         assert (line["request_id"], line["outcome"], line["model"]) == ("open", "truncated", "test-model")
-        lost = await account(tailrace, "open")
+        lost = await account(tailrace, "cmpl-opened")
         assert (lost["user"], lost["explanations"][0]["name"]) == ("ann", "truncated/relay_lost")
         assert await ids(tailrace, "outcome=completed") == ["slow"]
         status = await tailrace.status()
@@ -93,15 +95,19 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
             lost = [exchange.request_id for _, exchange in store.search(Query(outcome="relay_lost"), 9)]
             return lost, sum(row["requests"] for row in store.usage(None, None).usage) - 1
 
-    def open_in_file():
+    def open_in_file(text=""):
         with closing(sqlite3.connect(file)) as database:
-            return database.execute("SELECT count(*) FROM open_requests").fetchone()[0]
+            return sum(
+                text.encode() in row for (row,) in database.execute("SELECT record FROM open_requests")
+            )
 
     async with attached(worker, HISTORY_FILE=file, DRAIN_TIMEOUT=0) as tailrace:
         client, call = await tailrace.begin(ask("slow"))
-        await tailrace.begin_stream(ask("open", user="ann"))
+        _, opened, _ = await tailrace.begin_stream(ask("open", user="ann"))
         await ids(tailrace)
         await until(lambda: open_in_file() == 2, "both to be in the file")
+        opened.send(wire.chunk(chat_events()[0].replace(b"cmpl-1", b"cmpl-opened")))
+        await until(lambda: open_in_file("cmpl-opened") == 1, "its answer's id to be there")
         call.send(WHOLE)
         await client.read_response()
         await until(lambda: open_in_file() == 1, "one to have left")
@@ -122,6 +128,21 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
     assert lost_for_a_reader() == (["open"], 1)
 
 
+async def test_a_start_that_stops_at_once_keeps_what_a_dead_relay_had_open(file):
+    async with leading(file):
+        pass
+    with closing(sqlite3.connect(file, isolation_level=None)) as database:
+        Store(database).note_open(7, time.time(), [(time.time(), Exchange("open", 1))], ())
+    Path(f"{file}-relay-7").touch()
+    async with leading(file):
+        pass
+    with read_only(file) as store:
+        assert ([one.reason for _, one in store.search(Query("open"), 9)], store.unfiled) == (
+            ["relay_lost"],
+            [],
+        )
+
+
 async def test_two_instances_never_mix_even_if_they_are_given_one_file(file):
     for order in (("a:1", "b:1"), ("b:1", "a:1")):
         async with leading(file, instance=order[0]) as one:
@@ -135,12 +156,12 @@ async def test_two_instances_never_mix_even_if_they_are_given_one_file(file):
 
 
 async def test_a_file_goes_with_its_unit_to_a_new_address_and_never_to_another_unit(file):
-    found = []
-    for instance, unit in (("a:1", "/run/a"), ("b:1", "/run/b"), ("a:2", "/run/a"), ("b:1", "/run/b")):
+    found, a, b = [], "/run/a", "/run/b"
+    for instance, unit in (("a:1", a), ("a:1", None), ("b:1", b), ("a:2", a), ("b:1", b)):
         async with leading(file, instance=instance, unit=unit) as history:
             await note(history, "same", client=unit)
             found.append([exchange.client for _, exchange in await find(history, "same0")])
-    assert found == [["/run/a"], ["/run/b"], ["/run/a"] * 2, ["/run/b"] * 2]
+    assert found == [[a], [None, a], [b], [a, None, a], [b, b]]
 
 
 async def test_each_instance_has_its_own_file_in_the_state_directory(tmp_path, socket_dir):

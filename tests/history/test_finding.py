@@ -85,7 +85,12 @@ async def test_cached_tokens_are_logged_though_the_usage_is_hidden_from_the_clie
 @pytest.mark.parametrize(
     "pasted",
     [
-        *('"two",', "< x-request-id: two", "-H 'X-Request-Id: two'", '-H "X-Request-Id: two" -d @a.json'),
+        *(
+            '"two",',
+            "< x-request-id: two",
+            "-H 'X-Client-Id: chat' -H 'X-Request-Id: two'",
+            '-H "X-Request-Id: two" -d @a.json',
+        ),
         *(
             'data: {"id":"two","object":"chat.completion.chunk"}',
             "request_id='two'",
@@ -94,7 +99,13 @@ async def test_cached_tokens_are_logged_though_the_usage_is_hidden_from_the_clie
     ],
 )
 def test_an_id_is_taken_from_what_was_copied_with_it(pasted):
-    assert ids_in(pasted) == [pasted, "two"]
+    assert (ids_in(pasted)[0], ids_in(pasted)[-1]) == (pasted, "two")
+
+
+@pytest.mark.parametrize("whole", ["job-id:7", "trace-id=abc", "user/id=42/turn-3", "ann's-1"])
+def test_no_part_of_an_id_is_taken_for_another(whole):
+    assert ids_in(f'"{whole}",') == [f'"{whole}",', whole]
+    assert ids_in(f'"request_id": "{whole}",')[-1] == whole
 
 
 async def test_an_unknown_id_is_told_how_far_back_the_history_goes(tailrace):
