@@ -134,10 +134,11 @@ class Wiring:
             self.activity,
             lambda: self.life.history,
             self.relay.live.records,
-            self._log_and_count,
+            self._report_lost,
             self.metrics.count_history_dropped,
         )
         self.history = History(self._history_file(welcome, configuration.environ), around)
+        log.write_after(self.history.wait_for_ends)
         self.lookup = Lookup(self.requests, self.history, self.captures, self.quarantine)
         self.drain = Drain(
             settings, self.admission, self.requests, self.changes, self.supervisor.restart_can_continue
@@ -374,13 +375,19 @@ class Wiring:
             self.relay.trials.end_culprits()
         self.changes.announce()
 
-    def _log_and_count(self, exchange: Exchange) -> None:
-        self._log.request(exchange)
+    def _count(self, exchange: Exchange) -> None:
         self.metrics.count_request(exchange, self.admission.callers.label_of(exchange.caller))
 
+    def _report_lost(self, exchange: Exchange) -> None:
+        self._count(exchange)
+        self._log.request(exchange)
+
     def _report(self, exchange: Exchange) -> None:
-        self._log_and_count(exchange)
-        self.history.note(exchange)
+        try:
+            self._count(exchange)
+            self.history.note(exchange)
+        finally:
+            self._log.request(exchange)  # last, or it could be written before the history knows to hold it
         if self.drain.phase == "closed" and self.succession.role == "leader":
             self.drain.advance(monotonic())
         if self.traces:

@@ -4,6 +4,7 @@ Every relay writes its own requests, from a thread. Times are seconds since the 
 """
 
 import asyncio
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -34,7 +35,7 @@ _MAX_UNWRITTEN = 20_000
 _KEPT_FAILURES, _KEPT_CHANGES, _KEPT_CRASHES = 200, 50, 10
 _OPEN_FOR_S = 0.6
 """So that with a sweep's delay, a request is in the file when it is a second old."""
-_ENDED_WITHIN_S = 0.02
+_ENDED_WITHIN_S, _LOG_WAITS_S = 0.02, 0.25
 _ROUND_S = 1
 _READ_S, _FLUSH_S, _CLOSE_S = 4, 0.5, 2
 
@@ -73,7 +74,8 @@ class History:
         """From the thread, for the loop to do."""
         self._open: dict[float, Finished] = {}
         self._soon: asyncio.TimerHandle | None = None
-        self._round_at = 0.0
+        self._ends_filed: threading.Event | None = None
+        self._round_at = self._filed_at = 0.0
         self._looking: Future[None] | None = None
         self._filed_change: StateChange | None = None
         self._filed_points: dict[int, bytes] = {}
@@ -118,9 +120,18 @@ class History:
         # Until the file knows of its end, a crash would have it recorded as lost.
         if exchange.started_at in self._open:
             del self._open[exchange.started_at]
-            self._soon = self._soon or asyncio.get_running_loop().call_later(_ENDED_WITHIN_S, self.file)
+            if self._soon is None:
+                delay_s = max(0, self._filed_at + _ENDED_WITHIN_S - monotonic())
+                self._soon = asyncio.get_running_loop().call_later(delay_s, self.file)
+                self._ends_filed = threading.Event()
         if len(self._pending) >= self._at_once:
             self.file()
+
+    def wait_for_ends(self) -> None:
+        """Blocks the log's thread. After a crash, a request that the file has as open is logged again."""
+        if ends_filed := self._ends_filed:
+            ends_filed.wait(_LOG_WAITS_S)
+            ends_filed.set()  # a slow disk delays each line only once
 
     def advance(self, live: int) -> None:
         point, now = self.series.at(time()), monotonic()
@@ -142,9 +153,9 @@ class History:
 
     def file(self, *, regardless: bool = False) -> None:
         """Filing many at once costs far less than filing each as it ends."""
-        if self._soon:
-            self._soon.cancel()
-            self._soon = None
+        if soon := self._soon:
+            soon.cancel()
+            self._soon, self._filed_at = None, monotonic()
         self._collect()
         batches, events = self._take_batches(), self._new_changes()
         if not (batches or events or regardless):
@@ -158,6 +169,8 @@ class History:
         if has_room and (done := self._errands.submit(partial(self._file.write, delivery))):
             self._writing.append((done, delivery.requests))
             self._unwritten += delivery.requests
+            if soon and (ends_filed := self._ends_filed):
+                done.add_done_callback(lambda _: ends_filed.set())
         else:
             self._file.note_problem("The disk is too slow to take every request.")
             self._file.is_behind = True

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -174,6 +175,9 @@ class Log:
     def take_turns_through(self, descriptor: int) -> None:
         """With the other relays, which write to the same place."""
         self._writer.lock_descriptor = os.dup(descriptor)
+
+    def write_after(self, wait: Callable[[], None]) -> None:
+        self._writer.before_write = wait
 
     def request(self, exchange: Exchange) -> None:
         fields, level = request_fields(exchange), level_of(exchange)

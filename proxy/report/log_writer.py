@@ -7,7 +7,7 @@ import select
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class LogWriter:
         self._fd = fd
         self.lock_descriptor: int | None = None
         """A file that relays lock while they write, since a pipe would mix their batches in mid-line."""
+        self.before_write: Callable[[], None] = lambda: None
         self._midline: bool | None = None
         self._pending: list[bytes] = []
         self._pending_bytes = 0
@@ -85,6 +86,7 @@ class LogWriter:
             if not lines:
                 return
             batch = b"\n".join([*lines, b""])  # a second copy would have malloc fetch fresh pages each time
+            self.before_write()
             with self._turn():
                 unwritten = self._write(batch) if self._end_torn_line() else batch
             with self._lock:

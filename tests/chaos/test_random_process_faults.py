@@ -265,7 +265,15 @@ def assert_log_agrees_with_clients(episode):
     assert lines.keys() <= {call.request_id for call in episode.crowd.calls}
     for call in episode.crowd.calls:
         # A relay's last lines die with it.
-        if call.status and (line := lines.get(call.request_id) if has_kills else lines[call.request_id]):
+        if not (
+            call.status and (line := lines.get(call.request_id) if has_kills else lines[call.request_id])
+        ):
+            continue
+        if (
+            line["reason"] == "relay_lost"
+        ):  # which knows neither the last status nor an end just before the kill
+            assert any(call.began_at < kill.ended_at < call.ended_at + 0.5 for kill in has_kills), call
+        else:
             assert line["status"] == call.status, call
             assert (line["outcome"] == "completed") == (call.status == 200 and call.is_whole()), call
 

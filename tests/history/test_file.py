@@ -128,6 +128,28 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
     assert lost_for_a_reader() == (["open"], 1)
 
 
+@pytest.mark.parametrize("disk_hangs", [False, True])
+async def test_a_request_is_logged_only_once_a_crash_would_not_log_it_again(
+    start, file, monkeypatch, disk_hangs
+):
+    def is_open_in_file():
+        with read_only(file) as store:
+            return bool(store.one("SELECT count(*) FROM open_requests"))
+
+    monkeypatch.setattr(history_module, "_LOG_WAITS_S", 0.05 if disk_hangs else 30)
+    tailrace, gate = await start(HISTORY_FILE=file), threading.Event()
+    client, call = await tailrace.begin(ask("long"))
+    await ids(tailrace)
+    await until(is_open_in_file, "it to be in the file")
+    # The time is the stimulus: a write that takes longer than the log's.
+    tailrace.service.wiring.history._errands.submit(lambda: gate.wait(30 if disk_hangs else 0.3))
+    call.send(WHOLE)
+    await client.read_response()
+    await tailrace.request_line(request_id="long")
+    assert is_open_in_file() == disk_hangs
+    gate.set()
+
+
 async def test_a_start_that_stops_at_once_keeps_what_a_dead_relay_had_open(file):
     async with leading(file):
         pass
