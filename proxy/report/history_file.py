@@ -297,6 +297,7 @@ class HistoryFile:
         log_pages = min(1000, self.budget_bytes // 32 // 4096)
         database.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+            "PRAGMA cache_size = 64;"  # the kernel caches the file, and few pages are written twice
             f"PRAGMA wal_autocheckpoint = {log_pages}; PRAGMA journal_size_limit = {log_pages * 4096};"
         )
         return store
