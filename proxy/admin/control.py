@@ -22,7 +22,7 @@ from proxy.worker.standby import Standby
 from proxy.worker.supervisor import Supervisor
 
 _PLUGIN_PATIENCE_S = 2
-_LIVELY_S = 5
+_LIVELY_S = 5  # under the least silence that gets a warning, and over the age of a stream's unread batch
 _LOAD_AGE_S, _LOAD_PATIENCE_S = 0.5, 0.25
 
 

@@ -293,12 +293,30 @@ class LiveRequests:
         return Found(msgspec.structs.replace(_so_far(request), events=row["events"]), row)
 
     def _describe(self, request: Request, now: float) -> dict[str, Any]:
-        row, because = _describe(request, now), None
-        if row["waiting_for"] == "preempted":
+        exchange, response = request.exchange, request.response
+        stream = response.feed.observer.stream if response and response.feed else None
+        events = request.events if stream else None
+        waiting_for, because = request.waiting_for, None
+        if waiting_for == "preempted":
             because = "preempted"
         elif _waits_for_slots(request):
-            because = self._admission.why_waiting(request.exchange.caller, request.slots)
-        return row | {"waits_because": because, "why": _WHY.get(because or "")}
+            because = self._admission.why_waiting(exchange.caller, request.slots)
+        return {
+            "key": _key(exchange),
+            "request_id": exchange.request_id,
+            "client": _caller(exchange),
+            "protocol": exchange.protocol,
+            "path": exchange.path,
+            "model": exchange.model,
+            "age_s": round(now - exchange.started_at, 3),
+            "slots": request.slots,
+            "waiting_for": waiting_for,
+            "bytes_out": response.bytes_out if response else 0,
+            "events": events,
+            "silent_s": round(max(0, now - response.heard_at), 3) if response and events else None,
+            "waits_because": because,
+            "why": _WHY.get(because or ""),
+        }
 
 
 def _waits_for_slots(request: Request) -> bool:
@@ -312,26 +330,6 @@ def _caller(exchange: Exchange) -> str | None:
 def _key(exchange: Exchange) -> str:
     """No other request has it, in this relay or in any other."""
     return f"{os.getpid()}-{exchange.started_at * 1e9:.0f}"
-
-
-def _describe(request: Request, now: float) -> dict[str, Any]:
-    exchange, response = request.exchange, request.response
-    stream = response.feed.observer.stream if response and response.feed else None
-    events = request.events if stream else None
-    return {
-        "key": _key(exchange),
-        "request_id": exchange.request_id,
-        "client": _caller(exchange),
-        "protocol": exchange.protocol,
-        "path": exchange.path,
-        "model": exchange.model,
-        "age_s": round(now - exchange.started_at, 3),
-        "slots": request.slots,
-        "waiting_for": request.waiting_for,
-        "bytes_out": response.bytes_out if response else 0,
-        "events": events,
-        "silent_s": round(max(0, now - response.heard_at), 3) if response and events else None,
-    }
 
 
 def _has_moved_on(request: Request, noted: Exchange) -> bool:

@@ -276,10 +276,11 @@ class HistoryFile:
 
     def _may_take(self, store: Store, last: Owner) -> bool:
         """Without units, another address in an unused file may be our own, from before a change of LISTEN."""
-        we = self._owner
-        is_another_units = we.unit and last.unit not in (None, we.unit)
-        is_in_use = any(_is_alive(_mark_of(self.path, relay)) for relay in store.relays())
-        return last.address == we.address or not (is_another_units or is_in_use)
+        if last.address == self._owner.address:
+            return True
+        if self._owner.unit and last.unit not in (None, self._owner.unit):
+            return False
+        return not any(_is_alive(_mark_of(self.path, relay)) for relay in store.relays())
 
     def _connect(self, path: Path) -> Store:
         self.path = path
@@ -324,8 +325,7 @@ class HistoryFile:
     def _make_damaged_give_way(self) -> None:
         """It is kept for repair only while the budget has room for both."""
         damaged = self._files(".damaged")
-        both = [*damaged, *self._files()]
-        if damaged and sum(path.stat().st_size for path in both) > self.budget_bytes:
+        if damaged and sum(path.stat().st_size for path in damaged + self._files()) > self.budget_bytes:
             for path in damaged:
                 path.unlink()
 

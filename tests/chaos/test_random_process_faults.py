@@ -269,9 +269,8 @@ def assert_log_agrees_with_clients(episode):
             call.status and (line := lines.get(call.request_id) if has_kills else lines[call.request_id])
         ):
             continue
-        if (
-            line["reason"] == "relay_lost"
-        ):  # which knows neither the last status nor an end just before the kill
+        if line["reason"] == "relay_lost":
+            # It knows neither the last status nor an end just before the kill.
             assert any(call.began_at < kill.ended_at < call.ended_at + 0.5 for kill in has_kills), call
         else:
             assert line["status"] == call.status, call

@@ -36,6 +36,11 @@ async def ids(tailrace, query=""):
     return [row["request_id"] for row in (await tailrace.admin(f"/requests?{query}")).json()["requests"]]
 
 
+def open_in(file, text=""):
+    with closing(sqlite3.connect(file)) as database:
+        return sum(text.encode() in row for (row,) in database.execute("SELECT record FROM open_requests"))
+
+
 async def until_problem(tailrace, words):
     async def has_it():
         return words in ((await tailrace.status())["history"]["problem"] or "")
@@ -95,22 +100,16 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
             lost = [exchange.request_id for _, exchange in store.search(Query(outcome="relay_lost"), 9)]
             return lost, sum(row["requests"] for row in store.usage(None, None).usage) - 1
 
-    def open_in_file(text=""):
-        with closing(sqlite3.connect(file)) as database:
-            return sum(
-                text.encode() in row for (row,) in database.execute("SELECT record FROM open_requests")
-            )
-
     async with attached(worker, HISTORY_FILE=file, DRAIN_TIMEOUT=0) as tailrace:
         client, call = await tailrace.begin(ask("slow"))
         _, opened, _ = await tailrace.begin_stream(ask("open", user="ann"))
         await ids(tailrace)
-        await until(lambda: open_in_file() == 2, "both to be in the file")
+        await until(lambda: open_in(file) == 2, "both to be in the file")
         opened.send(wire.chunk(chat_events()[0].replace(b"cmpl-1", b"cmpl-opened")))
-        await until(lambda: open_in_file("cmpl-opened") == 1, "its answer's id to be there")
+        await until(lambda: open_in(file, "cmpl-opened") == 1, "its answer's id to be there")
         call.send(WHOLE)
         await client.read_response()
-        await until(lambda: open_in_file() == 1, "one to have left")
+        await until(lambda: open_in(file) == 1, "one to have left")
         assert lost_for_a_reader() == ([], 0)
         relay = tailrace.process.relay
         if victim == "old relay":
@@ -132,21 +131,17 @@ async def test_what_a_killed_relay_had_open_is_recorded_as_lost_and_the_charts_s
 async def test_a_request_is_logged_only_once_a_crash_would_not_log_it_again(
     start, file, monkeypatch, disk_hangs
 ):
-    def is_open_in_file():
-        with read_only(file) as store:
-            return bool(store.one("SELECT count(*) FROM open_requests"))
-
     monkeypatch.setattr(history_module, "_LOG_WAITS_S", 0.05 if disk_hangs else 30)
     tailrace, gate = await start(HISTORY_FILE=file), threading.Event()
     client, call = await tailrace.begin(ask("long"))
     await ids(tailrace)
-    await until(is_open_in_file, "it to be in the file")
+    await until(lambda: open_in(file), "it to be in the file")
     # The time is the stimulus: a write that takes longer than the log's.
     tailrace.service.wiring.history._errands.submit(lambda: gate.wait(30 if disk_hangs else 0.3))
     call.send(WHOLE)
     await client.read_response()
     await tailrace.request_line(request_id="long")
-    assert is_open_in_file() == disk_hangs
+    assert bool(open_in(file)) == disk_hangs
     gate.set()
 
 
